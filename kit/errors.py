@@ -1,0 +1,5 @@
+"""The kit's own exception."""
+
+
+class KitError(RuntimeError):
+    """The machine or a file is not as needed. The message names the cause and the fix."""
