@@ -1,0 +1,1 @@
+"""Know the runtime and mend it. Standard library only, so it works when torch cannot be imported."""
