@@ -1,0 +1,124 @@
+"""Turn a name or a path into images."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from kit.data import search
+from kit.data.catalogue import KNOWN, MNIST, Known, recognise, squeeze
+from kit.data.cifar import BATCHES, read_cifar
+from kit.data.download import download
+from kit.data.idx import idx_files, read_idx_folder
+from kit.data.images import ImageData
+from kit.data.npz import read_npz
+from kit.errors import KitError
+
+SAMPLE = Path(__file__).with_name("mnist_sample.npz")
+_FORMATS = "a folder of IDX files, an .npz file, or CIFAR-10's Python batches"
+
+
+def load(source: str | os.PathLike[str], *, sample: bool = False) -> ImageData:
+    """Load "mnist", "fashion-mnist", "cifar10", or the file or folder at a path.
+
+    A name is looked for under KIT_DATA, among Kaggle's attached data and in the cache, and is then
+    downloaded. `sample=True` gives the bundled 5,000 + 1,000 MNIST images, which need no network.
+    """
+    is_name = isinstance(source, str) and not any(mark in source for mark in "/\\.")
+    known = KNOWN.get(squeeze(str(source))) if is_name else None
+    if sample:
+        if known is not MNIST:
+            raise ValueError(f'Only "mnist" has a bundled sample. Load "{source}" without sample=True.')
+        return _load_sample()
+    return _load_known(known) if known else _load_path(Path(source).expanduser())
+
+
+def _load_sample() -> ImageData:
+    if not SAMPLE.is_file():
+        raise KitError(
+            'This copy of the kit has no MNIST sample. Use the full data: kit.data.load("mnist"), '
+            "with the internet on or MNIST attached."
+        )
+    return replace(read_npz(SAMPLE), source="the bundled MNIST sample")
+
+
+def _load_path(path: Path) -> ImageData:
+    if not path.exists():
+        names = ", ".join(f'"{known.name}"' for known in KNOWN.values())
+        raise FileNotFoundError(f'"{path}" is neither a file or folder, nor one of {names}.')
+    reader = _reader_for(path)
+    if reader is None:
+        raise KitError(f"{path} holds no data that the kit reads. Give {_FORMATS}.")
+    data = reader(path)
+    known = recognise(data)
+    return replace(data, class_names=known.class_names) if known else data
+
+
+def _reader_for(path: Path) -> Callable[[Path], ImageData] | None:
+    if path.is_dir():
+        if idx_files(path):
+            return read_idx_folder
+        return read_cifar if any((path / name).is_file() for name in BATCHES) else None
+    name = path.name.lower()
+    if name.endswith(".npz"):
+        return read_npz
+    return read_cifar if name.endswith((".tar.gz", ".tgz", ".tar")) else None
+
+
+def _load_known(known: Known) -> ImageData:
+    data = _find(known) or _load_cached(known)
+    return replace(data, source=f"{known.title} from {data.source}", class_names=known.class_names)
+
+
+def _find(known: Known) -> ImageData | None:
+    for path in search.candidates(known.name):
+        # What bears the very name is taken at its word. Anything else has to prove to be the whole set.
+        is_named = squeeze(known.name) in (squeeze(path.name.partition(".")[0]), squeeze(path.parent.name))
+        try:
+            reader = _reader_for(path)
+            if reader is None:
+                continue
+            data = reader(path)
+        except KitError:
+            if is_named or path == search.own_folder():
+                raise
+            continue
+        if is_named:
+            return _checked(data, known)
+        if known.is_whole(data):
+            return data
+    return None
+
+
+def _checked(data: ImageData, known: Known) -> ImageData:
+    if (other := recognise(data)) not in (None, known) and other is not None:
+        raise KitError(f"{data.source} holds {other.title}, not {known.title}. Rename it to {other.name}.")
+    if not len(data.y_train) or not len(data.y_test):
+        raise KitError(f"{data.source} lacks {known.title}'s training or test files. Copy them there.")
+    if (label := max(data.y_train.max(), data.y_test.max())) >= len(known.class_names):
+        raise KitError(f"{data.source} has the label {label}, which {known.title} has not. Fetch it again.")
+    return data
+
+
+def _load_cached(known: Known) -> ImageData:
+    folder = search.cache_folder() / known.name
+    for remote in known.files:
+        if not (folder / remote.name).is_file():
+            try:
+                download(remote, folder)
+            except KitError as error:
+                raise KitError(_unreachable(known, str(error))) from None
+    return _checked(_load_path(folder if len(known.files) > 1 else folder / known.files[0].name), known)
+
+
+def _unreachable(known: Known, reason: str) -> str:
+    lines = [f"{known.title} is not on this machine and could not be downloaded ({reason})."]
+    if (own := search.own_folder()) and not own.is_dir():
+        lines.append(f"KIT_DATA names {own}, which is not a folder.")
+    lines.append(f"On Kaggle, turn the internet on (Settings) or attach {known.title} (Add Input).")
+    lines.append(f'Elsewhere, go online, or set KIT_DATA to a folder with the files in "{known.name}/".')
+    if known is MNIST and SAMPLE.is_file():
+        lines.append('For a trial run, kit.data.load("mnist", sample=True) needs no network.')
+    return "\n".join(lines)

@@ -1,0 +1,42 @@
+"""Read NumPy archives."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from kit.data.images import ImageData, Split, as_images, from_splits, labelled, unlabelled
+from kit.errors import KitError
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Every array in an .npz file. Pickled objects are refused, since loading them would run code."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise KitError(
+            f"{path} is truncated, damaged or not an .npz file of plain arrays ({error}). "
+            "Delete it, then fetch or save it again."
+        ) from None
+
+
+def read_npz(path: Path) -> ImageData:
+    arrays = {name.lower(): array for name, array in read_arrays(path).items()}
+    if "x_train" not in arrays or "y_train" not in arrays:
+        raise KitError(
+            f"{path} holds {', '.join(arrays) or 'nothing'}. Save it with arrays named x_train and y_train, "
+            "and optionally x_test and y_test."
+        )
+
+    def split(x: str, y: str) -> Split | None:
+        if x not in arrays:
+            return None
+        if y not in arrays:
+            return unlabelled(as_images(arrays[x], f"{x} in {path}"))
+        return labelled(arrays[x], f"{x} in {path}", arrays[y], f"{y} in {path}")
+
+    return from_splits(split("x_train", "y_train"), split("x_test", "y_test"), str(path))
