@@ -1,0 +1,120 @@
+"""Execute a notebook in a fresh kernel of this interpreter, showing its outputs as they happen."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell
+
+from kit.notebook.files import code_cells
+from kit.notebook.outputs import without_colour
+from kit.notebook.terminal import Relay, echo, echo_output
+
+_FINISH_REHEARSAL = """\
+# kit run --max-steps: the notebook ended before the last step.
+if "kit.pytorch.rehearsal" in __import__("sys").modules:
+    __import__("sys").modules["kit.pytorch.rehearsal"].finish()
+else:
+    print("--max-steps had no effect: it counts the steps of a kit.pytorch.Accelerator; none was used.")"""
+_EXIT_ADVICE = "To exit: use 'exit', 'quit', or Ctrl-D."
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a run stopped early. `code` is the failing cell."""
+
+    summary: str
+    code: str = ""
+    details: str = ""
+    exit_status: int = 1
+
+
+INTERRUPTED = Failure("Interrupted", exit_status=130)
+
+
+class _StreamingClient(NotebookClient):
+    def output(
+        self, outs: list[NotebookNode], msg: dict[str, Any], display_id: str | None, cell_index: int
+    ) -> NotebookNode | None:
+        if _EXIT_ADVICE in msg["content"].get("text", ""):
+            return None
+        output = super().output(outs, msg, display_id, cell_index)
+        if output:
+            echo_output(output)
+        return output
+
+
+def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: Path) -> Failure | None:
+    """Replace the notebook's outputs with those of a run in `folder`, which stops at the first error."""
+    for cell in code_cells(notebook):
+        cell.outputs, cell.execution_count = [], None
+    if environment.get("KIT_MAX_STEPS"):
+        notebook.cells.append(new_code_cell(_FINISH_REHEARSAL))
+    reader, writer = os.pipe()
+    native_errors = Relay(os.fdopen(reader, "rb"), sys.stderr)
+    cell, where = new_code_cell(), "Starting the kernel"
+    try:
+        with os.fdopen(writer, "wb") as pipe, _kernel(notebook, environment, folder, pipe) as client:
+            number, total = 0, len(code_cells(notebook))
+            for index, cell in enumerate(notebook.cells):
+                if cell.cell_type == "markdown":
+                    _echo_heading(cell.source)
+                elif cell.cell_type == "code":
+                    number += 1
+                    where = f"Code cell {number} of {total}"
+                    client.execute_cell(cell, index, execution_count=number)
+    except CellExecutionError as error:
+        if error.ename == "RehearsalOver" or (error.ename == "SystemExit" and error.evalue in ("", "0")):
+            cell.outputs = [output for output in cell.outputs if output.output_type != "error"]
+            return None
+        lines = [line for output in cell.outputs for line in output.get("traceback", [])]
+        details = without_colour("\n".join(lines)) or f"{error.ename}: {error.evalue}"
+        return Failure(f"{where} failed with {error.ename}", cell.source, details)
+    except DeadKernelError:
+        summary = f"{where} killed the kernel: a library crashed, or memory ran out"
+        return Failure(summary, cell.source, native_errors.tail())
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return None
+
+
+@contextmanager
+def _kernel(
+    notebook: NotebookNode, environment: Mapping[str, str], folder: Path, stderr: Any
+) -> Iterator[NotebookClient]:
+    # With no folders to search, "python3" is this interpreter, whatever kernels the user has registered.
+    manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    with tempfile.TemporaryDirectory(prefix="kit-") as sockets:
+        # Socket files cannot collide as ports can, but their paths are limited to about 100 bytes.
+        if os.name == "posix" and len(os.fsencode(sockets)) < 90:
+            manager.transport, manager.ip = "ipc", f"{sockets}/k"
+        client = _StreamingClient(
+            notebook,
+            km=manager,
+            record_timing=False,
+            startup_timeout=180,
+            iopub_timeout=60,
+            # What native libraries write goes to the terminal and stays out of the cells.
+            extra_arguments=["--IPKernelApp.capture_fd_output=False", "--HistoryManager.enabled=False"],
+        )
+        client.reset_execution_trackers()
+        with client.setup_kernel(cleanup_kc=True, env=dict(environment), cwd=str(folder), stderr=stderr):
+            yield client
+
+
+def _echo_heading(markdown: str) -> None:
+    first_line = markdown.lstrip().partition("\n")[0]
+    if first_line.startswith("#"):
+        echo(f"\n{first_line}\n")

@@ -1,0 +1,80 @@
+"""What of a cell's output is worth storing and comparing."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from nbformat import NotebookNode
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+# kit.display prints these by the clock, so their number differs from run to run.
+_PROGRESS_LINE = re.compile(r"^ *step [\d,]+(?:/| of )[\d,]+.*\n?", re.MULTILINE)
+_LOG_LINE = re.compile(
+    r"^(?:[IWE]\d{4} \d\d:\d\d:[\d.]+ +\d+ \S+:\d+\]"  # absl and glog
+    r"|\d{4}-\d\d-\d\d \d\d:\d\d:[\d.]+: [IWE] \S+:\d+\]"  # TensorFlow and XLA
+    r"|WARNING: All log messages before absl::InitializeLog"
+    r"|To enable the following instructions: "
+    r"|WARNING:root:(?:Defaulting to PJRT_DEVICE|PJRT is now the default runtime)"
+    r"|INFO:tensorflow:"
+    r"|\[Gloo\] Rank \d+ is connected"
+    r"|Matplotlib is building the font cache"
+    r").*\n?",
+    re.MULTILINE,
+)
+_OVERWRITTEN = re.compile(r"^.*\r(?!\n)", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def without_log_noise(text: str) -> str:
+    return _LOG_LINE.sub("", text)
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+def tidy(outputs: Iterable[NotebookNode], folder: Path | None = None) -> list[NotebookNode]:
+    """Copies of `outputs` without progress lines, library logs or widget views.
+
+    Paths inside `folder`, where the notebook ran, become relative.
+    """
+
+    def relative(text: str) -> str:
+        return text.replace(f"{folder}/", "").replace(str(folder), ".") if folder else text
+
+    kept = []
+    for output in _join_streams(outputs):
+        if output.output_type == "stream":
+            text = _OVERWRITTEN.sub("", output.text)
+            output.text = relative(_PROGRESS_LINE.sub("", without_log_noise(text)))
+            if not output.text.strip():
+                continue
+        elif "data" in output:
+            # Without a kernel a widget's view shows only an error.
+            output.data.pop(WIDGET_VIEW, None)
+            for kind in [kind for kind in output.data if kind.startswith("text/")]:
+                output.data[kind] = relative(output.data[kind])
+        kept.append(output)
+    return _join_streams(kept)
+
+
+def texts(output: NotebookNode) -> Iterator[str]:
+    """Everything in an output that a reader sees as text."""
+    if output.output_type == "stream":
+        yield output.text
+    yield from output.get("traceback", [])
+    yield from (value for kind, value in output.get("data", {}).items() if kind.startswith("text/"))
+
+
+def _join_streams(outputs: Iterable[NotebookNode]) -> list[NotebookNode]:
+    joined: list[NotebookNode] = []
+    for output in outputs:
+        if output.output_type == "stream" and joined and joined[-1].get("name") == output.name:
+            joined[-1].text += output.text
+        else:
+            joined.append(copy.deepcopy(output))
+    return joined

@@ -1,0 +1,59 @@
+"""Have nbval run each notebook as it was built: on its CPU stand-in, in an empty folder."""
+
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from nbval.kernel import CURRENT_ENV_KERNEL_NAME, RunningKernel
+from nbval.plugin import IPyNbCell, IPyNbFile
+
+from kit.notebook.environment import has_accelerator, run_environment, stand_in
+from kit.notebook.outputs import tidy
+
+collect_ignore = ["scripts", "result"]
+
+
+class Cell(IPyNbCell):
+    def setup(self):
+        super().setup()
+        self.output_timeout = 60  # nbval's 5 s is too little on a busy machine
+
+    def compare_outputs(self, test, ref, skip_compare=None):
+        return super().compare_outputs(tidy(test, self.parent.folder), tidy(ref), skip_compare)
+
+
+class Notebook(IPyNbFile):
+    def collect(self):
+        for cell in super().collect():
+            # Without its stand-in a notebook announces another device, so only its assertions can be checked.
+            if stand_in(self.nb) is None:
+                cell.options["check"] = False
+            yield Cell.from_parent(
+                self, name=cell.name, cell_num=cell.cell_num, cell=cell.cell, options=cell.options
+            )
+
+    def get_sanitize_files(self):
+        return [Path(__file__).with_name("nbval.cfg"), *super().get_sanitize_files()]
+
+    def setup(self):
+        self.scratch = tempfile.TemporaryDirectory(prefix="kit-")
+        self.folder = Path(self.scratch.name).resolve()
+        device = stand_in(self.nb) or ({"KIT_DEVICE": "cpu"} if has_accelerator() else {})
+        with mock.patch.dict(os.environ, run_environment(inherited=os.environ | device)):
+            self.kernel = RunningKernel(CURRENT_ENV_KERNEL_NAME, cwd=str(self.folder), startup_timeout=180)
+        self.setup_sanitize_files()
+
+    def teardown(self):
+        super().teardown()
+        self.scratch.cleanup()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collect_file(file_path, parent):
+    collectors = yield
+    return [
+        Notebook.from_parent(parent, path=file_path) if isinstance(collector, IPyNbFile) else collector
+        for collector in collectors
+    ]
