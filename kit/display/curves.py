@@ -1,0 +1,142 @@
+"""Learning curves: a panel for each metric, with training and validation side by side in it."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kit.display.pictures import INK, LITERAL, new_figure, show_figure
+from kit.display.series import plain_number
+from kit.display.text import shorten
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+Rows = Iterable[Mapping[str, Any]]
+
+MAX_PANELS = 9
+_AXIS_NAMES = ("epoch", "step", "iteration")
+_SPLIT = re.compile(r"^(?:train|training|val|valid|validation|test)[_ ]")
+_COLOURS = ("#1f6fd0", "#e8710a", "#188050", "#a347ba", "#c5283d", "#128c9e", "#7a6a53", "#666666")
+_MOST_MARKERS = 40
+
+
+def metric_of(name: str) -> str:
+    """'loss' for 'loss', 'val_loss' and 'validation/main/loss'."""
+    return _SPLIT.sub("", name.rpartition("/")[2]) or name
+
+
+def curves_figure(
+    curves: Curves, x_label: str, *, title: str = "", marker: str | None = "o", grid: bool = True
+) -> Figure:
+    panels: dict[str, list[str]] = {}
+    for name in curves:
+        panels.setdefault(metric_of(name), []).append(name)
+    shown = list(panels)[:MAX_PANELS]
+    if len(panels) > MAX_PANELS:
+        title = f"{title} (the first {MAX_PANELS} of {len(panels)} metrics)".strip()
+    columns = 2 if len(shown) == 4 else max(1, min(3, len(shown)))
+    rows = max(1, math.ceil(len(shown) / columns))
+    panel_width, panel_height = (5.6, 4.2, 3.2)[columns - 1], 2.7
+    width, height = columns * panel_width, rows * panel_height + (0.3 if title else 0)
+    figure = new_figure(width, height)
+    if title:
+        figure.text(0.1 / width, 1 - 0.2 / height, shorten(title, 60), size=11, weight="bold", **LITERAL)
+    # Fixed margins: a layout engine would draw everything twice, and the panels would jump as they grow.
+    for index, metric in enumerate(shown):
+        row, column = divmod(index, columns)
+        left, bottom = column * panel_width + 0.65, (rows - 1 - row) * panel_height + 0.48
+        size = ((panel_width - 0.85) / width, (panel_height - 0.8) / height)
+        axes = figure.add_axes((left / width, bottom / height, *size), facecolor="white")
+        _draw_panel(axes, metric, {name: curves[name] for name in panels[metric]}, marker)
+        _style_panel(axes, x_label, grid)
+    return figure
+
+
+def _draw_panel(axes: Axes, metric: str, curves: Curves, marker: str | None) -> None:
+    for index, (xs, ys) in enumerate(curves.values()):
+        dot = marker if len(xs) <= _MOST_MARKERS else None
+        axes.plot(xs, ys, color=_COLOURS[index % len(_COLOURS)], linewidth=1.6, marker=dot, markersize=3.5)
+    heading = metric if len(curves) > 1 else next(iter(curves))
+    if not all(math.isfinite(y) for _, ys in curves.values() for y in ys):
+        heading += " (has NaN or inf)"
+    axes.set_title(shorten(heading, 36), loc="left", y=1.0, fontsize=10, **LITERAL)
+    if len(curves) > 1:
+        # Named afterwards, because a legend drops labels that begin with an underscore.
+        legend = axes.legend(axes.lines, ["-"] * len(curves), frameon=False, fontsize=8.5)
+        for text, name in zip(legend.get_texts(), curves, strict=True):
+            text.set(text=shorten(name, 32), **LITERAL)
+
+
+def _style_panel(axes: Axes, x_label: str, grid: bool) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    low, high = axes.get_xlim()
+    whole = high - low > 1 or all(float(x).is_integer() for x in axes.dataLim.intervalx)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=whole, steps=[1, 2, 5, 10], min_n_ticks=1))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+    axes.yaxis.set_major_formatter("{x:.6g}")
+    axes.set_xlabel(shorten(x_label, 36), fontsize=9, **LITERAL)
+    axes.tick_params(length=0, labelsize=8.5, labelcolor=INK)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color("#bbbbbb")
+    if grid:
+        axes.grid(color="#e8e8e8", linewidth=0.8)
+
+
+def curves_from_rows(rows: Rows, keys: Iterable[str], x: str) -> Curves:
+    """A curve for each key that occurs. A row may lack keys; one without `x` stands at its own number."""
+    curves: dict[str, tuple[list[float], list[float]]] = {key: ([], []) for key in keys}
+    for position, row in enumerate(rows, 1):
+        for key, (xs, ys) in curves.items():
+            if row.get(key) is not None:
+                xs.append(plain_number(x, row.get(x, position)))
+                ys.append(plain_number(key, row[key]))
+    return {str(key): curve for key, curve in curves.items() if curve[0]}
+
+
+def _as_rows(history: Any) -> list[Mapping[str, Any]]:
+    history = getattr(history, "history", history)  # Keras's History
+    if hasattr(history, "keys"):  # Columns: a dict of lists, or a data frame.
+        columns = {key: history[key] for key in history}
+        if all(hasattr(column, "__iter__") for column in columns.values()):
+            lists = {key: list(column) for key, column in columns.items()}
+            length = max(map(len, lists.values()), default=0)
+            return [{key: c[i] for key, c in lists.items() if i < len(c)} for i in range(length)]
+    elif isinstance(history, Iterable):
+        rows = list(history)
+        if all(isinstance(row, Mapping) for row in rows):
+            return rows
+    raise TypeError(
+        "plot_curves needs a list of dicts, a dict of lists such as {'loss': [...]}, or a History."
+    )
+
+
+def plot_curves(
+    history: Any,
+    keys: str | Sequence[str] | None = None,
+    *,
+    x: str | None = None,
+    title: str = "",
+    path: str | os.PathLike[str] | None = None,
+) -> None:
+    """Plot a list of rows, a dict of lists or a Keras History against `x` (by default epoch, else step)."""
+    rows = _as_rows(history)
+    present = list(dict.fromkeys(key for row in rows for key in row))
+    wanted = [keys] if isinstance(keys, str) else list(keys or ())
+    for key in wanted + ([] if x is None else [x]):
+        if key not in present:
+            raise ValueError(f"The history has no {key!r}. It has: {', '.join(map(str, present))}.")
+    x = x or next((name for name in _AXIS_NAMES if name in present), "epoch")
+    if not wanted:
+        words = {key for row in rows for key, value in row.items() if isinstance(value, str)}
+        wanted = [key for key in present if key not in {x, *_AXIS_NAMES, "elapsed_time", *words}]
+    curves = curves_from_rows(rows, wanted, x)
+    if not curves:
+        raise ValueError("The history holds no numbers to plot. Train for at least one epoch first.")
+    show_figure(lambda: curves_figure(curves, x, title=title), title or ", ".join(curves), path)

@@ -1,0 +1,199 @@
+"""Progress, speed and curves of one training run."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Any, TextIO
+
+from kit.display import frontend
+from kit.display.curves import curves_figure
+from kit.display.pictures import LivePicture, save_figure
+from kit.display.progress import PlainProgress, Status, WidgetProgress
+from kit.display.series import Series, plain_number
+from kit.display.text import duration, named_numbers
+from kit.display.throttle import TEXT_SHARE, Throttle
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_CURVES = 256
+PRINTED_ROWS = 200
+# XLA compiles a training step twice: the optimizer's state exists only from the second.
+_WARM_UP_CALLS = 2
+_COMPILERS = ("torch_xla", "torch_tpu", "jax", "tensorflow")
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, such as len(batch), not {type(value).__name__}.")
+    if value < 0:
+        raise ValueError(f"{name} must be 0 or more, not {value}.")
+    return int(value)
+
+
+class Dashboard:
+    """Use it in a `with` block, or call `close()` at the end.
+
+    `total_steps` may be None when unknown. `initial_step` is where a resumed run starts. `compiles` says
+    whether the first steps read "compiling…"; by default they do once an XLA library is loaded.
+    With `out`, plain lines go to that stream, even in a notebook.
+    """
+
+    def __init__(
+        self,
+        total_steps: int | None,
+        title: str = "",
+        *,
+        initial_step: int = 0,
+        compiles: bool | None = None,
+        out: TextIO | None = None,
+    ) -> None:
+        self._total = None if total_steps is None else _count("total_steps", total_steps)
+        self._step = _count("initial_step", initial_step)
+        self._examples = 0
+        self._compiles = any(name in sys.modules for name in _COMPILERS) if compiles is None else compiles
+        self._out = out
+        self._series: dict[str, Series] = {}
+        self._latest: dict[str, float] = {}
+        self._rows = 0
+        self._unprinted = False
+        self._closed = False
+        self._warm_up_left = _WARM_UP_CALLS
+        self._warm: tuple[float, int, int] | None = None  # The time, step and examples after the warm-up.
+        self._start = time.monotonic()
+        self._due = 0.0
+        # Under torch.distributed every process runs the same loop, and the first speaks for all.
+        self._silent = os.environ.get("RANK", "0") not in ("", "0")
+        self._live = out is None and not self._silent and frontend.is_live()
+        self._progress = WidgetProgress(title, self._status()) if self._live else PlainProgress(title, out)
+        self._picture = LivePicture(self._figure, f"{title}: curves" if title else "curves")
+        self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25)
+        self._start = time.monotonic()
+        self._next_line = self._start + 10
+        if self._compiles and not self._live and not self._silent:
+            self._progress.show(self._status())
+
+    def __enter__(self) -> Dashboard:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close(finished=error_type is None)
+
+    def advance(self, examples: int = 0, *, steps: int = 1) -> None:
+        """Count a finished step and the examples in it."""
+        self._step += steps
+        self._examples += examples
+        if time.monotonic() >= self._due:
+            self._advance_slowly()
+
+    def log(self, /, **values: Any) -> None:
+        """Add a point to the curve of each name, at `epoch` if that is given, else at the current step."""
+        self._refuse_if_closed()
+        row = {name: plain_number(name, value) for name, value in values.items()}
+        names = [name for name in row if name not in ("epoch", "step")]
+        new = [name for name in names if name not in self._series]
+        if len(self._series) + len(new) > MAX_CURVES:
+            raise ValueError(f"A dashboard holds {MAX_CURVES} curves. Log under the same names each time.")
+        self._series.update((name, Series()) for name in new)
+        self._rows += 1
+        step, epoch = row.get("step", self._step or self._rows), row.get("epoch", math.nan)
+        for name in names:
+            self._series[name].add(step, epoch, row[name])
+        self._latest.update(row)
+        if not names or self._silent:
+            return
+        self._picture.update()
+        if not self._live:
+            # A log of every step would bury the rest, so later rows appear only in the progress lines.
+            self._unprinted = all(self._series[name].count > PRINTED_ROWS for name in names)
+            if not self._unprinted:
+                frontend.print_line(named_numbers(row), self._out)
+        self._redraw()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the curves to a picture file."""
+        if not self._series:
+            raise ValueError("There are no curves to save. Call log(loss=...) first.")
+        if not self._silent:
+            save_figure(self._figure(), path)
+
+    def close(self, *, finished: bool = True) -> None:
+        """Leave a summary and the curves as ordinary outputs. A second call does nothing."""
+        if self._closed:
+            return
+        self._closed, self._due = True, 0.0
+        if not self._silent:
+            self._progress.close(self._summary(finished), finished)
+            self._picture.close()
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise RuntimeError("This dashboard is closed. Make a new Dashboard for each run.")
+
+    def _advance_slowly(self) -> None:
+        self._refuse_if_closed()
+        self._step, self._examples = _count("steps", self._step), _count("examples", self._examples)
+        if self._warm_up_left:
+            self._warm_up_left -= 1
+            if self._warm_up_left:
+                return
+            self._warm = (time.monotonic(), self._step, self._examples)
+        self._redraw()
+        self._due = self._throttle.due if self._live else self._next_line
+
+    def _redraw(self) -> None:
+        if self._live:
+            self._throttle.run(lambda: self._progress.show(self._status()))
+            self._picture.refresh()
+        elif (now := time.monotonic()) >= self._next_line:
+            # Ever rarer, so that twelve hours leave under two hundred lines.
+            self._next_line = now + min(300, max(10, (now - self._start) / 5))
+            if not self._silent:
+                self._progress.show(self._status())
+
+    def _speed(self) -> tuple[float, list[str]]:
+        """Steps a second since the warm-up, or 0, and the speed in words if there is one."""
+        if self._warm is None:
+            return 0, []
+        since, step, examples = self._warm
+        seconds = time.monotonic() - since
+        if self._step <= step or seconds <= 0:
+            return 0, []
+        step_rate, rate = (self._step - step) / seconds, (self._examples - examples) / seconds
+        if not rate:
+            return step_rate, [f"{step_rate:.2f} steps/s"]
+        return step_rate, [f"{rate:,.0f} examples/s" if rate >= 10 else f"{rate:.2f} examples/s"]
+
+    def _steps(self) -> str:
+        if self._total in (None, self._step):
+            return "1 step" if self._step == 1 else f"{self._step:,} steps"
+        return f"{self._step:,} of {self._total:,} steps"
+
+    def _fraction(self) -> float | None:
+        return min(1, self._step / self._total) if self._total else None
+
+    def _status(self) -> Status:
+        step_rate, speed = self._speed()
+        facts = [self._steps(), *speed]
+        if self._warm is None:
+            facts.append("compiling…" if self._compiles else "starting…")
+        elif step_rate and self._total and self._step < self._total:
+            facts.append(f"{duration((self._total - self._step) / step_rate)} left")
+        return Status(self._fraction(), facts, self._latest)
+
+    def _summary(self, finished: bool) -> Status:
+        outcome = "done" if finished else "stopped"
+        facts = [f"{outcome} after {self._steps()} in {duration(time.monotonic() - self._start)}"]
+        facts += self._speed()[1]
+        if self._compiles and self._warm:
+            facts.append(f"{duration(self._warm[0] - self._start)} for the first steps, which compile")
+        return Status(self._fraction(), facts, self._latest if self._live or self._unprinted else {})
+
+    def _figure(self) -> Figure:
+        by_epoch = all(series.has_epochs for series in self._series.values())
+        curves = {name: series.points(by_epoch) for name, series in self._series.items()}
+        return curves_figure(curves, "epoch" if by_epoch else "step")

@@ -1,0 +1,31 @@
+"""Controls above a picture that follows them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kit.display import frontend
+from kit.display.pictures import shown_width, to_png
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def show_explorer(controls: Sequence[Any], draw: Callable[..., Figure]) -> None:
+    """`draw` gets the value of each control, at first and after every change."""
+    import ipywidgets as widgets
+
+    picture = widgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
+
+    def redraw(_change: object = None) -> None:
+        png = to_png(draw(*(control.value for control in controls)))
+        with picture.hold_sync():
+            picture.value, picture.width = png, str(shown_width(png))
+
+    redraw()
+    for control in controls:
+        control.style.description_width = "initial"
+        control.observe(redraw, "value")
+    box = widgets.VBox([widgets.HBox(list(controls), layout={"flex_flow": "row wrap"}), picture])
+    frontend.Slot().show_widget(box, "Run this cell to explore with controls.")

@@ -1,0 +1,109 @@
+"""Rows of pictures with captions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kit.display.pictures import LITERAL, new_figure, show_figure
+from kit.display.text import shorten
+
+if TYPE_CHECKING:
+    import numpy as np
+    from matplotlib.figure import Figure
+
+MAX_IMAGES = 400
+_GAP = 0.07  # All lengths are in inches.
+_LINE = 0.16
+_LETTER = 0.072
+
+
+@dataclass(frozen=True)
+class Row:
+    pixels: np.ndarray
+    name: str = ""
+    captions: Sequence[Sequence[str]] = ()  # The lines above each picture.
+
+
+def wrap_rows(pixels: np.ndarray, captions: Sequence[Sequence[str]], columns: int) -> list[Row]:
+    starts = range(0, len(pixels), columns)
+    return [Row(pixels[i : i + columns], captions=captions[i : i + columns]) for i in starts]
+
+
+def images_figure(rows: Sequence[Row], title: str = "", *, side: float = 0.8) -> Figure:
+    """All pictures share one Axes: an Axes for each would take ten times as long."""
+    names = [shorten(row.name, 24) for row in rows]
+    title = shorten(title, 100)
+    left = _GAP + (max(map(len, names)) * _LETTER + 0.15 if any(names) else 0)
+    heads = [_LINE * max(map(len, row.captions), default=0) for row in rows]
+    top = 0.36 if title else _GAP
+    width = max(left + max(len(row.pixels) for row in rows) * (side + _GAP), len(title) * 0.09 + 0.2)
+    height = top + sum(heads) + len(rows) * (side + _GAP)
+    figure = new_figure(width, height)
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.set_axis_off()
+    axes.text(_GAP, 0.18, title, va="center", size=10, weight="bold", **LITERAL)
+    letters = int((side + _GAP) / 0.058)
+    for row, name, head in zip(rows, names, heads, strict=True):
+        top += head
+        axes.text(left - 0.1, top + side / 2, name, ha="right", va="center", size=9, **LITERAL)
+        for column, image in enumerate(row.pixels):
+            x, y = left + column * (side + _GAP) + side / 2, top + side / 2
+            dy, dx = (side / 2 * length / max(image.shape[:2]) for length in image.shape[:2])
+            extent = (x - dx, x + dx, y + dy, y - dy)
+            blur = "nearest" if max(image.shape[:2]) <= 128 else "antialiased"
+            axes.imshow(image, cmap="gray", vmin=0, vmax=1, extent=extent, origin="upper", interpolation=blur)
+            if row.captions:
+                caption = "\n".join(shorten(line, letters) for line in row.captions[column])
+                axes.text(x, top - 0.03, caption, ha="center", va="bottom", size=8, **LITERAL)
+        top += side + _GAP
+    axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")
+    return figure
+
+
+def class_name(label: Any, class_names: Sequence[str] | None) -> str:
+    if class_names is None:
+        return str(label)
+    if isinstance(label, str) or label != int(label) or not 0 <= label < len(class_names):
+        raise ValueError(f"Label {label!r} has no name: class_names covers 0 to {len(class_names) - 1}.")
+    return str(class_names[int(label)])
+
+
+def show_images(
+    images: Any,
+    labels: Any = None,
+    *,
+    class_names: Sequence[str] | None = None,
+    title: str = "",
+    limit: int = 10,
+    columns: int = 10,
+    path: str | os.PathLike[str] | None = None,
+) -> None:
+    """Show the first `limit` images of a batch; given a dict of batches, a named row for each.
+
+    A batch is an array or tensor, NHWC, NCHW or NHW. `labels` go above the pictures.
+    """
+    from kit.display.arrays import first_images, to_numpy
+
+    batches = images if isinstance(images, Mapping) else {"": images}
+    if not batches:
+        raise ValueError("There are no images to show. Pass a batch, or a dict of names and batches.")
+    if columns < 1 or not 1 <= limit * len(batches) <= MAX_IMAGES:
+        raise ValueError(
+            f"A picture holds 1 to {MAX_IMAGES} images in 1 or more columns. Change limit or columns."
+        )
+    pixels = {str(name): first_images(batch, limit) for name, batch in batches.items()}
+    first = next(iter(pixels.values()))
+    captions = []
+    if labels is not None:
+        shown = to_numpy(labels[: len(first)]).tolist()
+        if len(shown) < len(first):
+            raise ValueError(f"There are {len(shown)} labels for {len(first)} images. Pass one for each.")
+        captions = [[class_name(label, class_names)] for label in shown]
+    if isinstance(images, Mapping):
+        rows = [Row(batch, name, captions if batch is first else ()) for name, batch in pixels.items()]
+    else:
+        rows = wrap_rows(first, captions, columns)
+    show_figure(lambda: images_figure(rows, title), title or ", ".join(pixels) or "images", path)

@@ -1,0 +1,108 @@
+"""Make, show and save figures without pyplot, so the user's back end and open figures stay as they are."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from kit._atomic import atomic_path
+from kit.display import frontend
+from kit.display.text import one_line
+from kit.display.throttle import PICTURE_SHARE, Throttle
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+INK = "#333333"
+# For every text that holds a user's words: "$5 or $6" is no formula.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False, "color": INK}
+# Drawn finer than shown, which keeps text sharp on dense screens.
+_DRAWN_DPI, _SHOWN_DPI = 144, 96
+
+
+def new_figure(width: float, height: float) -> Figure:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), facecolor="white", layout="none")
+
+
+def to_png(figure: Figure) -> bytes:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    figure.set_dpi(_DRAWN_DPI)
+    buffer = io.BytesIO()
+    FigureCanvasAgg(figure).print_png(buffer, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def shown_width(png: bytes) -> int:
+    """In the page's pixels."""
+    (width,) = struct.unpack(">I", png[16:20])
+    return int(width) * _SHOWN_DPI // _DRAWN_DPI
+
+
+def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Write atomically, in the format that the name's ending asks for; PNG without one."""
+    with atomic_path(path) as partial:
+        figure.savefig(partial, format=partial.suffix[1:] or "png", dpi=_DRAWN_DPI)
+
+
+def _show_in(slot: frontend.Slot, figure: Figure, caption: str) -> None:
+    png = to_png(figure)
+    data = {"image/png": base64.b64encode(png).decode(), "text/plain": f"[picture] {one_line(caption)}"}
+    slot.show(data, {"image/png": {"width": shown_width(png)}})
+
+
+def show_figure(draw: Callable[[], Figure], caption: str, path: str | os.PathLike[str] | None = None) -> None:
+    """Show a picture in a notebook, or name it in a terminal; with `path`, save it too."""
+    if path is not None:
+        figure = draw()
+        save_figure(figure, path)
+    if frontend.in_kernel():
+        _show_in(frontend.Slot(), draw() if path is None else figure, caption)
+    else:
+        where = "shown only in a notebook" if path is None else f"saved as {path}"
+        frontend.print_line(f"[picture] {caption}: {where}")
+
+
+class LivePicture:
+    """A figure that is redrawn in place while someone watches, and is left in the notebook by `close`.
+
+    It is an ordinary output rather than a widget, so a session that is cut off leaves its last picture.
+    """
+
+    def __init__(self, draw: Callable[[], Figure], caption: str) -> None:
+        self._draw = draw
+        self._caption = caption
+        self._slot = frontend.Slot()
+        self._stale = False
+        self._live = frontend.is_live()
+        if self._live:
+            self._slot.show({"text/plain": ""})  # Keeps its place above whatever the loop prints.
+            # Loading matplotlib and a font is no redraw: counted as one, it would stop the next for a minute.
+            blank = new_figure(0.2, 0.2)
+            blank.text(0, 0, "0")
+            to_png(blank)
+        self._throttle = Throttle(PICTURE_SHARE, shortest_pause=1.0, first_pause=4.0)
+
+    def update(self) -> None:
+        """Say that the data have changed."""
+        self._stale = True
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Draw a change that had to wait, if its time has come."""
+        if self._live and self._stale:
+            self._throttle.run(self._show)
+
+    def close(self) -> None:
+        if self._stale and frontend.in_kernel():
+            self._show()
+
+    def _show(self) -> None:
+        self._stale = False
+        _show_in(self._slot, self._draw(), self._caption)

@@ -1,0 +1,82 @@
+"""The dashboard's bar: a widget while someone watches, plain lines otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TextIO
+
+from kit.display import frontend
+from kit.display.text import escape, named_numbers, number
+
+# Starts every line whose presence depends on the clock, so that tools can drop them.
+PROGRESS_PREFIX = "[progress] "
+_BLUE, _GREEN, _ORANGE = "#1f6fd0", "#188050", "#e8710a"
+_WIDTH = "806px"  # That of two curve panels.
+
+
+@dataclass(frozen=True)
+class Status:
+    fraction: float | None
+    facts: list[str]
+    latest: Mapping[str, float]
+
+    def line(self, title: str) -> str:
+        line = (f"{title}: " if title else "") + ", ".join(self.facts)
+        return f"{line}; {named_numbers(self.latest)}" if self.latest else line
+
+
+class PlainProgress:
+    def __init__(self, title: str, out: TextIO | None) -> None:
+        self._title = title
+        self._out = out
+
+    def show(self, status: Status) -> None:
+        frontend.print_line(PROGRESS_PREFIX + status.line(self._title), self._out)
+
+    def close(self, status: Status, finished: bool) -> None:
+        frontend.print_line(status.line(self._title), self._out)
+
+
+class WidgetProgress:
+    """Closing swaps the widget for plain HTML, which a saved notebook can show without a kernel."""
+
+    def __init__(self, title: str, status: Status) -> None:
+        import ipywidgets as widgets
+
+        self._title = title
+        # One widget for the text and the bar makes a redraw one message.
+        self._widget = widgets.HTML(self._html(status, _BLUE))
+        self._slot = frontend.Slot()
+        self._slot.show_widget(self._widget, f"{title or 'Training'}: still running when this was saved")
+
+    def show(self, status: Status) -> None:
+        self._widget.value = self._html(status, _BLUE)
+
+    def close(self, status: Status, finished: bool) -> None:
+        html = self._html(status, _GREEN if finished else _ORANGE)
+        self._slot.show({"text/html": html, "text/plain": status.line(self._title)})
+        frontend.close_widget(self._widget)
+
+    def _html(self, status: Status, colour: str) -> str:
+        title = (
+            f'<b style="font-size:15px;margin-right:12px">{escape(self._title)}</b> ' if self._title else ""
+        )
+        bar = ""
+        if status.fraction is not None:
+            percent = f"{100 * status.fraction:.1f}"
+            bar = (
+                f'<div role="progressbar" aria-valuenow="{percent}" style="margin:6px 0;border-radius:4px;'
+                f'background-color:rgba(128,128,128,0.2)"><div style="width:{percent}%;height:8px;'
+                f'border-radius:4px;background-color:{colour}"></div></div>'
+            )
+        latest = " ".join(
+            f'<span style="display:inline-block;margin-right:16px">{escape(name)} '
+            f"<b>{number(value)}</b></span>"
+            for name, value in status.latest.items()
+        )
+        return (
+            f'<div class="kit-dashboard" style="max-width:{_WIDTH};font-size:13px;line-height:20px;'
+            f'font-variant-numeric:tabular-nums"><div>{title}{" · ".join(map(escape, status.facts))}</div>'
+            f"{bar}<div>{latest}</div></div>"
+        )

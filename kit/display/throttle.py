@@ -1,0 +1,27 @@
+"""Keep redrawing within a share of the running time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+# Together under 2%, also when a bar, a table and curves are all on show.
+TEXT_SHARE = 0.003
+PICTURE_SHARE = 0.012
+
+
+class Throttle:
+    """After a redraw, pause for long enough that it took only `share` of the time."""
+
+    def __init__(self, share: float, *, shortest_pause: float, first_pause: float = 0.0) -> None:
+        self._share = share
+        self._shortest_pause = shortest_pause
+        self.due = time.monotonic() + first_pause
+
+    def run(self, redraw: Callable[[], None]) -> None:
+        """Call `redraw` unless the pause still lasts."""
+        start = time.monotonic()
+        if start >= self.due:
+            redraw()
+            end = time.monotonic()
+            self.due = end + max(self._shortest_pause, (end - start) / self._share)
