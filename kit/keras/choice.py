@@ -1,0 +1,62 @@
+"""Choose Keras's back end. Keras fixes it on import, so nothing here may import Keras."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.util import find_spec
+
+from kit.errors import KitError
+from kit.runtime.gpu import find_gpus
+from kit.runtime.packages import installed_version
+from kit.runtime.tpu import find_tpu
+
+BACKENDS = ("jax", "tensorflow")
+RESTART = "Restart the session, and call kit.keras.setup() before anything imports keras or tensorflow."
+
+
+def choose_backend(backend: str, device: str) -> str:
+    """Resolve "auto", and refuse a back end that this process can no longer have."""
+    loaded = _loaded_backend()
+    if backend == "auto":
+        backend = _needed_by(device) or (loaded if loaded in BACKENDS else None) or _preferred(device)
+    if loaded not in (None, backend):
+        raise KitError(
+            f"Keras is already imported with the {loaded} back end, and cannot change to {backend}. {RESTART}"
+        )
+    for package in ("keras", backend):
+        if find_spec(package) is None:
+            framework = "tensorflow" if backend == "tensorflow" else "keras"
+            raise KitError(f'{package} is not installed. kit.setup("{framework}") installs it.')
+    return backend
+
+
+def remote_tpu() -> str | None:
+    return os.environ.get("COLAB_TPU_ADDR", "").strip().removeprefix("grpc://") or None
+
+
+def _loaded_backend() -> str | None:
+    keras = sys.modules.get("keras")
+    return None if keras is None else str(keras.backend.backend())
+
+
+def _needed_by(device: str) -> str | None:
+    """The one back end that reaches the device, where there is no choice."""
+    if device in ("cpu", "gpu"):
+        return None
+    if find_tpu():
+        return None if installed_version("tensorflow-tpu") else "jax"
+    if device == "xla":
+        return "jax"
+    return "tensorflow" if remote_tpu() else None
+
+
+def _preferred(device: str) -> str:
+    if (asked := os.environ.get("KERAS_BACKEND")) in BACKENDS:
+        return str(asked)
+    if find_spec("tensorflow") is None:
+        return "jax"
+    if find_spec("jax") is None:
+        return "tensorflow"
+    jax_has_cuda = any(installed_version(f"jax-cuda{major}-plugin") for major in (12, 13))
+    return "tensorflow" if device != "cpu" and not jax_has_cuda and find_gpus() else "jax"

@@ -1,0 +1,75 @@
+"""The live dashboard as a Keras callback."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import keras
+
+from kit.display import Dashboard
+
+
+class DashboardCallback(keras.callbacks.Callback):
+    """Counts steps as they begin: a hook at their end would make Keras wait for the device every time."""
+
+    def __init__(self, title: str) -> None:
+        super().__init__()
+        self._title = title
+        self._board: Dashboard | None = None
+        self._start_epoch()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.close(KeyboardInterrupt)  # a plain Model.fit that failed has left it open
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._board is None:  # only now is the first epoch known
+            steps = self.params.get("steps")
+            total = steps and steps * self.params["epochs"]
+            self._board = Dashboard(total, self._title, initial_step=epoch * (steps or 0))
+        self._start_epoch()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch and self._board:
+            self._batch_rows = self._batch_rows or self._rows_so_far() // batch
+            steps = batch - self._steps
+            self._board.advance(steps * self._batch_rows, steps=steps)
+            self._steps, self._rows = batch, batch * self._batch_rows
+        self._in_step = True
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._count_last_steps()  # validation is about to reset the metrics
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._count_last_steps()
+        numbers = {name: value for name, value in (logs or {}).items() if isinstance(value, Real)}
+        if self._board:
+            self._board.log(**{"epoch": epoch + 1, **numbers})
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.close()
+
+    def close(self, error_type: type[BaseException] | None = None, *_: object) -> None:
+        board, self._board = self._board, None
+        if board:
+            board.close(finished=error_type is None)
+
+    def _start_epoch(self) -> None:
+        self._steps = self._rows = self._batch_rows = 0
+        self._in_step = False
+
+    def _rows_so_far(self) -> int:
+        """Keras weights the loss by rows, so its count holds for any kind of data. Waits for the device."""
+        return int(keras.ops.convert_to_numpy(self.model.metrics[0].count))
+
+    def _count_last_steps(self) -> None:
+        if not (self._in_step and self._board):
+            return
+        self._in_step = False
+        rows = self._rows_so_far() - self._rows
+        steps = self.model.steps_per_execution
+        if self.params.get("steps"):
+            steps = min(steps, self.params["steps"] - self._steps)
+        elif self._batch_rows:  # data of unknown length ends with a step that finds no batch
+            steps = -(-rows // self._batch_rows)
+        self._board.advance(max(rows, 0), steps=max(steps, 0))

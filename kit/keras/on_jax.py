@@ -1,0 +1,179 @@
+"""Keras on JAX: one program over all devices, with `keras.distribution.DataParallel`."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import jax
+import keras
+from jax.sharding import NamedSharding, PartitionSpec
+from keras.src.backend import distribution_lib
+
+from kit.errors import KitError
+from kit.keras.choice import RESTART
+from kit.keras.engine import PHASES, ModelFunction, shadowed, stand_in_cores
+from kit.runtime.tpu import find_tpu
+
+# The lists of variables that each of Keras's step functions takes and returns.
+_STATE = {
+    "train": ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables"),
+    "test": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
+    "predict": ("trainable_variables", "non_trainable_variables"),
+}
+
+
+class JaxEngine:
+    def __init__(self, device: str) -> None:
+        self._devices = _find_devices(device)
+        first = self._devices[0]
+        self.kind: str = first.platform
+        self.count = len(self._devices)
+        self.capability = float(first.compute_capability) if _is_cuda(first) else 0.0
+        self._distribution = None
+        if self.count > 1:
+            names = [f"{device.platform}:{device.id}" for device in self._devices]
+            self._distribution = keras.distribution.DataParallel(devices=names)
+            # Keras has no public hook here: version 3.13 lays every batch out like the first.
+            distribution_lib.distribute_data_input = _place
+        # Also outside scope(), so that a model loaded from a file lands on the devices.
+        keras.distribution.set_distribution(self._distribution)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        before = keras.distribution.distribution()
+        keras.distribution.set_distribution(self._distribution)
+        try:
+            with jax.default_device(None if self._devices[0] == jax.devices()[0] else self._devices[0]):
+                yield
+        finally:
+            keras.distribution.set_distribution(before)
+
+    def owns(self, model: Any) -> bool:
+        variables = [*model.variables, *getattr(getattr(model, "optimizer_variables", None), "variables", ())]
+        return all(variable.value.devices() == set(self._devices) for variable in variables)
+
+    @contextmanager
+    def running(self, model: Any) -> Iterator[None]:
+        with self.scope(), _Function.wrapping(model), _interrupts.between_steps(), ExitStack() as changes:
+            if self._distribution:
+                for name in (f"{phase}_step" for phase in PHASES):
+                    changes.enter_context(shadowed(model, name, self._split_step(getattr(model, name))))
+            try:
+                yield
+            finally:
+                # Keras empties the variables while it loops, and a failed loop would leave them empty.
+                (getattr(model, "state_sync", None) or model.jax_state_sync)()
+
+    def _split_step(self, step: Any) -> Any:
+        """Inside a compiled step XLA can split rows unevenly: it pads and masks, which is exact."""
+        distribution: Any = self._distribution
+
+        def split(batch: Any) -> Any:
+            if not isinstance(batch, jax.core.Tracer) or not batch.shape or batch.shape[0] < 2:
+                return batch
+            layout = distribution.get_data_layout(batch.shape).backend_layout
+            return jax.lax.with_sharding_constraint(batch, layout)
+
+        return lambda state, batch: step(state, jax.tree.map(split, batch))
+
+
+def _is_cuda(device: Any) -> bool:
+    return "cuda" in device.client.platform_version.lower()
+
+
+def _find_devices(device: str) -> list[Any]:
+    if device in ("auto", "xla") and find_tpu():
+        device = "tpu"
+    if device == "auto":
+        return list(jax.local_devices())
+    if device == "cpu":
+        return list(jax.local_devices(backend="cpu")[:1])
+    if device == "xla":
+        return _cpu_cores(stand_in_cores())
+    if device == "tpu" and not find_tpu():
+        raise KitError("A TPU was asked for, but this machine has none. Select a TPU runtime.")
+    try:
+        return list(jax.local_devices(backend=device))
+    except RuntimeError as error:
+        raise KitError(
+            f"JAX cannot use the {device.upper()}: {error}\n"
+            'kit.doctor() looks for the cause, and kit.keras.setup(device="cpu") goes on without it.'
+        ) from error
+
+
+def _cpu_cores(wanted: int | None) -> list[Any]:
+    if wanted:
+        with suppress(RuntimeError):  # JAX has started, perhaps with enough devices
+            jax.config.update("jax_num_cpu_devices", wanted)
+    devices = jax.local_devices(backend="cpu")
+    if wanted and len(devices) < wanted:
+        raise KitError(f"JAX has already started with {len(devices)} CPU devices, not {wanted}. {RESTART}")
+    return list(devices[:wanted])
+
+
+def _place(batch: Any, layout: Any, batch_dim_name: str | None = None) -> Any:
+    """Split a batch over the devices, or give each a copy where its rows do not divide evenly."""
+    sharding = getattr(layout, "backend_layout", layout)
+    try:
+        sharding.shard_shape(batch.shape)
+    except ValueError:
+        sharding = NamedSharding(sharding.mesh, PartitionSpec())
+    return jax.device_put(batch, sharding)
+
+
+class _Function(ModelFunction):
+    """Keeps the model's record of its variables true at every moment, where Keras updates it later."""
+
+    def __call__(self, state: Any, batches: Iterator[Any]) -> Any:
+        with _interrupts.held():
+            self._record(state)
+            outputs, state = self.compiled(state, batches)
+            self._record(state)
+        return outputs, state
+
+    def _record(self, state: Any) -> None:
+        vars(self.model)["_jax_state"] = dict(zip(_STATE[self.phase], state, strict=True))
+
+
+class _Interrupts:
+    """A step consumes the weights that it is given. An interrupt in between would lose old and new."""
+
+    def __init__(self) -> None:
+        self._in_step = False
+        self._waiting = False
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if not is_ours or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        signal.signal(signal.SIGINT, self._receive)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _receive(self, *_: Any) -> None:
+        # A second interrupt is obeyed at once, in case the step hangs on its data.
+        if not self._in_step or self._waiting:
+            raise KeyboardInterrupt
+        self._waiting = True
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._in_step = True
+        try:
+            yield
+        finally:
+            self._in_step = False
+            if self._waiting:
+                self._waiting = False
+                raise KeyboardInterrupt
+
+
+_interrupts = _Interrupts()

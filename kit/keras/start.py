@@ -1,0 +1,74 @@
+"""Import Keras with the right back end, on the right devices."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+from kit.errors import KitError
+from kit.keras.choice import BACKENDS, choose_backend
+from kit.keras.engine import Engine
+from kit.keras.runtime import POLICIES, Runtime
+from kit.runtime.gpu import find_gpus
+from kit.runtime.packages import release
+
+
+def setup(
+    backend: str = "auto", *, device: str = "auto", precision: str = "auto", seed: int | None = 0
+) -> Runtime:
+    """Set Keras up for this machine's accelerator. Call it before importing keras; repeating it is safe.
+
+    backend: "jax" or "tensorflow". "auto" takes one that reaches the accelerator, JAX if both do.
+    device: "cpu", "cuda", "tpu", or "xla" (the TPU, else CPU devices in its place). "auto" reads KIT_DEVICE.
+    precision: "fp32", "bf16" or "fp16". "auto" mixes precisions on a TPU or GPU that gains by it.
+    seed: for Python, NumPy and Keras. None leaves their generators alone.
+    """
+    _check("backend", backend, ("auto", *BACKENDS))
+    _check("precision", precision, ("auto", *POLICIES))
+    named_by = "device"
+    if device == "auto" and os.environ.get("KIT_DEVICE"):
+        named_by, device = "KIT_DEVICE", os.environ["KIT_DEVICE"].strip().lower()
+    _check(named_by, device, ("auto", "cpu", "cuda", "gpu", "tpu", "xla"))
+    device = "gpu" if device == "cuda" else device
+
+    os.environ["KERAS_BACKEND"] = backend = choose_backend(backend, device)
+    # Keras imports TensorFlow wherever it is installed, and its start-up notices read like errors.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    import keras
+
+    if release(keras.__version__) < (3,):
+        raise KitError(f"The kit needs Keras 3, and this is {keras.__version__}. Upgrade it, then restart.")
+    engine = _engine(backend, device)
+    if device == "auto" and engine.kind == "cpu" and find_gpus():
+        warnings.warn(
+            f"This machine has a GPU, but {backend} cannot use it, so training runs on the CPU. "
+            "kit.doctor() looks for the cause.",
+            stacklevel=2,
+        )
+    if precision == "auto":
+        precision = _fastest_precision(engine)
+    keras.config.set_dtype_policy(POLICIES[precision])
+    if seed is not None:
+        keras.utils.set_random_seed(seed)
+    return Runtime(backend, engine, precision)
+
+
+def _check(name: str, value: str, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r}. For Keras choose one of: {', '.join(allowed)}.")
+
+
+def _engine(backend: str, device: str) -> Engine:
+    if backend == "jax":
+        from kit.keras.on_jax import JaxEngine
+
+        return JaxEngine(device)
+    from kit.keras.on_tensorflow import TensorFlowEngine
+
+    return TensorFlowEngine(device)
+
+
+def _fastest_precision(engine: Engine) -> str:
+    if engine.kind == "tpu" or engine.capability >= 8:
+        return "bf16"
+    return "fp16" if engine.capability >= 7 else "fp32"
