@@ -9,7 +9,7 @@ import pytest
 from nbval.kernel import CURRENT_ENV_KERNEL_NAME, RunningKernel
 from nbval.plugin import IPyNbCell, IPyNbFile
 
-from kit.notebook.environment import has_accelerator, run_environment, stand_in
+from kit.notebook.environment import RunOptions, has_accelerator, run_environment, stand_in
 from kit.notebook.outputs import tidy
 
 collect_ignore = ["scripts", "result"]
@@ -41,7 +41,7 @@ class Notebook(IPyNbFile):
         self.scratch = tempfile.TemporaryDirectory(prefix="kit-")
         self.folder = Path(self.scratch.name).resolve()
         device = stand_in(self.nb) or ({"KIT_DEVICE": "cpu"} if has_accelerator() else {})
-        with mock.patch.dict(os.environ, run_environment(inherited=os.environ | device)):
+        with mock.patch.dict(os.environ, run_environment(self.nb, RunOptions(), os.environ | device)):
             self.kernel = RunningKernel(CURRENT_ENV_KERNEL_NAME, cwd=str(self.folder), startup_timeout=180)
         self.setup_sanitize_files()
 

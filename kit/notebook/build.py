@@ -17,12 +17,12 @@ import yaml
 from nbformat import NotebookNode
 
 from kit.notebook import catalog, first_cell
-from kit.notebook.environment import run_environment
+from kit.notebook.environment import RunOptions, run_environment
 from kit.notebook.files import (
     KAGGLE_LIMIT_BYTES,
     KERNELSPEC,
     code_cells,
-    notebook_text,
+    notebook_size,
     read_notebook,
     write_notebook,
 )
@@ -70,7 +70,7 @@ def is_stale(notebook: NotebookNode, script: Path) -> bool:
 def problems(notebook: NotebookNode) -> list[str]:
     """What makes a built notebook unfit to publish."""
     found = []
-    if (size := len(notebook_text(notebook).encode())) >= KAGGLE_LIMIT_BYTES:
+    if (size := notebook_size(notebook)) >= KAGGLE_LIMIT_BYTES:
         found.append(
             f"it has {size:,} bytes, and Kaggle refuses 1 MB or more: draw fewer or smaller pictures"
         )
@@ -93,7 +93,9 @@ def build(script: Path, target: Path, *, keep_outputs: bool = False) -> list[str
     else:
         with tempfile.TemporaryDirectory(prefix="kit-") as scratch:
             folder = Path(scratch).resolve()
-            if failure := execute(notebook, environment=run_environment(notebook), folder=folder):
+            if failure := execute(
+                notebook, environment=run_environment(notebook, RunOptions()), folder=folder
+            ):
                 if failure.exit_status == 130:
                     raise KeyboardInterrupt
                 return [f"{failure.summary}\n{failure.details}"]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +18,22 @@ from kit.runtime.tpu import find_tpu
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
-# The library that gives each part of the kit its XLA devices.
-_XLA_LIBRARIES = {"kit.pytorch": "torch_xla", "kit.keras": "jax"}
+_XLA_LIBRARIES = {"torch": "torch_xla", "keras": "jax"}
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    device: str | None = None
+    cores: int | None = None
+    full: bool = False
+    max_steps: int | None = None
+
+
+def frameworks(notebook: NotebookNode) -> list[str]:
+    """Which of "torch" and "keras" the notebook uses through the kit."""
+    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    marks = {"torch": r"kit\.(pytorch|trainer)", "keras": r"kit\.keras"}
+    return [framework for framework, mark in marks.items() if re.search(mark, code)]
 
 
 def has_accelerator() -> bool:
@@ -29,8 +45,7 @@ def stand_in(notebook: NotebookNode) -> dict[str, str] | None:
     wanted = section(notebook.metadata, "kit")
     if "device" not in wanted:
         return {}
-    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-    libraries = [library for part, library in _XLA_LIBRARIES.items() if part in code]
+    libraries = [_XLA_LIBRARIES[framework] for framework in frameworks(notebook)]
     if wanted["device"] == "xla" and not all(map(find_spec, libraries)):
         return None
     variables = {"KIT_DEVICE": str(wanted["device"])}
@@ -40,35 +55,28 @@ def stand_in(notebook: NotebookNode) -> dict[str, str] | None:
 
 
 def run_environment(
-    notebook: NotebookNode | None = None,
-    *,
-    device: str | None = None,
-    cores: int | None = None,
-    full: bool = False,
-    max_steps: int | None = None,
-    inherited: Mapping[str, str] = os.environ,
+    notebook: NotebookNode, options: RunOptions, inherited: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
     """Options come first, then inherited variables, then the notebook's stand-in."""
     variables = dict(inherited, KIT_PLAIN="1", PYTHONUNBUFFERED="1")
-    device = device or variables.get("KIT_DEVICE") or ("xla" if cores else None)
-    if device:
-        variables["KIT_DEVICE"] = device
-    elif notebook is not None and not has_accelerator():
-        variables.pop("KIT_DEVICE", None)
-        variables = (stand_in(notebook) or {}) | variables
+    device = options.device or variables.pop("KIT_DEVICE", None)
     on_tpu = find_tpu() is not None and variables.get("PJRT_DEVICE") != "CPU"
-    if cores:
-        if device not in ("xla", "auto"):
+    if options.cores:
+        if device not in (None, "", "auto", "xla"):
             raise ValueError(f"--cores counts XLA cores, but the device is {device}. Use --device xla.")
         if on_tpu:
             raise ValueError("--cores imitates TPU cores on a CPU, and this machine has a TPU. Leave it out.")
-        variables.update(KIT_DEVICE="xla", CPU_NUM_DEVICES=str(cores))
+        device, variables["CPU_NUM_DEVICES"] = "xla", str(options.cores)
+    if device:
+        variables["KIT_DEVICE"] = device
+    elif (wanted := stand_in(notebook)) and not has_accelerator():
+        variables = wanted | variables
     if variables.get("KIT_DEVICE") == "xla" and not on_tpu:
         variables.setdefault("PJRT_DEVICE", "CPU")
-    if full:
+    if options.full:
         variables["KIT_FULL"] = "1"
-    if max_steps:
-        variables["KIT_MAX_STEPS"] = str(max_steps)
+    if options.max_steps:
+        variables["KIT_MAX_STEPS"] = str(options.max_steps)
     # The kernel may start in another folder.
     if variables.get("KIT_DATA"):
         variables["KIT_DATA"] = str(Path(variables["KIT_DATA"]).expanduser().absolute())

@@ -58,3 +58,8 @@ def source(git_url: str = "") -> str:
 def is_first_cell(code: str) -> bool:
     """Whether `code` is this cell, whatever its form field holds."""
     return code.lstrip().startswith(TITLE)
+
+
+def added_code(code: str) -> str:
+    """What a user wrote below the end of this cell, or of a bundle's, which ends alike."""
+    return code.partition("\nget_kit()\nimport kit\n")[2].strip("\n")

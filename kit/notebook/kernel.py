@@ -23,11 +23,9 @@ from kit.notebook.outputs import without_colour
 from kit.notebook.terminal import Relay, echo, echo_output
 
 _FINISH_REHEARSAL = """\
-# kit run --max-steps: the notebook ended before the last step.
+# Added by --max-steps, to print the profile if the notebook ends before the last step.
 if "kit.pytorch.rehearsal" in __import__("sys").modules:
-    __import__("sys").modules["kit.pytorch.rehearsal"].finish()
-else:
-    print("--max-steps had no effect: it counts the steps of a kit.pytorch.Accelerator; none was used.")"""
+    __import__("sys").modules["kit.pytorch.rehearsal"].finish()"""
 _EXIT_ADVICE = "To exit: use 'exit', 'quit', or Ctrl-D."
 
 
@@ -38,6 +36,7 @@ class Failure:
     summary: str
     code: str = ""
     details: str = ""
+    shown: bool = False  # whether the terminal has the details already
     exit_status: int = 1
 
 
@@ -84,7 +83,7 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
         return Failure(f"{where} failed with {error.ename}", cell.source, details)
     except DeadKernelError:
         summary = f"{where} killed the kernel: a library crashed, or memory ran out"
-        return Failure(summary, cell.source, native_errors.tail())
+        return Failure(summary, cell.source, native_errors.tail(), shown=True)
     except KeyboardInterrupt:
         return INTERRUPTED
     return None

@@ -35,8 +35,10 @@ def preselect(metadata: MutableMapping[str, Any], accelerator: str | None) -> No
         kaggle["accelerator"] = "none"
     else:
         names = ACCELERATORS[accelerator]
+        # A GPU model that the user chose is kept. Old TPU models are retired.
+        if not (metadata.get("accelerator") == names.colab == "GPU" and colab.get("gpuType")):
+            colab["gpuType"] = names.colab_model
         metadata["accelerator"] = names.colab
-        colab["gpuType"] = names.colab_model
         kaggle["accelerator"] = names.kaggle
     kaggle["isGpuEnabled"] = accelerator == "gpu"
     metadata["colab"], metadata["kaggle"] = colab, kaggle

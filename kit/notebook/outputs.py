@@ -12,7 +12,7 @@ from nbformat import NotebookNode
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 # kit.display prints these by the clock, so their number differs from run to run.
-_PROGRESS_LINE = re.compile(r"^ *step [\d,]+(?:/| of )[\d,]+.*\n?", re.MULTILINE)
+_PROGRESS_LINE = re.compile(r"^\[progress\] .*\n?", re.MULTILINE)
 _LOG_LINE = re.compile(
     r"^(?:[IWE]\d{4} \d\d:\d\d:[\d.]+ +\d+ \S+:\d+\]"  # absl and glog
     r"|\d{4}-\d\d-\d\d \d\d:\d\d:[\d.]+: [IWE] \S+:\d+\]"  # TensorFlow and XLA

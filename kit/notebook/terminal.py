@@ -26,10 +26,8 @@ def echo_output(output: NotebookNode) -> None:
     """Errors are left to the caller, which knows whether they end the run."""
     if output.output_type == "stream":
         echo(output.text, sys.stderr if output.name == "stderr" else sys.stdout)
-    elif any(kind.startswith("image/") for kind in output.get("data", {})):
-        echo("[picture]\n")
-    elif "text/plain" in output.get("data", {}):
-        echo(output.data.get("text/markdown", output.data["text/plain"]) + "\n")
+    elif data := output.get("data"):
+        echo(data.get("text/markdown", data.get("text/plain", f"[{min(data)}]")) + "\n")
 
 
 class Relay:

@@ -1,0 +1,29 @@
+"""Name the extra that a missing library belongs to."""
+
+from __future__ import annotations
+
+import sys
+from importlib.util import find_spec
+
+# Each library is imported and installed under the same name.
+EXTRAS = {
+    "torch": ("torch",),
+    "keras": ("keras", "jax"),
+    "port": ("libcst", "nbformat"),
+    "run": ("nbclient", "nbconvert", "nbformat", "ipykernel"),
+}
+
+
+class MissingExtraError(ModuleNotFoundError):
+    """A part of the kit needs a library that is not installed."""
+
+
+def require_extra(extra: str, *only: str) -> None:
+    """Raise unless the extra's libraries, or `only` some of them, are installed. Imports nothing."""
+    missing = [name for name in only or EXTRAS[extra] if not (sys.modules.get(name) or find_spec(name))]
+    if missing:
+        raise MissingExtraError(
+            f"This needs the kit's `{extra}` extra. Run `python -m pip install {' '.join(missing)}`, "
+            f'or `python -m pip install ".[{extra}]"` in a checkout.',
+            name=missing[0],
+        )

@@ -1,0 +1,130 @@
+"""`kit run` and `kit bundle`. Their libraries load after the arguments are read, so --help always works."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+from pathlib import Path
+
+from kit._atomic import write_text
+from kit._extras import require_extra
+from kit.notebook import catalog, kaggle
+from kit.notebook.environment import RunOptions
+from kit.notebook.metadata import ACCELERATORS, preselect, preselected
+
+
+def run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="kit run",
+        description="Execute a notebook or script, show its output as it happens, and write an HTML report.",
+        epilog=f"Arguments after `--` go to a script. The kit's notebooks: {', '.join(catalog.names())}.",
+    )
+    parser.add_argument("target", metavar="NOTEBOOK", help="an .ipynb or .py file, or a name from below")
+    parser.add_argument(
+        "--device",
+        choices=("auto", "cpu", "cuda", "mps", "xla", "tpu"),
+        help="what device='auto' resolves to; xla without a TPU is XLA on the CPU",
+    )
+    parser.add_argument("--cores", type=_count, metavar="N", help="imitate N TPU cores with XLA on the CPU")
+    parser.add_argument("--full", action="store_true", help="run the full recipe even without an accelerator")
+    parser.add_argument(
+        "--max-steps", type=_count, metavar="N", help="stop after N steps and print a profile"
+    )
+    parser.add_argument("--report", type=_path, metavar="FILE", help="default: reports/NAME.html")
+    end = argv.index("--") if "--" in argv else len(argv)
+    given = parser.parse_args(argv[:end])
+    path = catalog.locate(given.target)
+    require_extra("run")
+    from kit.notebook.running import run_file
+
+    # A scheduler's or `timeout`'s stop still gets a report and leaves no kernel behind.
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return run_file(
+            path,
+            RunOptions(given.device, given.cores, given.full, given.max_steps),
+            report=given.report or Path("reports", f"{path.stem}.html"),
+            arguments=argv[end + 1 :],
+        )
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+
+
+def bundle(argv: list[str]) -> int:
+    given = _bundle_arguments(argv)
+    path, target = catalog.locate(given.target), given.output
+    if target.suffix != ".ipynb":
+        raise ValueError(f"-o takes the name of a file that ends in .ipynb, not {target}.")
+    if target.exists() and target.samefile(path):
+        raise ValueError(f"{target} is the notebook itself. Give the bundle another name or folder.")
+    require_extra("run", "nbformat")
+    from kit.notebook.badges import add_badges
+    from kit.notebook.bundle import bundle_notebook
+    from kit.notebook.files import read_notebook, write_notebook
+
+    notebook = read_notebook(path)
+    accelerator = given.accelerator or preselected(notebook.metadata)
+    accelerator = None if accelerator == "none" else accelerator
+    preselect(notebook.metadata, accelerator)
+    if given.repo:
+        add_badges(notebook, repository=given.repo, ref=given.ref, saved_as=target)
+    settings = given.kaggle and kaggle.kernel_metadata(
+        target,
+        accelerator=accelerator,
+        kernel_id=given.id,
+        internet=given.internet,
+        datasets=given.dataset,
+        competitions=given.competition,
+    )
+    result = bundle_notebook(notebook, keep_sample=given.keep_sample)
+
+    write_notebook(result.notebook, target)
+    print(f"Wrote {target} ({target.stat().st_size // 1000:,} kB, accelerator: {accelerator or 'none'}).")
+    if result.outputs_cleared:
+        print("Its outputs were cleared to stay under Kaggle's 1 MB.")
+    if not result.has_sample:
+        print(
+            "The MNIST sample does not fit Kaggle's 1 MB and is left out. For Colab, --keep-sample keeps it."
+        )
+    if settings:
+        file = target.with_name(kaggle.FILE_NAME)
+        write_text(file, json.dumps(settings, indent=2) + "\n")
+        print(f"Wrote {file}. Push it with `kaggle kernels push` from that folder.")
+        if kaggle.UNKNOWN_USER in settings["id"]:
+            print(f"First replace {kaggle.UNKNOWN_USER} in it, or bundle again with --id.")
+    return 0
+
+
+def _bundle_arguments(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="kit bundle", description="Write a copy of a notebook with the kit in one collapsed cell."
+    )
+    add = parser.add_argument
+    add("target", metavar="NOTEBOOK", help="an .ipynb file, or the name of one of the kit's notebooks")
+    add("-o", "--output", type=_path, required=True, metavar="OUT", help="the .ipynb file to write")
+    add("--accelerator", choices=(*ACCELERATORS, "none"), help="what to preselect; default: the notebook's")
+    add("--repo", metavar="URL", help="the GitHub repository that will hold OUT: adds the two badges")
+    add("--ref", default="main", help="the branch or tag that the badges open (default: main)")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--keep-sample", action="store_true", help="for Colab: keep all, at any size")
+    size.add_argument("--kaggle", action="store_true", help=f"also write {kaggle.FILE_NAME} beside OUT")
+    add = parser.add_argument_group("with --kaggle").add_argument
+    add("--id", metavar="USER[/SLUG]", help="default: $KAGGLE_USERNAME and the name of OUT")
+    add("--internet", action="store_true", help="turn the internet on")
+    add("--dataset", action="append", default=[], metavar="OWNER/SLUG", help="attach a data set")
+    add("--competition", action="append", default=[], metavar="SLUG", help="attach a competition's data")
+    given = parser.parse_args(argv)
+    if not given.kaggle and (given.id or given.internet or given.dataset or given.competition):
+        parser.error("--id, --internet, --dataset and --competition need --kaggle")
+    return given
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()

@@ -1,0 +1,82 @@
+"""The kernel-metadata.json that `kaggle kernels push` reads."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kit.notebook.metadata import ACCELERATORS
+
+FILE_NAME = "kernel-metadata.json"
+UNKNOWN_USER = "YOUR_KAGGLE_USERNAME"
+
+
+def kernel_metadata(
+    notebook: Path,
+    *,
+    accelerator: str | None,
+    kernel_id: str | None = None,
+    internet: bool = False,
+    datasets: Sequence[str] = (),
+    competitions: Sequence[str] = (),
+) -> dict[str, Any]:
+    """The settings for `notebook`. What the user wrote into an earlier file beside it is kept."""
+    earlier = _read_earlier(notebook)
+    settings: dict[str, Any] = {
+        **_identity(os.environ.get("KAGGLE_USERNAME") or UNKNOWN_USER, _slug(notebook.stem)),
+        "language": "python",
+        "kernel_type": "notebook",
+        "is_private": True,
+        "enable_internet": False,
+        **{f"{kind}_sources": [] for kind in ("dataset", "competition", "kernel", "model")},
+        **earlier,
+        "code_file": notebook.name,
+        "enable_gpu": accelerator == "gpu",
+        "enable_tpu": accelerator == "tpu",
+        "machine_shape": ACCELERATORS[accelerator].kaggle_machine_shape if accelerator else "",
+    }
+    if kernel_id:
+        if not (found := re.fullmatch(r"([\w-]+)(?:/([a-z0-9-]{5,50}))?", kernel_id)):
+            raise ValueError(
+                f"{kernel_id!r} is no Kaggle id. Give USER or USER/SLUG, where SLUG has 5 to 50 "
+                "lower-case letters, digits and hyphens."
+            )
+        settings |= _identity(found[1], found[2] or _slug(notebook.stem))
+    if internet:
+        settings["enable_internet"] = True
+    for key, added in (("dataset_sources", datasets), ("competition_sources", competitions)):
+        settings[key] = list(dict.fromkeys([*(settings[key] or []), *added]))
+    if accelerator == "tpu":
+        # A pinned image wins over the TPU request, and the notebook then runs on a CPU.
+        settings.pop("docker_image", None)
+        settings.pop("docker_image_pinning_type", None)
+    return settings
+
+
+def _identity(user: str, slug: str) -> dict[str, str]:
+    # Kaggle derives the slug from the title, so the two must agree.
+    return {"id": f"{user}/{slug}", "title": slug.replace("-", " ")}
+
+
+def _slug(name: str) -> str:
+    slug = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:50].strip("-")
+    return slug if len(slug) >= 5 else f"{slug}-notebook".lstrip("-")
+
+
+def _read_earlier(notebook: Path) -> dict[str, Any]:
+    path = notebook.with_name(FILE_NAME)
+    if not path.exists():
+        return {}
+    try:
+        earlier = dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError):
+        raise ValueError(f"{path} is not a JSON object. Mend or delete it.") from None
+    if earlier.get("code_file", notebook.name) != notebook.name:
+        raise ValueError(f"{path} belongs to {earlier['code_file']}. Give each notebook a folder of its own.")
+    if str(earlier.get("id")).startswith(UNKNOWN_USER):
+        del earlier["id"]
+    return earlier

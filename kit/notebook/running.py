@@ -1,0 +1,83 @@
+"""`kit run`: execute a notebook or script, say how it ended, and write the report."""
+
+from __future__ import annotations
+
+import re
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import kit
+from kit._atomic import write_text
+from kit._extras import require_extra
+from kit.notebook import catalog
+from kit.notebook.environment import RunOptions, frameworks, run_environment
+from kit.notebook.files import code_cells, read_notebook
+from kit.notebook.kernel import Failure, execute
+from kit.notebook.report import render_report
+from kit.notebook.script import execute_script, read_script
+from kit.notebook.terminal import echo
+
+_ANNOUNCED = ("KIT_DEVICE", "CPU_NUM_DEVICES", "KIT_FULL", "KIT_MAX_STEPS")
+
+
+def run_file(path: Path, options: RunOptions, *, report: Path, arguments: Sequence[str] = ()) -> int:
+    """Returns the exit status. The file itself is never changed."""
+    is_script = path.suffix == ".py"
+    if arguments and not is_script:
+        raise ValueError(
+            f"Only a script takes arguments, and {path.name} is a notebook: {' '.join(arguments)}"
+        )
+    notebook = read_script(path) if is_script else read_notebook(path)
+    ours = path.resolve().parent == catalog.NOTEBOOKS
+    for framework in frameworks(notebook) if ours else ():
+        require_extra(framework)
+    environment = run_environment(notebook, options)
+    _check_writable(report)
+
+    settings = " ".join(f"{name}={environment[name]}" for name in _ANNOUNCED if environment.get(name))
+    described = f"{path.name} with {settings}" if settings else path.name
+    echo(f"Running {described}\n")
+    code = "\n".join(cell.source for cell in code_cells(notebook))
+    if options.max_steps and not re.search(r"Accelerator|kit\.(pytorch|trainer)", code):
+        echo("--max-steps stops only a kit.pytorch.Accelerator, and this file names none.\n", sys.stderr)
+
+    started = time.monotonic()
+    if is_script:
+        failure = execute_script(path, arguments, record=notebook.cells[0], environment=environment)
+    else:
+        # A user's notebook expects its own folder, as in Jupyter. Ours may be installed read-only.
+        failure = execute(notebook, environment=environment, folder=Path.cwd() if ours else path.parent)
+    seconds = time.monotonic() - started
+
+    verdict = _describe(failure) if failure else f"Finished in {seconds:.1f} s"
+    echo(f"\n{verdict}\n", sys.stderr if failure else sys.stdout)
+    page = render_report(notebook, source=path, verdict=f"{described}\n{verdict}", failed=bool(failure))
+    write_text(report, page)
+    echo(f"Report: {report}\n")
+    return failure.exit_status if failure else 0
+
+
+def _check_writable(report: Path) -> None:
+    """Find out now, not after hours of training."""
+    if report.is_dir() or report.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--report takes the name of a file that ends in .html, not {report}.")
+    try:
+        report.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=report.parent).close()
+    except OSError as error:
+        raise OSError(f"Cannot write the report {report} ({error}). Name another with --report.") from None
+
+
+def _describe(failure: Failure) -> str:
+    parts = [f"{failure.summary}."]
+    if failure.code:
+        parts.append(textwrap.indent(failure.code[:4000], "    "))
+    if not failure.shown:
+        parts.append(failure.details.strip())
+    if failure.details and (explanation := kit.explain(failure.details)):
+        parts.append(str(explanation))
+    return "\n\n".join(filter(None, parts))

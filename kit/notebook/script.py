@@ -1,0 +1,77 @@
+"""Run a Python script as `python SCRIPT` would, and record it as a notebook of one cell."""
+
+from __future__ import annotations
+
+import base64
+import signal
+import subprocess
+import sys
+import tempfile
+import tokenize
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+
+from kit.notebook.kernel import INTERRUPTED, Failure
+from kit.notebook.terminal import Relay
+
+
+def read_script(path: Path) -> NotebookNode:
+    try:
+        with tokenize.open(path) as source:
+            notebook: NotebookNode = new_notebook(cells=[new_code_cell(source.read())])
+    except (SyntaxError, UnicodeDecodeError):
+        raise ValueError(f"{path} is not text that Python can read. Save it as UTF-8.") from None
+    return notebook
+
+
+def execute_script(
+    path: Path, arguments: Sequence[str], *, record: NotebookNode, environment: Mapping[str, str]
+) -> Failure | None:
+    """Run the script in the current folder. Its text and figures become the outputs of the cell `record`."""
+    lines: list[str] = []
+    with tempfile.TemporaryDirectory(prefix="kit-") as figures:
+        variables = dict(
+            environment,
+            MPLBACKEND="module://kit.notebook.figures",
+            KIT_FIGURES=figures,
+            PYTHONIOENCODING="utf-8",
+        )
+        command = [sys.executable, str(path.absolute()), *arguments]
+        process = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        assert process.stdout
+        assert process.stderr
+        printed = Relay(process.stdout, sys.stdout, lines.append)
+        errors = Relay(process.stderr, sys.stderr, lines.append)
+        status = _wait(process)
+        printed.tail()
+        details = errors.tail()
+        record.outputs = [new_output("stream", name="stdout", text="".join(lines))]
+        for figure in sorted(Path(figures).iterdir()):
+            picture = base64.b64encode(figure.read_bytes()).decode()
+            record.outputs.append(new_output("display_data", {"image/png": picture}))
+    if status is None:
+        return INTERRUPTED
+    if status < 0:
+        summary = f"The script was killed ({signal.strsignal(-status)}): a library crashed, or memory ran out"
+        return Failure(summary, details=details, shown=True, exit_status=128 - status)
+    if status:
+        return Failure(
+            f"The script ended with status {status}", details=details, shown=True, exit_status=status
+        )
+    return None
+
+
+def _wait(process: subprocess.Popen[bytes]) -> int | None:
+    """The exit status, or None after an interrupt."""
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        # Ctrl-C in a terminal has reached the script too, which gets time to save its work.
+        try:
+            process.wait(timeout=5)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            process.terminate()
+        return None
