@@ -1,0 +1,106 @@
+"""Real JupyterLab on loopback, in headless Chromium."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+PATIENCE = 180  # Seconds; only a failure or a very busy machine waits this long.
+_CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_USER_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+
+@contextmanager
+def _server(folder):
+    home = folder / ".jupyter"
+    for name, values in _USER_SETTINGS.items():
+        path = home / "lab/user-settings/@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    environment = {k: v for k, v in os.environ.items() if k not in ("KIT_PLAIN", "KAGGLE_KERNEL_RUN_TYPE")}
+    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        environment[name] = str(home)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment["JUPYTER_TOKEN"] = token = secrets.token_hex()
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
+        "--expose-app-in-browser",
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+        "--LanguageServerManager.autodetect=False",
+    ]
+    with (home / "log").open("w") as log:
+        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+    try:
+        info, deadline = home / f"jpserver-{server.pid}.json", time.monotonic() + PATIENCE
+        while "is running at" not in (home / "log").read_text() or not info.exists():
+            assert server.poll() is None, (home / "log").read_text()
+            assert time.monotonic() < deadline, (home / "log").read_text()
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{json.loads(info.read_text())['port']}", token
+    finally:
+        server.terminate()
+        try:
+            server.wait(30)
+        finally:
+            server.kill()
+
+
+class Lab:
+    def __init__(self, page, address):
+        self.page = page
+        self.address = address
+        self.requests = []
+        page.set_default_timeout(PATIENCE * 1000)
+        page.on("request", lambda request: self.requests.append(request.url))
+
+    def command(self, name):
+        """Start a menu command without waiting for it."""
+        self.page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
+
+    def save(self):
+        self.page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
+
+    def output(self, index):
+        return self.page.locator(".jp-CodeCell").nth(index).locator(".jp-OutputArea")
+
+
+@contextmanager
+def open_notebook(folder, cells, scale=1):
+    """Write a notebook of these code cells, and open it with its kernel ready."""
+    import nbformat
+    from playwright.sync_api import sync_playwright
+
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in cells])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(notebook, folder / "test.ipynb")
+    with _server(folder) as (address, token), sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_CHROMIUM_FLAGS)
+        page = browser.new_page(viewport={"width": 1400, "height": 1000}, device_scale_factor=scale)
+        lab = Lab(page, address)
+        page.goto(f"{address}/lab/tree/test.ipynb?token={token}")
+        page.wait_for_function(
+            "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'",
+            polling=200,
+        )
+        yield lab
+        browser.close()

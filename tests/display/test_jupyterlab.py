@@ -1,0 +1,94 @@
+"""One visit to real JupyterLab: run all, watch, use every control, save."""
+
+import json
+
+import pytest
+
+from tests.display.lab import CHROMIUM, PATIENCE, open_notebook
+
+pytest.importorskip("jupyterlab")
+expect = pytest.importorskip("playwright.sync_api").expect
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")
+
+TITLE = "<img src=x> costs $5 or $6"
+FORM, TRAINING, BLEND, NOISE, MISTAKES, USE_SETTINGS = range(6)
+CELLS = [
+    """
+import pathlib, time
+import numpy as np
+from kit.display import *
+settings = settings_form()
+""",
+    # Files from the test move the loop on, so that no assertion depends on the machine's speed.
+    f"""
+def until(name):
+    while not pathlib.Path(name).exists():
+        time.sleep(0.02)
+        yield
+
+with Dashboard(10_000, {TITLE!r}, compiles=True) as board:
+    list(until("compiled"))
+    for step, _ in enumerate(until("seen"), 1):
+        board.advance(32)
+        board.log(loss=1 / step, val_loss=2 / step)
+""",
+    """
+images = np.random.default_rng(0).random((40, 8, 8, 3))
+blend_slider(images[0], images[1], np.sqrt, np.square)
+""",
+    "noise_slider(images, np.square)",
+    "browse_mistakes(images, np.arange(40) % 2, np.arange(40) % 3, class_names=['cat', '<b>dog', 'eel'])",
+    "print('training for', settings.epochs, 'on', settings.accelerator)",
+]
+
+
+def assert_changes(element, attribute, action=lambda: None):
+    before = element.get_attribute(attribute)
+    assert before
+    action()
+    expect(element).not_to_have_attribute(attribute, before)
+
+
+def test_dashboard_and_controls_work_and_the_saved_notebook_needs_no_kernel(tmp_path):
+    expect.set_options(timeout=PATIENCE * 1000)
+    with open_notebook(tmp_path, CELLS) as lab:
+        lab.command("notebook:run-all-cells")
+        training = lab.output(TRAINING)
+        expect(training.locator(".jupyter-widgets")).to_contain_text("compiling…")
+        (tmp_path / "compiled").touch()
+        expect(training).to_contain_text("examples/s")
+        expect(training).to_contain_text("left")
+        assert_changes(training.get_by_role("progressbar"), "aria-valuenow")
+        expect(training.locator(".jp-RenderedImage img")).to_be_visible()
+        (tmp_path / "seen").touch()
+        expect(lab.output(USE_SETTINGS)).to_contain_text("training for 10 on auto")
+        expect(training).to_contain_text(f"{TITLE} done after")
+        expect(training.locator("img")).to_have_count(1)
+
+        for index in (BLEND, NOISE):
+            handle = lab.output(index).locator(".noUi-handle, .ui-slider-handle")
+            picture = lab.output(index).locator("img.widget-image")
+            assert_changes(picture, "src", lambda handle=handle: handle.press("ArrowRight"))
+        chooser, picture = (lab.output(MISTAKES).locator(part) for part in ("select", "img.widget-image"))
+        assert_changes(picture, "src", lambda: chooser.select_option(index=2))
+        expect(chooser).to_contain_text("<b>dog (13 of 20 wrong)")
+
+        form = lab.output(FORM)
+        form.locator("select").first.select_option(label="cpu")
+        form.locator("input").first.fill("7")
+        form.locator("input").first.press("Enter")
+        expect(form).to_contain_text("accelerator='cpu', epochs=7")
+        lab.command("notebook:run-all-cells")
+        expect(lab.output(USE_SETTINGS)).to_contain_text("training for 7 on cpu")
+        lab.save()
+        assert all(url.startswith((lab.address, "data:", "blob:")) for url in lab.requests)
+
+    saved = json.loads((tmp_path / "test.ipynb").read_text(encoding="utf-8"))
+    static = [
+        [output["data"] for output in cell["outputs"] if "widget-view" not in str(list(output["data"]))]
+        for cell in saved["cells"][:USE_SETTINGS]
+    ]
+    assert "epochs=7" in str(static[FORM])
+    assert len(static[TRAINING]) == len(saved["cells"][TRAINING]["outputs"])
+    assert "done after" in str(static[TRAINING][0]["text/html"])
+    assert all("image/png" in static[index][0] for index in (BLEND, NOISE, MISTAKES))
