@@ -1,0 +1,7 @@
+"""One training loop for the CPU, CUDA, MPS, torch_xla and TorchTPU."""
+
+from kit.pytorch.accelerator import Accelerator
+from kit.pytorch.buckets import pad_to_bucket
+from kit.pytorch.launcher import launch, launch_per_core
+
+__all__ = ["Accelerator", "launch", "launch_per_core", "pad_to_bucket"]

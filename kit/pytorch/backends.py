@@ -1,0 +1,20 @@
+"""Start the back end for a device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeAlias
+
+from kit.pytorch.eager import EagerBackend
+
+if TYPE_CHECKING:
+    from kit.pytorch.xla import XlaBackend
+
+Backend: TypeAlias = "EagerBackend | XlaBackend"
+
+
+def start_backend(name: str) -> Backend:
+    if name != "xla":
+        return EagerBackend(name)
+    from kit.pytorch.xla import XlaBackend
+
+    return XlaBackend()

@@ -1,0 +1,78 @@
+"""Decide which device to train on, without starting it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+import torch
+
+from kit.errors import KitError
+from kit.runtime.choice import torch_tpu_backend
+from kit.runtime.gpu import find_gpus
+from kit.runtime.packages import installed_version
+from kit.runtime.tpu import find_tpu
+
+KINDS = ("cpu", "cuda", "mps", "xla", "tpu")
+_ASK_THE_DOCTOR = 'Run `kit.doctor()` to see why, or use device="auto".'
+
+
+def resolve_device(asked: str | torch.device) -> str:
+    """A name such as "xla" or "cuda:1" for a device that exists here."""
+    name = str(asked).strip().lower()
+    if name == "auto":
+        name = os.environ.get("KIT_DEVICE", "").strip().lower() or "auto"
+    if name == "auto":
+        return _best_device()
+    kind, _, index = name.partition(":")
+    if kind not in KINDS or (index and not index.isdigit()):
+        raise ValueError(f"Unknown device {name!r}. Set device= or KIT_DEVICE to auto, {', '.join(KINDS)}.")
+    if kind == "tpu":
+        return _tpu_backend()
+    if kind == "xla" and installed_version("torch_xla") is None:
+        fix = (
+            'Use device="auto": TorchTPU replaces it.' if torch_tpu_backend() else 'Run `kit.setup("torch")`.'
+        )
+        raise KitError(f"Device 'xla' needs torch_xla, which is not installed. {fix}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise KitError(
+            f"Device {name!r} is missing: torch sees {torch.cuda.device_count()} GPUs. {_ASK_THE_DOCTOR}"
+        )
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise KitError(f"Device 'mps' is missing: it needs a Mac with Apple silicon. {_ASK_THE_DOCTOR}")
+    return name if kind == "cuda" else kind
+
+
+def _tpu_backend() -> str:
+    if find_tpu() is None:
+        raise KitError(f"Device 'tpu' is missing: this machine has no TPU. {_ASK_THE_DOCTOR}")
+    backend = torch_tpu_backend()
+    if backend is None:
+        raise KitError(
+            "This machine has a TPU, but neither torch_xla nor TorchTPU is installed. "
+            'Run `kit.setup("torch")`, or pass device="cpu" to train without the TPU.'
+        )
+    return backend
+
+
+def _best_device() -> str:
+    if find_tpu() is not None:
+        return _tpu_backend()
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    if find_gpus():
+        warnings.warn(
+            "Training on the CPU: torch cannot use this GPU. `kit.doctor()` says why.", stacklevel=4
+        )
+    return "cpu"
+
+
+def count_eager_devices(name: str) -> int:
+    """How many processes it takes to use every device of this name."""
+    if name == "cuda":
+        return torch.cuda.device_count()
+    # From sysfs, because a process that touches the TPU keeps it from the workers.
+    tpu = find_tpu() if name == "tpu" else None
+    return tpu.devices if tpu else 1

@@ -1,0 +1,99 @@
+"""The back end for devices that run each operation as it is called: CPU, CUDA, MPS and TorchTPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from kit.errors import KitError
+from kit.pytorch.moving import parameters_of
+
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
+
+
+def fuse(optimizer: Optimizer) -> None:
+    """Switch a fresh Adam or AdamW to its single-kernel form, unless the user chose one."""
+    if type(optimizer) not in _FUSABLE or optimizer.state:
+        return
+    if not all(parameter.is_floating_point() for parameter in parameters_of(optimizer)):
+        return
+    for group in optimizer.param_groups:
+        if group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
+            group["fused"] = True
+
+
+def cpu_has_bf16() -> bool:
+    # Elsewhere bf16 is emulated, and several times slower than fp32.
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+class EagerBackend:
+    lazy = False
+    cores = 1
+
+    def __init__(self, name: str) -> None:
+        if name == "tpu" and not hasattr(torch, "tpu"):
+            raise KitError("TorchTPU is installed but did not register the TPU. `kit.doctor()` says why.")
+        self.device = torch.device(name)
+        self.kind = self.device.type
+        self.accelerated = self.kind != "cpu"
+        self._module = getattr(torch, self.kind)
+        if self.kind == "cuda" and self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+
+    def hardware(self) -> str:
+        if self.kind in ("cuda", "tpu"):
+            return str(self._module.get_device_name(self.device))
+        return "Apple GPU" if self.accelerated else "CPU"
+
+    def best_precision(self) -> str:
+        if self.kind == "cuda":
+            # `is_bf16_supported()` also says yes on a T4, which only emulates it.
+            major, _ = torch.cuda.get_device_capability(self.device)
+            return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        return "bf16" if self.kind == "tpu" or (self.kind == "cpu" and cpu_has_bf16()) else "fp32"
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether a data set of `size` bytes can stay on the device and leave the model most of it."""
+        return self.kind == "cuda" and size < torch.cuda.mem_get_info(self.device)[0] // 8
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.kind == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+            # Only a copy from pinned memory lets the host run ahead of the GPU.
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def tune(self, optimizer: Optimizer) -> None:
+        if self.kind == "cuda":
+            fuse(optimizer)
+
+    def sync(self) -> None:
+        """Nothing is pending: every operation was sent when it was called."""
+
+    def end_step(self) -> None:
+        """As `sync`."""
+
+    def wait(self) -> None:
+        if self.accelerated:
+            torch.accelerator.synchronize()
+
+    def seed(self, seed: int) -> None:
+        if self.accelerated:
+            self._module.manual_seed(seed)
+
+    def get_rng_state(self) -> Any:
+        return self._module.get_rng_state(self.device) if self.accelerated else None
+
+    def set_rng_state(self, state: Any) -> None:
+        if self.accelerated:
+            self._module.set_rng_state(state, self.device)
+
+    @staticmethod
+    def compiles() -> int:
+        return 0
+
+    @staticmethod
+    def fallbacks() -> dict[str, int]:
+        return {}

@@ -1,0 +1,97 @@
+"""The processes that train together: one, unless `launch` started several."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "tpu": "tpu_dist"}
+_PATIENCE = timedelta(minutes=30)
+
+
+class Group:
+    """A single process, for which every collective is the identity."""
+
+    rank = 0
+    size = 1
+
+    def share(self, rows: int, rank: int | None = None) -> slice:
+        """A process's rows of a global batch. Early ranks take the remainder, so late ones may get none."""
+        rank = self.rank if rank is None else rank
+        each, extra = divmod(rows, self.size)
+        start = rank * each + min(rank, extra)
+        return slice(start, start + each + (rank < extra))
+
+    def broadcast(self, value: T) -> T:
+        return value
+
+    def gather_objects(self, value: T) -> list[T]:
+        return [value]
+
+    def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite the tensors with the main process's."""
+
+    def write_once(self, name: str, write: Callable[[], None]) -> None:
+        write()
+
+
+class DistributedGroup(Group):
+    def __init__(self, kind: str, rank: int, size: int, rendezvous_file: str) -> None:
+        self.rank, self.size = rank, size
+        self._store = dist.FileStore(rendezvous_file, size)
+        self._writes: Counter[str] = Counter()
+        dist.init_process_group(
+            _BACKENDS[kind], store=self._store, rank=rank, world_size=size, timeout=_PATIENCE
+        )
+        # Python objects live on the host, and should not make the devices wait.
+        self._host = None if kind == "cpu" else dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def broadcast(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self._host)
+        return box[0]
+
+    def gather_objects(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self._host)
+        return values
+
+    @torch.no_grad()
+    def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
+        for _, same_type in itertools.groupby(sorted(tensors, key=lambda t: str(t.dtype)), lambda t: t.dtype):
+            targets = list(same_type)
+            flat = torch.cat([tensor.reshape(-1) for tensor in targets])
+            dist.broadcast(flat, src=0)
+            for tensor, values in zip(targets, flat.split([t.numel() for t in targets]), strict=True):
+                # Through `.data`, so that a graph which still needs the tensor stays valid.
+                tensor.data.copy_(values.view(tensor.shape))
+
+    def write_once(self, name: str, write: Callable[[], None]) -> None:
+        """The others wait for the file, but the main process waits for nobody: it may be calling alone."""
+        self._writes[name] += 1
+        key = f"written/{self._writes[name]}/{name}"
+        if self.rank == 0:
+            write()
+            self._store.set(key, "")
+        else:
+            self._store.wait([key], _PATIENCE)
+
+
+_current = Group()
+
+
+def current_group() -> Group:
+    return _current
+
+
+def join_group(kind: str, rank: int, size: int, rendezvous_file: str) -> None:
+    global _current
+    _current = DistributedGroup(kind, rank, size, rendezvous_file)

@@ -1,0 +1,67 @@
+"""Keep every process's copy of a model the same, with DistributedDataParallel.
+
+DDP is put around the loss instead of the model. The user's model then keeps its attributes and its state
+dict's keys, and gradients are averaged even when the loss came from `model.encode(x)` or a submodule.
+"""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from kit.errors import KitError
+from kit.pytorch.group import Group
+
+
+class _Gate(nn.Module):
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.watched = nn.ParameterList(parameters)
+        # Without one, DDP warns that it searched for unused parameters in vain.
+        self.unused = nn.Parameter(parameters[0].new_zeros(1))
+
+    def forward(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss
+
+
+class Replicas:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._gates: WeakKeyDictionary[nn.Module, DistributedDataParallel | None] = WeakKeyDictionary()
+
+    def add(self, model: nn.Module) -> None:
+        self._group.copy_from_main([*model.parameters(), *model.buffers()])
+        self._gates.setdefault(model, None)
+
+    def watch(self, loss: torch.Tensor) -> torch.Tensor:
+        """The same loss, whose backward pass now averages the gradients over all processes."""
+        seen: set[int] = set()
+        for model, gate in list(self._gates.items()):
+            trained = [p for p in model.parameters() if p.requires_grad and id(p) not in seen]
+            seen.update(map(id, trained))
+            # DDP watches a fixed set, so freezing or unfreezing a layer needs a new one.
+            if gate is None or list(map(id, gate.module.watched)) != list(map(id, trained)):
+                gate = self._gates[model] = _guard(trained) if trained else None
+            if gate is not None:
+                loss = gate(loss)
+        return loss
+
+    def require_watched(self, parameters: list[torch.Tensor]) -> None:
+        watched = {id(parameter) for model in self._gates for parameter in model.parameters()}
+        if any(parameter.requires_grad and id(parameter) not in watched for parameter in parameters):
+            raise KitError(
+                "The optimizer holds parameters of no prepared model, so each process would train its own "
+                "copy. Pass every module that has parameters to `acc.prepare`."
+            )
+
+    def align_buffers(self) -> None:
+        """Each process's BatchNorm sees other rows; as in DDP, the main one's statistics count."""
+        self._group.copy_from_main([buffer for model in self._gates for buffer in model.buffers()])
+
+
+def _guard(parameters: list[nn.Parameter]) -> DistributedDataParallel:
+    # Starting values were copied in `add`; copying again would invalidate the graph of the pending loss.
+    return DistributedDataParallel(_Gate(parameters), find_unused_parameters=True, init_sync=False)

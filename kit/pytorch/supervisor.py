@@ -1,0 +1,125 @@
+"""Start the workers of `launch`, relay what they print, and leave none behind."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from kit.errors import KitError
+from kit.pytorch import messages
+
+_POLL_SECONDS = 0.05
+# How long the main process may take to print and save when a peer has failed or stopped first.
+_GRACE_SECONDS = 2.0
+
+
+class WorkerTraceback(Exception):
+    """Carries a worker's traceback, as the cause of the exception that `launch` raises."""
+
+
+class _Relay:
+    """Copies a worker's stream. The main process's goes through as it is; the others' lines are labelled."""
+
+    def __init__(self, rank: int, stream: str) -> None:
+        self._rank, self._stream = rank, stream
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = ""
+
+    def write(self, data: bytes) -> None:
+        text = self._decoder.decode(data, final=not data)
+        if self._rank:
+            *lines, self._unfinished = (self._unfinished + text).split("\n")
+            lines += [self._unfinished] * bool(self._unfinished and not data)
+            text = "".join(
+                f"[process {self._rank}] {line.rstrip().rpartition(chr(13))[2]}\n" for line in lines
+            )
+        print(text, end="", file=getattr(sys, self._stream), flush=True)
+
+
+def _relay_output(selector: selectors.BaseSelector, timeout: float) -> bool:
+    events = selector.select(timeout)
+    for key, _ in events:
+        data = os.read(key.fd, 65536)
+        key.data.write(data)
+        if not data:
+            selector.unregister(key.fileobj)
+    return bool(events)
+
+
+def _start(folder: Path, rank: int, count: int, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    return subprocess.Popen(
+        [sys.executable, "-u", "-m", "kit.pytorch.worker", str(folder)],
+        env={
+            **environment,
+            **{name: str(value) for name, value in ranks.items()},
+            "PYTHONIOENCODING": "utf-8",
+        },
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+def _kill(worker: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker.pid, signal.SIGKILL)
+
+
+def run_workers(folder: Path, count: int, environment: dict[str, str]) -> None:
+    """Return when all workers have succeeded; otherwise raise the first failure."""
+    workers = []
+    with contextlib.ExitStack() as cleanup:
+        selector = cleanup.enter_context(selectors.DefaultSelector())
+        for rank in range(count):
+            worker = cleanup.enter_context(_start(folder, rank, count, environment))
+            cleanup.callback(_kill, worker)
+            workers.append(worker)
+            for stream in ("stdout", "stderr"):
+                selector.register(getattr(worker, stream), selectors.EVENT_READ, _Relay(rank, stream))
+        deadline = float("inf")
+        while None in (codes := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
+            if any(codes):
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            _relay_output(selector, _POLL_SECONDS)
+        for worker in workers:
+            _kill(worker)
+        while _relay_output(selector, 0):
+            pass
+    if any(codes) or not (folder / messages.RESULT).exists():
+        raise _first_failure(folder, codes)
+
+
+def _first_failure(folder: Path, codes: list[int | None]) -> BaseException:
+    """When one worker fails its peers lose their connection to it, which is only a consequence."""
+    raised = [rank for rank in range(len(codes)) if messages.traceback_file(folder, rank).exists()]
+    died = [rank for rank, code in enumerate(codes) if code and rank not in raised]
+    if died or not raised:
+        rank = min(died, default=0)
+        return KitError(
+            f"Process {rank} of {len(codes)} ended with exit code {codes[rank]} and no exception. "
+            "Code -9 usually means that memory ran out: every process holds its own copy of the data and "
+            "the model, so use a smaller batch, fewer DataLoader workers or fewer processes."
+        )
+    rank = min(raised, key=lambda rank: messages.traceback_file(folder, rank).stat().st_mtime_ns)
+    text = messages.traceback_file(folder, rank).read_text("utf-8")
+    error: BaseException = KitError(f"Process {rank} failed with {text.strip().splitlines()[-1]}")
+    if 0 in codes and "by peer" in text:
+        error = KitError(
+            f"Process {rank} waited for process {codes.index(0)}, which had already returned. Every process "
+            "must make the same calls of `acc`: take `predict`, `gather` and `mean` out of `if acc.is_main:`."
+        )
+    else:
+        # Not every exception survives pickling.
+        with contextlib.suppress(Exception):
+            error = messages.read(messages.exception_file(folder, rank))
+    error.__cause__ = WorkerTraceback(f"in process {rank} of {len(codes)}\n{text}")
+    return error

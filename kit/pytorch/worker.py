@@ -1,0 +1,87 @@
+"""One process of `launch`: `python -m kit.pytorch.worker FOLDER`."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from kit._atomic import write_text
+from kit.errors import KitError
+from kit.pytorch import messages, rehearsal
+from kit.pytorch.accelerator import Accelerator
+from kit.pytorch.group import join_group
+
+
+def _end_with_parent(folder: Path) -> None:
+    """The parent holds the other end of standard input, which closes however the parent ends."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        shutil.rmtree(folder, ignore_errors=True)
+        # The whole group, so that a DataLoader's workers go too.
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextlib.contextmanager
+def _without_native_output() -> Iterator[None]:
+    """Gloo announces every connection on standard output."""
+    output = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+
+
+def _train(folder: Path, rank: int) -> None:
+    device, options, cells = messages.read(folder / messages.SETTINGS)
+    linecache.cache.update(cells)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    train = messages.read(folder / messages.FUNCTION)
+    with _without_native_output():
+        join_group(device, rank, int(os.environ["WORLD_SIZE"]), str(folder / "rendezvous"))
+    result = train(Accelerator(device, **options))
+    rehearsal.finish()
+    if rank == 0:
+        try:
+            messages.write(folder / messages.RESULT, result)
+        except Exception as error:
+            raise KitError(
+                f"The function's result cannot be sent back ({error}). Return numbers, tensors or a model."
+            ) from error
+
+
+def main(folder: Path) -> int:
+    _end_with_parent(folder)
+    rank = int(os.environ["RANK"])
+    try:
+        _train(folder, rank)
+    except BaseException as error:
+        with contextlib.suppress(Exception):
+            messages.write(messages.exception_file(folder, rank), error)
+        write_text(messages.traceback_file(folder, rank), traceback.format_exc())
+        # A normal exit could block on the peers, who may be waiting for this process.
+        sys.stdout.flush()
+        os._exit(1)
+    dist.destroy_process_group()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,177 @@
+"""The torch_xla back end: lazy tensors, and every core in one process (SPMD).
+
+No other module imports torch_xla, and importing this one does not start the runtime.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from kit.errors import KitError
+from kit.runtime.tpu import find_tpu
+
+if find_tpu() is None:
+    os.environ.setdefault("PJRT_DEVICE", "CPU")
+# Otherwise every compile for several cores logs the same deprecation notice.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+try:
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+    import torch_xla.debug.metrics as metrics
+    import torch_xla.distributed.spmd as spmd
+    import torch_xla.runtime as xr
+except ImportError as error:
+    raise KitError(
+        f"torch_xla cannot be imported ({error}). Usually its version differs from torch's: "
+        '`kit.doctor()` checks that, and `kit.setup("torch")` mends it.'
+    ) from error
+
+_RECENT_STEPS, _TOO_MANY_COMPILES = 16, 8
+
+
+class Counters(NamedTuple):
+    compiles: int
+    executions: int
+    waits: int
+
+
+def _samples(name: str) -> int:
+    data = metrics.metric_data(name)
+    return data[0] if data else 0
+
+
+def counters() -> Counters:
+    """Running totals for this process."""
+    executions = _samples("ExecuteTime") + _samples("ExecuteReplicatedTime")
+    return Counters(_samples("CompileTime"), executions, _samples("TransferFromDeviceTime"))
+
+
+def _claim_cores() -> int:
+    """Turn SPMD on if there are several cores and it is not too late; return how many can be used."""
+    cores: int = xr.global_runtime_device_count()
+    if cores == 1 or xr.is_spmd():
+        return cores
+    if torch_xla._XLAC._xla_get_spmd_config_is_locked():
+        # torch_xla would allow the switch, then crash the process a few steps into training.
+        warnings.warn(
+            f"TRAINING ON 1 OF {cores} CORES: XLA was used before the Accelerator was created. To use them "
+            "all, restart the kernel and create the Accelerator before any other use of an XLA device.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+        return 1
+    xr.use_spmd()
+    return cores
+
+
+class XlaBackend:
+    lazy = True
+    kind = "xla"
+
+    def __init__(self) -> None:
+        if xr.process_count() > 1:
+            raise KitError(
+                "The Accelerator uses every XLA core from one process, so it cannot run under "
+                "`torch_xla.launch` or `launch_per_core`. Use `kit.pytorch.launch(train)`."
+            )
+        self.cores = _claim_cores()
+        # After a CPU backward(), autograd has no thread for XLA and would fail an internal assertion.
+        torch.autograd.set_multithreading_enabled(False)
+        self.device: torch.device = torch_xla.device()
+        self.accelerated: bool = xr.device_type() != "CPU"
+        if find_tpu() and not self.accelerated:
+            warnings.warn(
+                "XLA runs on the CPU although there is a TPU. `kit.doctor()` says why.", stacklevel=4
+            )
+        self._mesh = spmd.get_1d_mesh() if self.cores > 1 else None
+        self._by_rank: dict[int, Any] = {}
+        self._compiles = self.compiles()
+        self._compiled_lately: deque[bool] = deque(maxlen=_RECENT_STEPS)
+        self.warn_about_compiles = True
+
+    def hardware(self) -> str:
+        tpu = find_tpu()
+        return f"TPU {tpu.generation}" if tpu and self.accelerated else f"XLA on the {xr.device_type()}"
+
+    def best_precision(self) -> str:
+        return "bf16" if self.accelerated else "fp32"
+
+    def has_room_for(self, size: int) -> bool:
+        # Steps run in the background, so the next batch already travels while the cores work.
+        return False
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._mesh is None or not tensor.is_cpu or not tensor.ndim or not tensor.numel():
+            return tensor.to(self.device)
+        # One spec fits tensors of one rank only; the others would be copied whole to every core.
+        if tensor.ndim not in self._by_rank:
+            self._by_rank[tensor.ndim] = spmd.ShardingSpec(self._mesh, (0, *[None] * (tensor.ndim - 1)))
+        plain = tensor.as_subclass(torch.Tensor).contiguous()
+        placed: torch.Tensor = xm.send_cpu_data_to_device(plain, self.device, self._by_rank[tensor.ndim])[0]
+        return placed
+
+    def tune(self, optimizer: Optimizer) -> None:
+        """The compiler fuses the update by itself."""
+
+    def sync(self) -> None:
+        # A sync also changes the seed. Undoing that keeps dropout the same wherever a run logs or saves.
+        seed = xm.get_rng_state()
+        torch_xla.sync()
+        xm.set_rng_state(seed)
+
+    def end_step(self) -> None:
+        self.sync()
+        before, self._compiles = self._compiles, self.compiles()
+        self._compiled_lately.append(self._compiles > before)
+        if self.warn_about_compiles and sum(self._compiled_lately) >= _TOO_MANY_COMPILES:
+            self.warn_about_compiles = False
+            warnings.warn(
+                "XLA keeps compiling new programs, which takes far longer than running them. Usually the "
+                "input shapes change from step to step. Run a few steps inside `with acc.profile():` to "
+                "find the line.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def wait(self) -> None:
+        self.sync()
+        xm.wait_device_ops()
+
+    def seed(self, seed: int) -> None:
+        self.set_rng_state(seed)
+
+    def get_rng_state(self) -> Any:
+        return xm.get_rng_state()
+
+    def set_rng_state(self, state: Any) -> None:
+        xm.set_rng_state(state)
+
+    @staticmethod
+    def compiles() -> int:
+        return metrics.counter_value("UncachedCompile") or 0
+
+    @staticmethod
+    def fallbacks() -> dict[str, int]:
+        """How often each operation that XLA lacks has been run on the CPU."""
+        return {name: metrics.counter_value(name) for name in metrics.executed_fallback_ops()}
+
+
+def fork_per_core(function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    if torch_xla._XLAC._xla_runtime_is_initialized() or xr.is_spmd():
+        raise KitError(
+            "This process has already used XLA, so it holds the cores. Restart the kernel and touch XLA "
+            "only inside the launched function, or use `kit.pytorch.launch(train)`, which has no such rule."
+        )
+    # Kaggle presets these for a single process, and each child would inherit them.
+    for name in ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID"):
+        os.environ.pop(name, None)
+    # A spawned child cannot find a function that was defined in a cell.
+    torch_xla.launch(function, args=args, start_method="fork")
