@@ -1,1 +1,22 @@
 """Know the runtime and mend it. Standard library only, so it works when torch cannot be imported."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kit.runtime.explanation import explain
+    from kit.runtime.mend import setup
+    from kit.runtime.report import doctor
+
+__all__ = ["doctor", "explain", "setup"]
+
+# Loaded on use: the back ends import this package for its detection alone.
+_MODULES = {"doctor": "report", "explain": "explanation", "setup": "mend"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'kit.runtime' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"kit.runtime.{_MODULES[name]}"), name)

@@ -7,8 +7,7 @@ from typing import Literal
 from kit.runtime.machine import Machine
 from kit.runtime.packages import installed_version, release
 from kit.runtime.tpu import find_tpu
-
-_XLA_ONLY_CHIPS = ("v2", "v3", "v4")
+from kit.runtime.versions import XLA_ONLY_CHIPS
 
 
 def torch_tpu_backend(machine: Machine | None = None) -> Literal["xla", "tpu"] | None:
@@ -22,6 +21,6 @@ def torch_tpu_backend(machine: Machine | None = None) -> Literal["xla", "tpu"] |
         return None
     version_of = machine.packages.get if machine else installed_version
     xla = version_of("torch_xla")
-    if not version_of("torch-tpu") or tpu.generation in _XLA_ONLY_CHIPS:
+    if not version_of("torch-tpu") or tpu.generation in XLA_ONLY_CHIPS:
         return "xla" if xla else None
     return "xla" if xla and release(xla)[:2] == release(version_of("torch") or "")[:2] else "tpu"

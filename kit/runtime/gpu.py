@@ -51,3 +51,8 @@ def parse_toolkit(output: ToolOutput) -> str | None:
 def find_gpus() -> list[Gpu]:
     """The GPUs that the driver lists. Waits longer than the doctor does, as a cold driver is slow."""
     return parse_gpus(run_tool(GPU_QUERY, timeout=10))
+
+
+def without_process_list(output: ToolOutput) -> ToolOutput:
+    """Keep the head of nvidia-smi's table. The rest names running programs, which no report should."""
+    return ToolOutput(output.status, output.text.partition("Processes:")[0][:600])

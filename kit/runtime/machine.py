@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kit.runtime.gpu import Gpu, parse_gpus
+from kit.runtime.packages import release
 from kit.runtime.platforms import Platform, identify_platform
 from kit.runtime.tools import ToolOutput
 from kit.runtime.tpu import Holder, PciDevice, Tpu, identify_tpu
@@ -18,6 +19,8 @@ class Machine:
     system: str = "linux"
     architecture: str = "x86_64"
     glibc: str | None = None
+    shared_libpython: bool = True
+    notebook: bool = False
     env: Mapping[str, str] = field(default_factory=dict)  # only the variables that are checked
     colab: bool = False
     drive_mounted: bool = False
@@ -28,6 +31,7 @@ class Machine:
     driver_query: ToolOutput = field(default_factory=ToolOutput)
     toolkit_query: ToolOutput = field(default_factory=ToolOutput)
     packages: Mapping[str, str] = field(default_factory=dict)
+    oldest_pythons: Mapping[str, str] = field(default_factory=dict)  # from each package's Requires-Python
     torch_cuda: str | None = None  # the CUDA release that torch was built with
     imported: tuple[str, ...] = ()  # frameworks that this process has loaded already
     memory_gib: float | None = None
@@ -47,6 +51,22 @@ class Machine:
         return identify_platform(
             self.env, colab=self.colab, drive_mounted=self.drive_mounted, has_tpu=self.tpu is not None
         )
+
+    @property
+    def apple_silicon(self) -> bool:
+        return (self.system, self.architecture) == ("darwin", "arm64")
+
+    @property
+    def offline(self) -> bool:
+        return self.env.get("KIT_OFFLINE", "") not in ("", "0")
+
+    def minor(self, package: str) -> tuple[int, ...]:
+        """The first two numbers of a package's version; empty if it is not installed."""
+        return release(self.packages.get(package, ""))[:2]
+
+    @property
+    def python_minor(self) -> tuple[int, ...]:
+        return release(self.python)[:2]
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Machine:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from kit.runtime.tpu import find_tpu
 
@@ -36,7 +36,7 @@ def identify_platform(env: Mapping[str, str], *, colab: bool, drive_mounted: boo
     return Platform("local", kept_folder=Path())
 
 
-def ipython_shell() -> object | None:
+def ipython_shell() -> Any:
     """The running IPython shell, if any, without importing IPython."""
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     return get_ipython() if get_ipython else None

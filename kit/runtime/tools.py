@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -19,13 +19,15 @@ class ToolOutput:
     text: str = ""
 
 
-def run_tool(command: Sequence[str], timeout: float) -> ToolOutput:
+def run_tool(command: Sequence[str], timeout: float, env: Mapping[str, str] | None = None) -> ToolOutput:
     if shutil.which(command[0]) is None:
         return ToolOutput("missing")
     # A file, not a pipe: a pipe stays open, and blocks its reader, for as long as any grandchild lives.
     try:
         with tempfile.TemporaryFile() as output:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
+            )
             try:
                 code = process.wait(timeout)
             except subprocess.TimeoutExpired:

@@ -34,6 +34,12 @@ class Tpu:
     chips: int
     devices: int
 
+    @property
+    def accelerator_type(self) -> str:
+        """Cloud TPU's name for this machine. It counts cores, of which v4 and v5p have two to a device."""
+        name = {"v5e": "v5litepod", "7x": "tpu7x"}.get(self.generation, self.generation)
+        return f"{name}-{self.devices * (2 if self.generation in ('v4', 'v5p') else 1)}"
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -43,7 +49,7 @@ class Holder:
     name: str
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -53,9 +59,9 @@ def _read(path: Path) -> str:
 def read_pci(root: Path = Path("/sys/bus/pci/devices")) -> tuple[PciDevice, ...]:
     """Google's PCI devices, which include network cards and disks as well as TPUs."""
     return tuple(
-        PciDevice(GOOGLE, _read(entry / "device"), _read(entry / "subsystem_device"))
+        PciDevice(GOOGLE, read_text(entry / "device"), read_text(entry / "subsystem_device"))
         for entry in sorted(root.glob("*"))
-        if _read(entry / "vendor") == GOOGLE
+        if read_text(entry / "vendor") == GOOGLE
     )
 
 
@@ -79,7 +85,9 @@ def find_holders(proc: Path = Path("/proc"), node: re.Pattern[str] = _NODE) -> t
     """The processes that hold a chip, among those that this user may inspect."""
     pids = sorted(int(entry.name) for entry in proc.glob("[0-9]*") if entry.name.isdigit())
     return tuple(
-        Holder(pid, _read(proc / str(pid) / "comm")) for pid in pids if _holds(proc / str(pid) / "fd", node)
+        Holder(pid, read_text(proc / str(pid) / "comm"))
+        for pid in pids
+        if _holds(proc / str(pid) / "fd", node)
     )
 
 

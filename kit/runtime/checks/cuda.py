@@ -1,0 +1,119 @@
+"""The GPU, its driver, the toolkit and torch's own CUDA build, held against each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kit.runtime.findings import Finding, pip_fix, shell_fix, variable_fix
+from kit.runtime.gpu import parse_driver_cuda, parse_toolkit
+from kit.runtime.machine import Machine
+from kit.runtime.packages import release
+from kit.runtime.tools import ToolOutput
+
+
+def check(machine: Machine) -> Iterator[Finding]:
+    yield from _tools(machine)
+    if machine.gpus:
+        yield from _toolkit(machine)
+        yield from check_torch(machine)
+
+
+def _what_went_wrong(output: ToolOutput) -> str:
+    if output.status == "timeout":
+        return "did not answer in time"
+    printable = "".join(char if char.isprintable() else " " for char in output.text)
+    said = " ".join(printable.split())[:160]
+    return f'{"failed" if output.status == "failed" else "gave an answer that cannot be read"} ("{said}")'
+
+
+def _tools(machine: Machine) -> Iterator[Finding]:
+    smi, nvcc = machine.gpu_query, machine.toolkit_query
+    if smi.status != "missing" and not machine.gpus:
+        yield Finding(
+            "warning",
+            "nvidia-smi",
+            f"nvidia-smi {_what_went_wrong(smi)}, so no GPU is listed. A driver can be slow when first "
+            "woken; if it fails again, restart the machine.",
+            shell_fix(machine, "nvidia-smi"),
+        )
+    elif smi.status == "missing" and parse_toolkit(nvcc) and not machine.tpu:
+        yield Finding(
+            "note",
+            "nvidia-smi",
+            "nvcc is installed but nvidia-smi is missing. The compiler works without a GPU and proves none.",
+            shell_fix(machine, "ls /dev/nvidia*"),
+        )
+    if nvcc.status != "missing" and not parse_toolkit(nvcc):
+        yield Finding(
+            "warning",
+            "nvcc",
+            f"nvcc {_what_went_wrong(nvcc)}. Only compiling CUDA code needs it.",
+            shell_fix(machine, "nvcc --version"),
+        )
+    elif nvcc.status == "missing" and machine.gpus:
+        yield Finding(
+            "note",
+            "nvcc",
+            "nvcc is not on the PATH. Training does not need it; compiling CUDA code does.",
+            shell_fix(machine, "ls /usr/local/cuda*/bin/nvcc"),
+        )
+
+
+def _toolkit(machine: Machine) -> Iterator[Finding]:
+    toolkit, driver = parse_toolkit(machine.toolkit_query), parse_driver_cuda(machine.driver_query)
+    if not toolkit:
+        return
+    if driver and release(toolkit) > release(driver):
+        architecture = (machine.gpus[0].capability or "").replace(".", "")
+        flag = f"-arch=sm_{architecture}" if architecture else "-arch=native"
+        yield Finding(
+            "warning",
+            "toolkit-newer-than-driver",
+            f"nvcc is CUDA {toolkit} but the driver runs {driver} at most, so it rejects the PTX that nvcc "
+            "and numba emit. Compile for the card itself. Prebuilt torch is not affected.",
+            variable_fix(machine, "NVCC_APPEND_FLAGS", flag),
+        )
+    if machine.torch_cuda and release(toolkit)[0] != release(machine.torch_cuda)[0]:
+        yield Finding(
+            "warning",
+            "toolkit-differs-from-torch",
+            f"nvcc is CUDA {toolkit} but torch was built with {machine.torch_cuda}, so torch refuses to "
+            "compile CUDA extensions. Training is not affected. Point it at a toolkit of its own release.",
+            variable_fix(machine, "CUDA_HOME", f"/usr/local/cuda-{machine.torch_cuda}"),
+        )
+
+
+def _torch_build_fix(machine: Machine, cuda: tuple[int, ...]) -> str:
+    tag = "cu118" if cuda < (12,) else "cu126"
+    names = tuple(name for name in ("torch", "torchvision") if name in machine.packages)
+    return pip_fix(machine, *names, "--index-url", f"https://download.pytorch.org/whl/{tag}", remove=names)
+
+
+def check_torch(machine: Machine) -> Iterator[Finding]:
+    """Whatever keeps torch off a GPU that is there."""
+    if not machine.gpus:
+        return
+    if machine.env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        yield Finding(
+            "warning",
+            "gpu-hidden",
+            "CUDA_VISIBLE_DEVICES hides every GPU.",
+            variable_fix(machine, "CUDA_VISIBLE_DEVICES"),
+        )
+    if "torch" not in machine.packages:
+        return
+    gpu, driver = machine.gpus[0], parse_driver_cuda(machine.driver_query)
+    fix = _torch_build_fix(machine, release(driver or "12"))
+    if machine.torch_cuda is None:
+        cause = f"torch {machine.packages['torch']} was built without CUDA and cannot use the {gpu.name}."
+        yield Finding("error", "torch-without-cuda", cause, fix)
+    # Within one major release, a newer CUDA runs on an older driver.
+    elif driver and release(machine.torch_cuda)[0] > release(driver)[0]:
+        cause = f"torch was built with CUDA {machine.torch_cuda}, but the driver runs {driver} at most."
+        yield Finding("error", "driver-too-old", cause, fix)
+    elif gpu.capability and release(gpu.capability) < (7,) and release(machine.torch_cuda) >= (12, 8):
+        cause = (
+            f"torch's CUDA {machine.torch_cuda} build has no kernels for the {gpu.name} (capability "
+            f"{gpu.capability}): is_available() is true, and the first operation fails."
+        )
+        yield Finding("error", "gpu-too-old", cause, fix)

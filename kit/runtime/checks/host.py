@@ -1,0 +1,115 @@
+"""The accelerator, who holds it, memory, disk and the folder that is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kit.runtime.findings import Finding, pip_fix, shell_fix
+from kit.runtime.machine import Machine
+from kit.runtime.packages import release
+
+_MENUS = {
+    "colab": "Runtime → Change runtime type → T4 GPU or v5e-1 TPU",
+    "kaggle": "Settings → Accelerator → GPU T4 x2 or TPU v5e-8",
+}
+_GIB_PER_WORKER = 2  # an interpreter with torch and torch_xla loaded, before any model
+
+
+def check(machine: Machine) -> Iterator[Finding]:
+    yield from _accelerator(machine)
+    yield from _holders(machine)
+    yield from _space(machine)
+    yield from _python(machine)
+    yield from _widgets(machine)
+    if machine.platform.kept_folder is None:
+        yield Finding(
+            "note",
+            "nothing-kept",
+            "Colab deletes /content when the session ends. Only files on Drive are kept.",
+            'from google.colab import drive; drive.mount("/content/drive")',
+        )
+
+
+def _accelerator(machine: Machine) -> Iterator[Finding]:
+    if machine.tpu or machine.gpus or machine.env.get("COLAB_TPU_ADDR") or machine.apple_silicon:
+        return
+    if machine.gpu_query.status == "timeout":  # there may well be a GPU
+        return
+    platform = machine.platform
+    cause = "No GPU or TPU is attached, so everything runs on the CPU."
+    if platform.name == "local":
+        yield Finding(
+            "note",
+            "no-accelerator",
+            f"{cause} XLA, the TPU's compiler, can be rehearsed on it.",
+            shell_fix(machine, "kit run NOTEBOOK.ipynb --device xla --cores 8 --max-steps 5"),
+        )
+        return
+    if platform.name == "kaggle":
+        cause += (
+            " If you pushed this notebook with a TPU enabled, remove docker_image from kernel-metadata.json."
+        )
+    yield Finding("warning", "no-accelerator", cause, _MENUS[platform.name])
+
+
+def _holders(machine: Machine) -> Iterator[Finding]:
+    if others := [holder for holder in machine.holders if holder.pid != machine.pid]:
+        names = ", ".join(f"{holder.pid} ({holder.name})" for holder in others)
+        yield Finding(
+            "warning",
+            "tpu-held",
+            f"A chip serves one process at a time, and the TPU is held by process {names}. "
+            "If that is your notebook's kernel, restart it instead of ending it.",
+            shell_fix(machine, "kill " + " ".join(str(holder.pid) for holder in others)),
+        )
+
+
+def _space(machine: Machine) -> Iterator[Finding]:
+    if machine.free_memory_gib is not None and machine.free_memory_gib < 1:
+        yield Finding(
+            "warning",
+            "low-memory",
+            f"Only {machine.free_memory_gib:.1f} GiB of memory is free; a process that exceeds it is killed. "
+            "End what you no longer need.",
+            shell_fix(machine, "ps -eo pid,rss,comm --sort=-rss | head"),
+        )
+    if machine.tpu and machine.memory_gib and machine.memory_gib < _GIB_PER_WORKER * machine.tpu.devices:
+        yield Finding(
+            "warning",
+            "memory-per-worker",
+            f"One process per TPU core leaves each {machine.memory_gib / machine.tpu.devices:.1f} GiB of "
+            "memory for its own copy of torch, the model and the data. Drive all cores from one process.",
+            "from kit.pytorch import Accelerator; acc = Accelerator()",
+        )
+    if machine.free_disk_gib is not None and machine.free_disk_gib < 2:
+        yield Finding(
+            "error" if machine.free_disk_gib < 0.1 else "warning",
+            "low-disk",
+            f"Only {machine.free_disk_gib:.1f} GiB of disk is free here, so installs and checkpoints may "
+            "fail. Delete what you no longer need.",
+            shell_fix(machine, "du -ah . | sort -rh | head"),
+        )
+
+
+def _python(machine: Machine) -> Iterator[Finding]:
+    for name, oldest in machine.oldest_pythons.items():
+        if machine.python_minor < release(oldest):
+            yield Finding(
+                "error",
+                "python-too-old",
+                f"{name} {machine.packages[name]} needs Python {oldest} or newer, not {machine.python}.",
+                pip_fix(machine, name, remove=(name,)),
+            )
+
+
+def _widgets(machine: Machine) -> Iterator[Finding]:
+    version, colab = machine.minor("ipywidgets"), machine.platform.name == "colab"
+    if colab and version >= (8,):
+        cause = f"Colab does not render ipywidgets {machine.packages['ipywidgets']}; it ships 7.7.1."
+    elif version < (7, 7) and (version or machine.notebook):
+        cause = "Live dashboards and controls need ipywidgets 7.7 or newer."
+    else:
+        return
+    yield Finding(
+        "warning", "ipywidgets", cause, pip_fix(machine, "ipywidgets==7.7.1" if colab else "ipywidgets>=7.7")
+    )

@@ -1,0 +1,113 @@
+"""Whether Keras, JAX and TensorFlow fit each other and the accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kit.runtime import versions
+from kit.runtime.findings import Finding, pip_fix, setup_fix, variable_fix
+from kit.runtime.machine import Machine
+from kit.runtime.packages import release
+
+
+def check(machine: Machine) -> Iterator[Finding]:
+    yield from check_jax(machine)
+    yield from check_tensorflow(machine)
+    yield from check_keras(machine)
+
+
+def check_jax(machine: Machine) -> Iterator[Finding]:
+    jax, jaxlib = machine.packages.get("jax"), machine.packages.get("jaxlib")
+    if jax is None:
+        return
+    if machine.minor("jaxlib") != machine.minor("jax") or release(jaxlib or "") > release(jax):
+        cause = f"jax {jax} needs a jaxlib of its own release, and has {jaxlib or 'none'}."
+        yield Finding("error", "jaxlib-mismatch", cause, pip_fix(machine, f"jax=={jax}", f"jaxlib<={jax}"))
+    if machine.tpu and not versions.libtpu_version(machine):
+        cause = "jax cannot reach the TPU without libtpu, and would run on the CPU."
+        yield Finding("error", "jax-libtpu-missing", cause, setup_fix(machine, "keras"))
+
+
+def check_tensorflow(machine: Machine) -> Iterator[Finding]:
+    packages = machine.packages
+    builds = tuple(name for name in versions.TENSORFLOWS if name in packages)
+    rivals = [name for name in ("torch_xla", "torch-tpu", "jax") if name in packages]
+    seizing = [name for name in builds if name != "tensorflow-cpu"]
+    if machine.tpu and seizing and rivals:
+        yield Finding(
+            "warning",
+            "tensorflow-seizes-tpu",
+            f"Importing {seizing[0]}, which Keras and transformers do unasked, can seize the TPU before "
+            f"{rivals[0]} gets it. tensorflow-cpu leaves it alone.",
+            pip_fix(machine, "tensorflow-cpu", remove=builds),
+        )
+    elif len({machine.minor(name) for name in builds}) > 1:
+        newest = max(builds, key=machine.minor)
+        yield Finding(
+            "warning",
+            "several-tensorflows",
+            f"{' and '.join(builds)} are different releases that overwrite each other's files.",
+            pip_fix(machine, f"{newest}=={packages[newest]}", remove=builds),
+        )
+    if machine.tpu and builds and "tensorflow-tpu" not in builds:
+        yield Finding(
+            "note",
+            "tensorflow-without-tpu",
+            f"{builds[0]} has no TPU kernels, so TPUStrategy fails here. Keras reaches the TPU through JAX.",
+            setup_fix(machine, "keras"),
+        )
+
+
+def keras_backend(machine: Machine) -> str:
+    return machine.env.get("KERAS_BACKEND") or "tensorflow"
+
+
+def keras_misses_tpu(machine: Machine) -> bool:
+    backend = keras_backend(machine)
+    reaches = backend == "jax" or (backend == "tensorflow" and "tensorflow-tpu" in machine.packages)
+    return machine.tpu is not None and not reaches
+
+
+def keras_crashes_on_torch(machine: Machine) -> bool:
+    return (
+        keras_backend(machine) == "torch"
+        and machine.minor("keras") == (3, 16)
+        and "torch_xla" in machine.packages
+        and not machine.gpus
+        and not machine.env.get("KERAS_TORCH_DEVICE")
+    )
+
+
+def has_backend(machine: Machine, backend: str) -> bool:
+    if backend == "tensorflow":
+        return versions.has_tensorflow(machine)
+    return backend in machine.packages or backend not in ("jax", "torch")
+
+
+def check_keras(machine: Machine) -> Iterator[Finding]:
+    keras, backend = machine.packages.get("keras"), keras_backend(machine)
+    if keras is None:
+        return
+    tensorflow = next((name for name in versions.TENSORFLOWS if name in machine.packages), None)
+    old_tensorflow = tensorflow is not None and machine.minor(tensorflow) < (2, 16)
+    if machine.minor("keras") < (3,):
+        fix = pip_fix(machine, "keras>=3.8", *([f"{tensorflow}>=2.16"] if old_tensorflow else []))
+        if tensorflow and not old_tensorflow:
+            cause = f"{tensorflow} {machine.packages[tensorflow]} needs Keras 3, not {keras}."
+            yield Finding("error", "keras-2", cause, fix)
+        else:
+            yield Finding("warning", "keras-2", f"kit.keras needs Keras 3, not {keras}.", fix)
+    elif tensorflow and old_tensorflow and backend == "tensorflow":
+        cause = f"Keras {keras} needs TensorFlow 2.16 or newer, not {machine.packages[tensorflow]}."
+        yield Finding("error", "tensorflow-too-old", cause, pip_fix(machine, f"{tensorflow}>=2.16"))
+    elif keras_misses_tpu(machine):
+        cause = (
+            f"Keras reaches this TPU through JAX only. Choose that before importing it, instead of {backend}."
+        )
+        yield Finding("note", "keras-backend", cause, setup_fix(machine, "keras"))
+    elif not has_backend(machine, backend):
+        cause = f"Keras is set to use {backend}, which is not installed."
+        yield Finding("warning", "keras-backend-missing", cause, setup_fix(machine, "keras"))
+    if keras_crashes_on_torch(machine):
+        cause = f"Importing Keras {keras} on its torch back end crashes beside torch_xla."
+        yield Finding("error", "keras-torch-xla", cause, variable_fix(machine, "KERAS_TORCH_DEVICE", "cpu"))

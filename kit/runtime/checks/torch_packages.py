@@ -1,0 +1,125 @@
+"""Whether torch, torchvision, torch_xla, TorchTPU and libtpu fit each other and this Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kit.runtime import versions
+from kit.runtime.findings import Finding, fresh_runtime_fix, pip_fix, setup_fix
+from kit.runtime.machine import Machine
+from kit.runtime.packages import release
+
+
+def check(machine: Machine) -> Iterator[Finding]:
+    packages = machine.packages
+    if "torch" not in packages:
+        if orphans := [name for name in ("torchvision", "torch_xla", "torch-tpu") if name in packages]:
+            cause = f"{orphans[0]} is installed, but torch is not."
+            yield Finding("error", "torch-missing", cause, setup_fix(machine, "torch"))
+        return
+    yield from _torchvision(machine)
+    if "torch_xla" in packages and "torch-tpu" in packages:
+        yield _both_backends(machine)
+    elif "torch-tpu" in packages:
+        yield from _torch_tpu(machine)
+    elif "torch_xla" in packages:
+        yield from _torch_xla(machine)
+    elif machine.tpu:
+        cause = "torch cannot reach the TPU: neither torch_xla nor TorchTPU is installed."
+        yield Finding("error", "no-torch-backend", cause, setup_fix(machine, "torch"))
+
+
+def torch_fix(machine: Machine, version: str, *others: str) -> str:
+    """Install this torch, and the torchvision that belongs to it if there is one now."""
+    vision = [f"torchvision=={versions.torchvision_for(release(version))}.*"]
+    return pip_fix(
+        machine, f"torch=={version}", *(vision if "torchvision" in machine.packages else ()), *others
+    )
+
+
+def _torchvision(machine: Machine) -> Iterator[Finding]:
+    torch, wanted = machine.packages["torch"], versions.torchvision_for(machine.minor("torch"))
+    if wanted and machine.minor("torchvision") not in ((), release(wanted)):
+        yield Finding(
+            "error",
+            "torchvision-mismatch",
+            f"torchvision {machine.packages['torchvision']} does not load beside torch {torch}, "
+            f"which needs {wanted}.",
+            pip_fix(machine, f"torchvision=={wanted}.*", f"torch=={torch.partition('+')[0]}"),
+        )
+
+
+def _both_backends(machine: Machine) -> Finding:
+    cause = (
+        "torch_xla and TorchTPU cannot share an environment: they need different torch and libtpu releases."
+    )
+    if versions.torch_suits_torch_tpu(machine) and versions.libtpu_suits_torch_tpu(machine):
+        return Finding("error", "xla-left-over", cause, pip_fix(machine, remove=("torch_xla",)))
+    if machine.platform.name == "local" and machine.minor("torch") == machine.minor("torch_xla"):
+        fix = pip_fix(machine, remove=("torch-tpu",))
+    else:
+        fix = fresh_runtime_fix(machine)
+    return Finding("error", "both-backends", f"{cause} `import torch` is likely to fail.", fix)
+
+
+def _torch_tpu(machine: Machine) -> Iterator[Finding]:
+    if obstacle := versions.torch_tpu_obstacle(machine):
+        yield Finding(
+            "error", "torch-tpu-unsupported", f"{obstacle}.", pip_fix(machine, remove=("torch-tpu",))
+        )
+        return
+    if not versions.torch_suits_torch_tpu(machine):
+        # The bounds are those of 0.2; a later TorchTPU may well admit a later torch.
+        later = machine.minor("torch-tpu") > (0, 2) and machine.minor("torch") >= (2, 15)
+        if not later:
+            cause = f"TorchTPU needs torch 2.11 to 2.15.0, not {machine.packages['torch']}."
+            yield Finding(
+                "error", "torch-tpu-mismatch", cause, pip_fix(machine, versions.TORCH_FOR_TORCH_TPU)
+            )
+    if machine.tpu and not versions.libtpu_suits_torch_tpu(machine):
+        cause = (
+            f"TorchTPU needs libtpu 0.0.50 or newer, and has {versions.libtpu_version(machine) or 'none'}."
+        )
+        yield Finding("error", "torch-tpu-libtpu", cause, pip_fix(machine, "libtpu>=0.0.50"))
+
+
+def _torch_xla(machine: Machine) -> Iterator[Finding]:
+    installed, xla = machine.packages["torch_xla"], versions.XLA_RELEASES.get(machine.minor("torch_xla"))
+    if machine.minor("torch_xla") != machine.minor("torch"):
+        cause = (
+            f"torch_xla {installed} fails to import beside torch {machine.packages['torch']}, with an "
+            "undefined symbol. Their first two numbers must be equal."
+        )
+        if xla and (versions.xla_obstacle(machine) or versions.xla_for_libtpu(machine) == xla):
+            fix = torch_fix(machine, xla.version)
+        elif versions.xla_obstacle(machine):
+            fix = pip_fix(machine, remove=("torch_xla",))
+        else:
+            fix = pip_fix(machine, f"torch_xla=={versions.XLA_RELEASES[machine.minor('torch')].version}")
+        yield Finding("error", "xla-mismatch", cause, fix)
+    elif xla and not xla.runs_on(machine.python_minor):
+        latest = versions.LATEST_XLA.version
+        yield Finding(
+            "error",
+            "xla-python",
+            f"torch_xla {installed} is for Python {xla.pythons}, not {machine.python}.",
+            torch_fix(machine, latest, f"torch_xla=={latest}"),
+        )
+    elif xla and machine.tpu:
+        yield from _libtpu(machine, xla)
+
+
+def _libtpu(machine: Machine, xla: versions.XlaRelease) -> Iterator[Finding]:
+    libtpu = versions.libtpu_version(machine)
+    if libtpu is None:
+        cause = "torch_xla cannot reach the TPU without libtpu, and would run on the CPU."
+        yield Finding("error", "libtpu-missing", cause, setup_fix(machine, "torch"))
+    elif "dev" not in xla.libtpu and not xla.fits_libtpu(libtpu):
+        known_to_break = release(xla.version)[:2] == (2, 8) and release(libtpu) >= (0, 0, 23)
+        yield Finding(
+            "error" if known_to_break else "warning",
+            "libtpu-mismatch",
+            f"torch_xla {xla.version} was built for libtpu {xla.libtpu}, and {libtpu} "
+            f"{'breaks' if known_to_break else 'may break'} it. Installing jax[tpu] replaces libtpu.",
+            pip_fix(machine, xla.libtpu_requirement(machine.python_minor)),
+        )

@@ -1,0 +1,73 @@
+"""Environment variables left by old tutorials, or set against the hardware."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kit.runtime.findings import Finding, setup_fix, variable_fix
+from kit.runtime.machine import Machine
+
+_ROUNDS = "makes XLA round tensors to bfloat16 behind their dtype, which causes NaN losses. Use autocast."
+_IGNORED = "has been ignored since torch_xla 2.1."
+
+
+def check(machine: Machine) -> Iterator[Finding]:
+    env = machine.env
+    yield from _tpu_node(machine)
+    yield from check_devices(machine)
+    for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
+        if env.get(name, "").lower() not in ("", "0", "false"):
+            yield Finding("warning", "implicit-bf16", f"{name} {_ROUNDS}", variable_fix(machine, name))
+    for name in ("XRT_TPU_CONFIG", "XLA_TENSOR_ALLOCATOR_MAXSIZE"):
+        if name in env:
+            yield Finding("note", "ignored-variable", f"{name} {_IGNORED}", variable_fix(machine, name))
+    if machine.tpu and "torch_xla" in machine.packages:
+        if env.get("TPU_SKIP_MDS_QUERY") and not env.get("TPU_ACCELERATOR_TYPE"):
+            cause = (
+                "With TPU_SKIP_MDS_QUERY set, importing torch_xla fails unless TPU_ACCELERATOR_TYPE is too."
+            )
+            fix = variable_fix(machine, "TPU_ACCELERATOR_TYPE", machine.tpu.accelerator_type)
+            yield Finding("error", "accelerator-type", cause, fix)
+        if env.get("TPU_PROCESS_ADDRESSES") == "local":
+            cause = (
+                "TPU_PROCESS_ADDRESSES=local makes torch_xla.launch fail with 'Expected N worker addresses'."
+            )
+            yield Finding("note", "process-addresses", cause, setup_fix(machine, "torch"))
+
+
+def _tpu_node(machine: Machine) -> Iterator[Finding]:
+    if machine.env.get("COLAB_TPU_ADDR"):
+        then = (
+            "The chips here are local."
+            if machine.tpu
+            else "Only TensorFlow can use one, if it still answers."
+        )
+        yield Finding(
+            "warning",
+            "colab-tpu-addr",
+            f"COLAB_TPU_ADDR names a remote TPU Node, which Colab retired in 2024. {then} "
+            "Connecting to a dead address hangs, so remove it unless you run that node yourself.",
+            variable_fix(machine, "COLAB_TPU_ADDR"),
+        )
+
+
+def check_devices(machine: Machine) -> Iterator[Finding]:
+    """Variables that send a framework to a device other than the one that is attached."""
+    device = machine.env.get("PJRT_DEVICE", "").upper()
+    if "torch_xla" in machine.packages:
+        fix = variable_fix(machine, "PJRT_DEVICE")
+        if device in ("CUDA", "GPU"):
+            cause = (
+                f"PJRT_DEVICE={device} is deprecated in torch_xla 2.8 and rejected by 2.9. Use device 'cuda'."
+            )
+            yield Finding(
+                "error" if machine.minor("torch_xla") >= (2, 9) else "warning", "pjrt-device", cause, fix
+            )
+        elif device == "CPU" and machine.tpu:
+            yield Finding("warning", "pjrt-device", "PJRT_DEVICE=CPU keeps torch_xla off the TPU.", fix)
+        elif device == "TPU" and not machine.tpu:
+            yield Finding("error", "pjrt-device", "PJRT_DEVICE=TPU asks for a TPU, and there is none.", fix)
+    platforms = machine.env.get("JAX_PLATFORMS", "").lower()
+    if "jax" in machine.packages and platforms == "cpu" and (machine.tpu or machine.gpus):
+        cause = "JAX_PLATFORMS=cpu keeps JAX off the accelerator."
+        yield Finding("warning", "jax-platforms", cause, variable_fix(machine, "JAX_PLATFORMS"))

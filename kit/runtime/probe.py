@@ -1,0 +1,123 @@
+"""Read this machine's facts, without importing a framework, claiming a device or using the network."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+
+from kit.runtime import gpu
+from kit.runtime.machine import Machine
+from kit.runtime.packages import installed_version
+from kit.runtime.platforms import has_colab_marks, ipython_shell, is_drive_mounted
+from kit.runtime.tools import run_tool
+from kit.runtime.tpu import find_holders, identify_tpu, read_pci, read_text
+from kit.runtime.versions import TENSORFLOWS
+
+TOOL_TIMEOUT = 0.6  # seconds; the tools run side by side, so a hanging one leaves the doctor under a second
+
+PACKAGES = (
+    *("torch", "torchvision", "torch_xla", "torch-tpu", "libtpu", "libtpu-nightly", "jax", "jaxlib"),
+    *TENSORFLOWS,
+    *("keras", "ipywidgets", "numpy"),
+)
+# Reports get pasted in public and the environment holds credentials, so nothing else is ever read.
+VARIABLES = (
+    *("KAGGLE_KERNEL_RUN_TYPE", "COLAB_TPU_ADDR", "KIT_DEVICE", "KIT_OFFLINE", "CUDA_VISIBLE_DEVICES"),
+    *("PJRT_DEVICE", "JAX_PLATFORMS", "KERAS_BACKEND", "KERAS_TORCH_DEVICE"),
+    *("TPU_SKIP_MDS_QUERY", "TPU_ACCELERATOR_TYPE", "TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID"),
+    *("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_TENSOR_ALLOCATOR_MAXSIZE", "XRT_TPU_CONFIG"),
+)
+_FRAMEWORKS = ("torch", "torch_xla", "jax", "tensorflow", "keras")
+_GIB = 2**30
+
+
+def probe_machine(tool_timeout: float = TOOL_TIMEOUT) -> Machine:
+    queries = (gpu.GPU_QUERY, gpu.DRIVER_QUERY, gpu.TOOLKIT_QUERY)
+    with ThreadPoolExecutor(len(queries)) as pool:
+        answers = [pool.submit(run_tool, query, tool_timeout) for query in queries]
+        pci = read_pci()
+        memory, free_memory = read_memory()
+        packages = {name: version for name in PACKAGES if (version := installed_version(name))}
+        return Machine(
+            python=platform.python_version(),
+            system=sys.platform,
+            architecture=platform.machine(),
+            glibc=platform.libc_ver()[1] or None if sys.platform == "linux" else None,
+            shared_libpython=bool(sysconfig.get_config_var("Py_ENABLE_SHARED")),
+            notebook=ipython_shell() is not None,
+            env={name: os.environ[name] for name in VARIABLES if name in os.environ},
+            colab=has_colab_marks(),
+            drive_mounted=is_drive_mounted(),
+            pid=os.getpid(),
+            pci=pci,
+            holders=find_holders() if identify_tpu(pci) else (),
+            packages=packages,
+            oldest_pythons={name: oldest for name in packages if (oldest := _oldest_python(name))},
+            torch_cuda=_torch_cuda() if "torch" in packages else None,
+            imported=tuple(name for name in _FRAMEWORKS if name in sys.modules),
+            memory_gib=memory,
+            free_memory_gib=free_memory,
+            free_disk_gib=_free_disk(),
+            gpu_query=answers[0].result(),
+            driver_query=gpu.without_process_list(answers[1].result()),
+            toolkit_query=answers[2].result(),
+        )
+
+
+def read_memory(root: Path = Path("/")) -> tuple[float | None, float | None]:
+    """Total and available GiB. A container's limit counts, as /proc/meminfo describes its host."""
+    sizes = {
+        name: int(kib) * 1024
+        for name, kib in re.findall(r"^(\w+): +(\d+) kB", read_text(root / "proc/meminfo"), re.MULTILINE)
+    }
+    if "MemTotal" not in sizes:
+        return _physical_memory(), None
+    total, free = sizes["MemTotal"], sizes.get("MemAvailable", sizes["MemTotal"])
+    cgroup = root / "sys/fs/cgroup"
+    for folder, limit_file, used_key in (
+        (cgroup, "memory.max", "anon"),
+        (cgroup / "memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        limit = read_text(folder / limit_file)
+        if limit.isdigit() and int(limit) < total:
+            used = re.search(rf"^{used_key} (\d+)", read_text(folder / "memory.stat"), re.MULTILINE)
+            total = int(limit)
+            free = min(free, max(0, total - (int(used[1]) if used else 0)))
+    return round(total / _GIB, 1), round(free / _GIB, 1)
+
+
+def _physical_memory() -> float | None:
+    try:
+        return round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / _GIB, 1)
+    except (AttributeError, ValueError, OSError):
+        return None
+
+
+def _free_disk() -> float | None:
+    try:
+        return round(shutil.disk_usage(".").free / _GIB, 1)
+    except OSError:
+        return None
+
+
+def _oldest_python(package: str) -> str | None:
+    needs = metadata.distribution(package).read_text("METADATA") or ""
+    found = re.search(r"^Requires-Python:.*>= *(\d+\.\d+)", needs, re.MULTILINE)
+    return found[1] if found else None
+
+
+def _torch_cuda() -> str | None:
+    # PyPI's CUDA build has a bare version number; only torch/version.py tells it from a CPU build.
+    torch = metadata.distribution("torch")
+    source = read_text(Path(str(torch.locate_file("torch/version.py"))))
+    if found := re.search(r"""^cuda\b.*= *['"](\d+\.\d+)""", source, re.MULTILINE):
+        return found[1]
+    tag = re.search(r"\+cu(\d+)(\d)\b", torch.version)
+    return f"{tag[1]}.{tag[2]}" if tag else None

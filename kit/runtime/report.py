@@ -1,0 +1,94 @@
+"""`kit.doctor`: a machine's facts and findings, as text, a table or JSON."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from html import escape
+
+import kit
+from kit.runtime.checks import diagnose
+from kit.runtime.facts import describe
+from kit.runtime.machine import Machine
+from kit.runtime.platforms import ipython_shell
+from kit.runtime.probe import probe_machine
+
+JSON_FORMAT = 1
+_COLOURS = {"error": "#d93025", "warning": "#b06000", "note": "inherit"}
+_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"
+_LABEL = "text-align:left;vertical-align:top;white-space:nowrap"
+
+
+class Report:
+    """`facts` describe the machine; each of the `findings` has a level, a code, a cause and a fix."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.facts = describe(machine)
+        self.findings = diagnose(machine)
+        self._shown_in_cell: int | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.level != "error" for finding in self.findings)
+
+    @property
+    def verdict(self) -> str:
+        counts = Counter(finding.level for finding in self.findings if finding.level != "note")
+        return ", ".join(f"{n} {level}{'s' * (n > 1)}" for level, n in counts.items()) or "no problems found"
+
+    def to_json(self) -> str:
+        report = {
+            "format": JSON_FORMAT,
+            "kit": kit.__version__,
+            "ok": self.ok,
+            "facts": self.facts,
+            "findings": [asdict(finding) for finding in self.findings],
+            "machine": asdict(self.machine),
+        }
+        return json.dumps(report, indent=2)
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.verdict}>"
+
+    def __str__(self) -> str:
+        width = max(map(len, self.facts)) + 2
+        facts = "\n".join(
+            label.ljust(width) + value.replace("\n", "\n" + " " * width)
+            for label, value in self.facts.items()
+        )
+        return "\n\n".join([facts, *map(str, self.findings), f"kit {kit.__version__}: {self.verdict}"])
+
+    def _repr_html_(self) -> str:
+        rows = [
+            f'<tr><th style="{_LABEL}">{label}</th><td style="{_CELL}">{escape(value)}</td></tr>'
+            for label, value in self.facts.items()
+        ]
+        rows += [
+            f'<tr><th style="{_LABEL};color:{_COLOURS[finding.level]}">{finding.level}</th>'
+            f'<td style="{_CELL}">{escape(finding.cause)}<br><code>{escape(finding.fix)}</code></td></tr>'
+            for finding in self.findings
+        ]
+        caption = f'<caption style="text-align:left">kit {kit.__version__}: {self.verdict}</caption>'
+        return f'<table class="tex2jax_ignore mathjax_ignore">{caption}{"".join(rows)}</table>'
+
+    def _ipython_display_(self) -> None:
+        # `kit.doctor()` shows the report and returns it, and a cell would show its last value again.
+        shell = ipython_shell()
+        if self._shown_in_cell != shell.execution_count:
+            self._shown_in_cell = shell.execution_count
+            shell.display_pub.publish({"text/plain": str(self), "text/html": self._repr_html_()})
+
+
+def doctor(*, show: bool = True) -> Report:
+    """Report on this runtime: a table in a notebook, text elsewhere. `show=False` only returns it.
+
+    It imports no framework, claims no device and uses no network.
+    """
+    report = Report(probe_machine())
+    if show and ipython_shell() is not None:
+        report._ipython_display_()
+    elif show:
+        print(report)
+    return report
