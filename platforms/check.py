@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PINS = {path.stem: path for path in sorted(ROOT.glob("platforms/*.txt"))}
 NOTEBOOKS = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
-TEST_TOOLS = {"hypothesis", "jupytext", "nbval", "playwright", "pytest", "pytest-xdist"}
+TEST_TOOLS = {"hatchling", "hypothesis", "jupytext", "nbval", "playwright", "pytest", "pytest-xdist"}
 UV = os.environ.get("UV", "uv")
 
 

@@ -17,6 +17,7 @@ import yaml
 from nbformat import NotebookNode
 
 from kit.notebook import catalog, first_cell
+from kit.notebook.endings import INTERRUPTED
 from kit.notebook.environment import RunOptions, run_environment
 from kit.notebook.files import (
     KAGGLE_LIMIT_BYTES,
@@ -96,7 +97,7 @@ def build(script: Path, target: Path, *, keep_outputs: bool = False) -> list[str
             if failure := execute(
                 notebook, environment=run_environment(notebook, RunOptions()), folder=folder
             ):
-                if failure.exit_status == 130:
+                if failure is INTERRUPTED:
                     raise KeyboardInterrupt
                 return [f"{failure.summary}\n{failure.details}"]
         for cell in code_cells(notebook):

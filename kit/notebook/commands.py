@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import signal
 from pathlib import Path
 
 from kit._atomic import write_text
@@ -38,17 +37,12 @@ def run(argv: list[str]) -> int:
     require_extra("run")
     from kit.notebook.running import run_file
 
-    # A scheduler's or `timeout`'s stop still gets a report and leaves no kernel behind.
-    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        return run_file(
-            path,
-            RunOptions(given.device, given.cores, given.full, given.max_steps),
-            report=given.report or Path("reports", f"{path.stem}.html"),
-            arguments=argv[end + 1 :],
-        )
-    finally:
-        signal.signal(signal.SIGTERM, earlier_handler)
+    return run_file(
+        path,
+        RunOptions(given.device, given.cores, given.full, given.max_steps),
+        report=given.report or Path("reports", f"{path.stem}.html"),
+        arguments=argv[end + 1 :],
+    )
 
 
 def bundle(argv: list[str]) -> int:

@@ -60,7 +60,7 @@ def code_cells(notebook: NotebookNode) -> list[NotebookNode]:
 
 
 def _as_format_4(document: Any) -> NotebookNode:
-    document.setdefault("metadata", {})
+    document["metadata"] = dict(document.get("metadata") or {})
     if document.get("nbformat") == 3:
         upgraded: NotebookNode = nbformat.convert(nbformat.v3.to_notebook_json(document), 4)
         return upgraded

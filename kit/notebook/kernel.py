@@ -7,9 +7,8 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
@@ -18,6 +17,7 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
+from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
 from kit.notebook.files import code_cells
 from kit.notebook.outputs import without_colour
 from kit.notebook.terminal import Relay, echo, echo_output
@@ -27,20 +27,6 @@ _FINISH_REHEARSAL = """\
 if "kit.pytorch.rehearsal" in __import__("sys").modules:
     __import__("sys").modules["kit.pytorch.rehearsal"].finish()"""
 _EXIT_ADVICE = "To exit: use 'exit', 'quit', or Ctrl-D."
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why a run stopped early. `code` is the failing cell."""
-
-    summary: str
-    code: str = ""
-    details: str = ""
-    shown: bool = False  # whether the terminal has the details already
-    exit_status: int = 1
-
-
-INTERRUPTED = Failure("Interrupted", exit_status=130)
 
 
 class _StreamingClient(NotebookClient):
@@ -91,10 +77,11 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
 
 @contextmanager
 def _kernel(
-    notebook: NotebookNode, environment: Mapping[str, str], folder: Path, stderr: Any
+    notebook: NotebookNode, environment: Mapping[str, str], folder: Path, stderr: IO[bytes]
 ) -> Iterator[NotebookClient]:
     # With no folders to search, "python3" is this interpreter, whatever kernels the user has registered.
     manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    manager.shutdown_wait_time = GRACE_SECONDS
     with tempfile.TemporaryDirectory(prefix="kit-") as sockets:
         # Socket files cannot collide as ports can, but their paths are limited to about 100 bytes.
         if os.name == "posix" and len(os.fsencode(sockets)) < 90:

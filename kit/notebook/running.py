@@ -14,9 +14,10 @@ import kit
 from kit._atomic import write_text
 from kit._extras import require_extra
 from kit.notebook import catalog
+from kit.notebook.endings import Failure, sigterm_as_interrupt
 from kit.notebook.environment import RunOptions, frameworks, run_environment
 from kit.notebook.files import code_cells, read_notebook
-from kit.notebook.kernel import Failure, execute
+from kit.notebook.kernel import execute
 from kit.notebook.report import render_report
 from kit.notebook.script import execute_script, read_script
 from kit.notebook.terminal import echo
@@ -46,15 +47,20 @@ def run_file(path: Path, options: RunOptions, *, report: Path, arguments: Sequen
         echo("--max-steps stops only a kit.pytorch.Accelerator, and this file names none.\n", sys.stderr)
 
     started = time.monotonic()
-    if is_script:
-        failure = execute_script(path, arguments, record=notebook.cells[0], environment=environment)
-    else:
-        # A user's notebook expects its own folder, as in Jupyter. Ours may be installed read-only.
-        failure = execute(notebook, environment=environment, folder=Path.cwd() if ours else path.parent)
+    with sigterm_as_interrupt():
+        if is_script:
+            failure = execute_script(path, arguments, record=notebook.cells[0], environment=environment)
+        else:
+            # A user's notebook expects its own folder, as in Jupyter. Ours may be installed read-only.
+            failure = execute(notebook, environment=environment, folder=Path.cwd() if ours else path.parent)
     seconds = time.monotonic() - started
 
-    verdict = _describe(failure) if failure else f"Finished in {seconds:.1f} s"
-    echo(f"\n{verdict}\n", sys.stderr if failure else sys.stdout)
+    if failure:
+        echo(f"\n{_describe(failure, with_details=not failure.shown)}\n", sys.stderr)
+        verdict = _describe(failure, with_details=True)
+    else:
+        verdict = f"Finished in {seconds:.1f} s."
+        echo(f"\n{verdict}\n")
     page = render_report(notebook, source=path, verdict=f"{described}\n{verdict}", failed=bool(failure))
     write_text(report, page)
     echo(f"Report: {report}\n")
@@ -72,12 +78,12 @@ def _check_writable(report: Path) -> None:
         raise OSError(f"Cannot write the report {report} ({error}). Name another with --report.") from None
 
 
-def _describe(failure: Failure) -> str:
+def _describe(failure: Failure, *, with_details: bool) -> str:
     parts = [f"{failure.summary}."]
     if failure.code:
         parts.append(textwrap.indent(failure.code[:4000], "    "))
-    if not failure.shown:
+    if with_details:
         parts.append(failure.details.strip())
-    if failure.details and (explanation := kit.explain(failure.details)):
+    if failure.details and (explanation := kit.explain(failure.details[-100_000:])):
         parts.append(str(explanation))
     return "\n\n".join(filter(None, parts))

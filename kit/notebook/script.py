@@ -14,7 +14,7 @@ from pathlib import Path
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from kit.notebook.kernel import INTERRUPTED, Failure
+from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure, Terminated
 from kit.notebook.terminal import Relay
 
 
@@ -68,10 +68,13 @@ def _wait(process: subprocess.Popen[bytes]) -> int | None:
     """The exit status, or None after an interrupt."""
     try:
         return process.wait()
-    except KeyboardInterrupt:
-        # Ctrl-C in a terminal has reached the script too, which gets time to save its work.
-        try:
-            process.wait(timeout=5)
-        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+    except KeyboardInterrupt as stop:
+        # Ctrl-C in a terminal reaches the script by itself.
+        if isinstance(stop, Terminated):
             process.terminate()
+        try:
+            process.wait(timeout=GRACE_SECONDS)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            process.kill()
+            process.wait()
         return None

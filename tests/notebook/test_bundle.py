@@ -1,0 +1,172 @@
+import base64
+import json
+import random
+
+import nbformat
+import pytest
+from nbformat.v4 import new_output
+
+from kit.cli import main
+from kit.notebook import first_cell
+from kit.notebook.bundle import is_bundle_cell
+from kit.notebook.files import KAGGLE_LIMIT_BYTES, read_notebook, write_notebook
+from tests.notebook.helpers import call, notebook_of, python_without_kit, save
+
+MEGABYTE = base64.b64encode(random.Random(0).randbytes(750_000)).decode()
+EXECUTE = """\
+import nbclient, nbformat
+notebook = nbformat.read("out.ipynb", 4)
+notebook.cells.append(notebook.cells[1].copy())  # the bundle's cell is safe to repeat
+nbclient.execute(notebook, startup_timeout=180)
+print(*(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", [])))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_a_notebook(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("KAGGLE_USERNAME", raising=False)
+    save(tmp_path / "in.ipynb", "# Title", first_cell.source(), "print(1)", accelerator="TPU")
+
+
+def bundled(*options, source="in.ipynb", out="out.ipynb"):
+    assert main(["bundle", source, "-o", out, *options]) == 0
+    notebook = read_notebook(out)
+    nbformat.validate(notebook)
+    return notebook
+
+
+def test_a_bundle_runs_where_there_is_no_kit_and_so_do_its_workers(tmp_path):
+    python = python_without_kit(tmp_path / "env")
+    assert "No module named 'kit'" in call("-c", "import kit", cwd=tmp_path, python=python).stderr
+    save(
+        tmp_path / "in.ipynb",
+        "# Title",
+        first_cell.source(),
+        "!{__import__('sys').executable} -m kit --version",
+        "try:\n    kit.data.load('mnist', sample=True)\nexcept Exception as error:\n    print(error)",
+        "from kit.pytorch import launch\n"
+        "print('workers:', launch(lambda acc: acc.process_count, processes=2, device='cpu'))",
+    )
+    bundled()
+    assert (tmp_path / "out.ipynb").stat().st_size < KAGGLE_LIMIT_BYTES
+    done = call("-c", EXECUTE, cwd=tmp_path, python=python)
+    assert done.returncode == 0, done.stderr
+    assert "kit 0." in done.stdout
+    assert "has no MNIST sample" in done.stdout
+    assert "workers: 2" in done.stdout
+
+
+def test_a_kept_sample_loads_and_the_bundle_wins_over_a_folder_named_kit(tmp_path):
+    (tmp_path / "kit").mkdir()
+    cell = bundled("--keep-sample").cells[1].source
+    (tmp_path / "use.py").write_text(
+        f"import kit\n{cell}\nprint(len(kit.data.load('mnist', sample=True).y_test))"
+    )
+    done = call("use.py", cwd=tmp_path, python=python_without_kit(tmp_path / "env"))
+    assert done.stdout == "1000\n", done.stderr
+
+
+def test_one_collapsed_cell_replaces_the_first_cell_and_bundling_again_changes_nothing():
+    notebook = bundled()
+    assert [is_bundle_cell(cell.source) for cell in notebook.cells] == [False, True, False]
+    assert notebook.cells[1].metadata.cellView == "form"
+    assert notebook.cells[1].metadata.jupyter.source_hidden
+    assert notebook.metadata.kaggle.accelerator == "tpuV5e8"
+    assert bundled(source="out.ipynb", out="again.ipynb") == notebook
+
+
+def test_code_added_to_the_first_cell_survives_in_a_format_without_ids():
+    notebook = notebook_of(first_cell.source("https://example.invalid/x") + "\n\nmine = 1", "2", "2")
+    notebook.nbformat_minor = 0
+    for cell in notebook.cells:
+        del cell["id"]
+    write_notebook(notebook, "in.ipynb")
+    assert [cell.source for cell in bundled().cells[1:]] == ["mine = 1", "2", "2"]
+
+
+def test_outputs_are_cleared_only_to_fit(capsys):
+    notebook = read_notebook("in.ipynb")
+    for text, kept in (("small", 1), (MEGABYTE, 0)):
+        notebook.cells[2].outputs = [new_output("stream", text=text)]
+        write_notebook(notebook, "in.ipynb")
+        assert len(bundled().cells[2].outputs) == kept
+        assert ("cleared" in capsys.readouterr().out) == (not kept)
+
+
+def test_a_notebook_that_cannot_fit_writes_nothing(tmp_path, capsys):
+    save(tmp_path / "in.ipynb", f"data = '{MEGABYTE}'")
+    assert main(["bundle", "in.ipynb", "-o", "new/out.ipynb", "--kaggle"]) == 2
+    assert "1 MB" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()
+
+
+def test_kernel_metadata(tmp_path):
+    bundled("--kaggle", "--id", "me", "--competition", "digit-recognizer", out="push/My CNN_2.ipynb")
+    assert json.loads((tmp_path / "push" / "kernel-metadata.json").read_text()) == {
+        "id": "me/my-cnn-2",
+        "title": "my cnn 2",
+        "code_file": "My CNN_2.ipynb",
+        "language": "python",
+        "kernel_type": "notebook",
+        "is_private": True,
+        "enable_gpu": False,
+        "enable_tpu": True,
+        "enable_internet": False,
+        "machine_shape": "TpuV5E8",
+        "dataset_sources": [],
+        "competition_sources": ["digit-recognizer"],
+        "kernel_sources": [],
+        "model_sources": [],
+    }
+
+
+def test_edits_to_kernel_metadata_are_kept_except_an_image_that_hides_the_tpu(tmp_path, capsys):
+    file = tmp_path / "kernel-metadata.json"
+    bundled("--kaggle", "--accelerator", "gpu")
+    assert "replace YOUR_KAGGLE_USERNAME" in capsys.readouterr().out
+    first = json.loads(file.read_text())
+    assert (first["enable_gpu"], first["machine_shape"]) == (True, "NvidiaTeslaT4")
+    file.write_text(json.dumps(first | {"id": "me/mine", "dataset_sources": ["a/b"], "docker_image": "old"}))
+    bundled("--kaggle", "--dataset", "c/d", "--internet")
+    second = json.loads(file.read_text())
+    assert (second["id"], second["dataset_sources"]) == ("me/mine", ["a/b", "c/d"])
+    assert (second["enable_tpu"], second["enable_gpu"], second["enable_internet"]) == (True, False, True)
+    assert "docker_image" not in second
+    assert main(["bundle", "in.ipynb", "-o", "other.ipynb", "--kaggle"]) == 2
+    assert "belongs to out.ipynb" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://github.com/OWNER/REPO/",
+        "git@github.com:OWNER/REPO.git",
+        "https://token@github.com/OWNER/REPO",
+    ],
+)
+def test_badges_point_at_the_bundle_in_its_repository(tmp_path, url):
+    (tmp_path / ".git").mkdir()
+    bundled("--repo", "https://github.com/OLD/REPO")
+    title = bundled("--repo", url, "--ref", "v1", source="out.ipynb", out="nb/a (1).ipynb").cells[0].source
+    blob = "OWNER/REPO/blob/v1/nb/a%20%281%29.ipynb"
+    assert f"(https://colab.research.google.com/github/{blob})" in title
+    assert title.endswith(f"(https://kaggle.com/kernels/welcome?src=https://github.com/{blob})\n\n# Title")
+    assert "OLD" not in title
+    assert "token" not in title
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["-o", "./in.ipynb"], "the notebook itself"),
+        (["-o", "out"], "ends in .ipynb"),
+        (["-o", "out.ipynb", "--repo", "https://example.invalid/a/b"], "GitHub only"),
+        (["-o", "out.ipynb", "--kaggle", "--id", "me/No Slug"], "no Kaggle id"),
+    ],
+)
+def test_bad_options_change_nothing(tmp_path, capsys, options, message):
+    before = (tmp_path / "in.ipynb").read_bytes()
+    assert main(["bundle", "in.ipynb", *options]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
