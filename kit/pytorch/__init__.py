@@ -1,5 +1,9 @@
 """One training loop for the CPU, CUDA, MPS, torch_xla and TorchTPU."""
 
+from kit._extras import require_extra
+
+require_extra("torch")
+
 from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.buckets import pad_to_bucket
 from kit.pytorch.launcher import launch, launch_per_core

@@ -24,6 +24,7 @@ def resolve_device(asked: str | torch.device) -> str:
         name = os.environ.get("KIT_DEVICE", "").strip().lower() or "auto"
     if name == "auto":
         return _best_device()
+    name = "cuda" if name == "gpu" else name
     kind, _, index = name.partition(":")
     if kind not in KINDS or (index and not index.isdigit()):
         raise ValueError(f"Unknown device {name!r}. Set device= or KIT_DEVICE to auto, {', '.join(KINDS)}.")

@@ -65,6 +65,9 @@ class EagerBackend:
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
+    def replicate(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
     def tune(self, optimizer: Optimizer) -> None:
         if self.kind == "cuda":
             fuse(optimizer)

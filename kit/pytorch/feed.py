@@ -60,6 +60,8 @@ class Feed:
         """One pass over (global rows, placed batch) pairs."""
         served = []
         lazy, several = self.backend.lazy, self.group.size > 1
+        # What is pending, such as a fresh running total, would make this pass's first step a new program.
+        self.backend.sync()
         asked = time.perf_counter() if active_profiles else 0.0
         for self.rows, batch in source:
             if several:
@@ -77,7 +79,7 @@ class Feed:
 
     def gather(self, values: torch.Tensor) -> torch.Tensor:
         if self.group.size == 1:
-            return values
+            return self.backend.replicate(values.detach())
         sizes = [self.my_rows(rows).stop - self.my_rows(rows).start for rows in self._gatherable]
         if not values.ndim or len(values) != sum(sizes):
             raise ValueError(
@@ -101,10 +103,10 @@ class Feed:
 
     def mean(self, value: torch.Tensor) -> torch.Tensor:
         value = value.detach().float()
+        if self.group.size == 1:
+            return value.mean()
         if value.ndim:
             return self.gather(value).mean()
-        if self.group.size == 1:
-            return value
         weight = self.weight() / self.group.size
         total = (value * weight if weight else torch.zeros_like(value)).to(self.backend.device)
         dist.all_reduce(total)

@@ -70,12 +70,17 @@ def from_numpy(leaf: Any) -> Any:
 
 def to_cpu(value: Any) -> Any:
     """A copy on the CPU that later training does not change."""
+    fetched = {}
+    if lazy := [tensor for tensor in tensors_in(value) if tensor.is_xla]:
+        from kit.pytorch.xla import fetch
+
+        fetched = dict(zip(map(id, lazy), fetch(lazy), strict=True))
 
     def copy_leaf(leaf: Any) -> Any:
         if isinstance(leaf, torch.nn.Module):
             return move_model(copy.deepcopy(leaf), torch.device("cpu"))
         if isinstance(leaf, torch.Tensor):
-            return leaf.detach().to("cpu", copy=True)
+            return fetched[id(leaf)] if id(leaf) in fetched else leaf.detach().to("cpu", copy=True)
         return leaf
 
     return map_leaves(copy_leaf, value)

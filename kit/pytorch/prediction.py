@@ -100,6 +100,7 @@ def predict(feed: Feed, model: nn.Module, inputs: Any, batch_size: int, scale_im
                 output = model(**batch)
             else:
                 output = model(*batch) if isinstance(batch, tuple) else model(batch)
+            output = map_tensors(backend.replicate, output)
             backend.sync()
             # Fetching one batch behind keeps the device busy meanwhile.
             if running:

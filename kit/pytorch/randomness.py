@@ -13,14 +13,17 @@ import torch
 from kit.pytorch.backends import Backend
 from kit.pytorch.group import Group
 
+# The torch seed that XLA last took over. Taking it over again would restart the dropout masks.
+_followed: list[int] = []
 
-def _seed_host(seed: int) -> None:
+
+def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
 
 
-def _host_state() -> dict[str, Any]:
+def host_state() -> dict[str, Any]:
     name, keys, *rest = np.random.get_state(legacy=True)
     return {
         "python": random.getstate(),
@@ -29,7 +32,7 @@ def _host_state() -> dict[str, Any]:
     }
 
 
-def _set_host_state(state: dict[str, Any]) -> None:
+def set_host_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     name, keys, *rest = state["numpy"]
     np.random.set_state((name, keys.cpu().numpy().astype(np.uint32), *rest))  # type: ignore[arg-type]
@@ -44,11 +47,13 @@ class Randomness:
         # A generator of its own makes the order of the data independent of the model and the device.
         self.shuffler = torch.Generator().manual_seed(torch.initial_seed())
         if seed is not None:
-            _seed_host(seed)
+            seed_host(seed)
             self.seed_torch(seed)
-        elif backend.lazy:
+        elif backend.lazy and torch.initial_seed() not in _followed:
             # `torch.manual_seed` does not reach XLA's dropout.
             backend.seed(torch.initial_seed() % 2**62)
+        if backend.lazy:
+            _followed[:] = [torch.initial_seed()]
         self._passes = 0
         self._apart = False
 
@@ -64,17 +69,17 @@ class Randomness:
         if self._group.size == 1 or self._apart:
             yield
             return
-        shared, self._apart = _host_state(), True
+        shared, self._apart = host_state(), True
         self._passes += 1
-        _seed_host(hash((torch.initial_seed(), self._passes, self._group.rank)) % 2**62)
+        seed_host(hash((torch.initial_seed(), self._passes, self._group.rank)) % 2**62)
         try:
             yield
         finally:
-            _set_host_state(shared)
+            set_host_state(shared)
             self._apart = False
 
     def state_dict(self) -> dict[str, Any]:
-        mine = {**_host_state(), "device": self._backend.get_rng_state()}
+        mine = {**host_state(), "device": self._backend.get_rng_state()}
         return {
             "device_kind": self._backend.kind,
             "processes": self._group.gather_objects(mine),
@@ -86,7 +91,7 @@ class Randomness:
         self.shuffler.set_state(state["shuffler"].cpu())
         self._passes = state["passes"]
         saved, rank = state["processes"], self._group.rank
-        _set_host_state(saved[rank if rank < len(saved) else 0])
+        set_host_state(saved[rank if rank < len(saved) else 0])
         # Another kind of device, or an additional process, keeps the generator that it was seeded with.
         if state["device_kind"] == self._backend.kind and rank < len(saved):
             device_state = saved[rank]["device"]

@@ -54,6 +54,12 @@ def counters() -> Counters:
     return Counters(_samples("CompileTime"), executions, _samples("TransferFromDeviceTime"))
 
 
+def fetch(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """CPU copies, for one wait instead of one per tensor."""
+    # Cloned, because XLA may return the CPU copy that it keeps for itself.
+    return [tensor.detach().clone() for tensor in torch_xla._XLAC._xla_get_cpu_tensors(tensors)]
+
+
 def _claim_cores() -> int:
     """Turn SPMD on if there are several cores and it is not too late; return how many can be used."""
     cores: int = xr.global_runtime_device_count()
@@ -117,6 +123,15 @@ class XlaBackend:
         plain = tensor.as_subclass(torch.Tensor).contiguous()
         placed: torch.Tensor = xm.send_cpu_data_to_device(plain, self.device, self._by_rank[tensor.ndim])[0]
         return placed
+
+    def replicate(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A whole copy on every core. Reading a tensor that is still split compiles, every single time."""
+        if self._mesh is None or tensor.is_cpu or not tensor.ndim:
+            return tensor
+        # A new tensor, because one that is marked as split cannot be marked again.
+        whole = torch.cat([tensor])
+        spmd.mark_sharding(whole, self._mesh, (None,) * tensor.ndim)
+        return whole
 
     def tune(self, optimizer: Optimizer) -> None:
         """The compiler fuses the update by itself."""

@@ -1,0 +1,284 @@
+"""What must hold on every device. `KIT_DEVICE` chooses it."""
+
+import collections
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from kit.pytorch import Accelerator, launch
+from tests.pytorch.problem import (
+    BATCH,
+    ROWS,
+    difference,
+    in_order,
+    make_data,
+    make_model,
+    make_optimizer,
+    take_step,
+    train,
+    train_plainly,
+)
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+def exact():
+    return Accelerator(precision="fp32")
+
+
+def case_equals_plain_pytorch_on_prime_sizes():
+    acc, data = exact(), make_data()
+    trained = train(acc, make_model(), acc.batches(data, BATCH))
+    assert difference(trained, make_model()) > 0.01
+    assert difference(trained, train_plainly(make_model(), in_order(data))) < 1e-5
+
+
+def case_batch_norm_sees_the_global_batch():
+    acc, data = exact(), make_data()
+    trained = train(acc, make_model(nn.BatchNorm2d), acc.batches(data, BATCH))
+    expected = make_model(nn.BatchNorm2d)
+    variances = []
+    expected[1].register_forward_pre_hook(
+        # torch_xla averages the biased variance into its running one, and torch the unbiased.
+        lambda _, args: variances.append(args[0].detach().var((0, 2, 3), unbiased=acc.device.type != "xla"))
+    )
+    train_plainly(expected, in_order(data))
+    expected[1].running_var.fill_(1)
+    for variance in variances:
+        expected[1].running_var.lerp_(variance, 0.1)
+    assert difference(trained, expected) < 1e-5
+
+
+def case_clipping():
+    acc, data = exact(), make_data()
+    clipped = train_plainly(make_model(), in_order(data), clip_norm=0.1)
+    assert difference(clipped, train_plainly(make_model(), in_order(data))) > 0.01
+    assert difference(train(acc, make_model(), acc.batches(data, BATCH), clip_norm=0.1), clipped) < 1e-5
+
+
+def case_accumulation_equals_one_large_batch():
+    acc, data, model = exact(), make_data(2 * BATCH), make_model()
+    model, optimizer = acc.prepare(model, make_optimizer(model))
+    for x, y in acc.batches(data, BATCH):
+        acc.backward(F.cross_entropy(model(x), y) / 2)
+    acc.step(optimizer)
+    assert difference(model, train_plainly(make_model(), [data], epochs=1)) < 1e-5
+
+
+def case_optimizer_follows_the_model_in_any_order():
+    data = make_data(BATCH)
+    expected = train_plainly(make_model(), [data], epochs=1)
+    for arrange in (
+        lambda acc, model, optimizer: acc.prepare(optimizer, model),
+        lambda acc, model, optimizer: (acc.prepare(optimizer), acc.prepare(model)),
+        lambda acc, model, optimizer: acc.prepare(model),
+        lambda acc, model, optimizer: acc.prepare(model.to(acc.device), optimizer),
+        lambda acc, model, optimizer: acc.prepare(acc.prepare(model, optimizer)[0].cpu()),
+    ):
+        acc, model = exact(), make_model()
+        optimizer = make_optimizer(model)
+        arrange(acc, model, optimizer)
+        take_step(acc, model, optimizer, *acc.shard(data))
+        assert difference(model, expected) < 1e-5
+
+
+def case_momentum_survives_the_move():
+    data, model = make_data(BATCH), make_model()
+    optimizer = make_optimizer(model)
+    take_step(Accelerator("cpu", "fp32"), model, optimizer, *data)
+    acc = exact()
+    take_step(acc, *acc.prepare(model, optimizer), *acc.shard(data))
+    assert difference(model, train_plainly(make_model(), [data])) < 1e-5
+
+
+def case_tied_weights_stay_tied():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
+    other = nn.Linear(4, 5)
+    model[1].weight = other.weight = model[0].weight
+    acc = exact()
+    model, other, optimizer = acc.prepare(model, other, make_optimizer(model))
+    assert model[0].weight is model[1].weight is other.weight is optimizer.param_groups[0]["params"][0]
+    assert model[0].weight.device.type == acc.device.type
+
+
+def case_loaders_keep_their_structure():
+    acc = exact()
+    for make in (lambda x: (x, 1), lambda x: [x, 1], lambda x: Pair(x, 1), lambda x: {"x": x, "name": "a"}):
+        loader = DataLoader([make(torch.full((2,), i, dtype=torch.uint8)) for i in range(5)], 3)
+        prepared = acc.prepare(loader)
+        assert (len(prepared), prepared.batch_size) == (2, 3)
+        for got, expected in zip(prepared, loader, strict=True):
+            key = "x" if isinstance(expected, dict) else 0
+            assert type(got) is type(expected)
+            assert got[key].device.type == acc.device.type
+            assert torch.equal(got[key].cpu(), expected[key])
+
+
+def case_uint8_images_become_float_nchw():
+    images = np.random.default_rng(0).integers(256, size=(5, 6, 7, 3), dtype=np.uint8)
+    acc = exact()
+    ((x, y),) = acc.batches((images, np.arange(5, dtype=np.uint8)), 8)
+    torch.testing.assert_close(x.cpu(), torch.tensor(images.transpose(0, 3, 1, 2) / 255).float())
+    assert x.is_contiguous()
+    assert y.dtype == torch.int64
+
+
+def case_predict_returns_every_row_in_order_from_one_shape():
+    acc, (x, y) = exact(), make_data()
+    model = make_model(nn.BatchNorm2d)
+    expected = model.eval()(x).detach()
+    shapes = set()
+    model.train().register_forward_pre_hook(lambda _, args: shapes.add(args[0].shape))
+    shuffled = DataLoader(TensorDataset(x, y), 8, shuffle=True, drop_last=True)
+    for inputs in (
+        x,
+        x.numpy(),
+        (x,),
+        {"input": x},
+        TensorDataset(x, y),
+        list(zip(x, y, strict=True)),
+        shuffled,
+    ):
+        if isinstance(inputs, dict):
+            scores = acc.predict(make_model(nn.BatchNorm2d), inputs, BATCH)
+        else:
+            scores = acc.predict(model, inputs, BATCH)
+        assert (scores.shape, scores.dtype, scores.device.type) == ((ROWS, 3), torch.float32, "cpu")
+        torch.testing.assert_close(scores, expected)
+    assert shapes == {(BATCH, 1, 6, 6)}
+    assert model.training
+    torch.testing.assert_close(acc.predict(model, x[:1], BATCH), expected[:1])
+
+
+def case_bf16_autocast_keeps_float32_weights():
+    acc, data = Accelerator(precision="bf16"), make_data(BATCH)
+    model = train(acc, make_model(), acc.batches(data, BATCH))
+    with acc.autocast():
+        assert model(acc.shard(data)[0]).dtype == torch.bfloat16
+    assert model[0].weight.dtype == torch.float32
+    assert 0 < difference(model, train_plainly(make_model(), [data])) < 0.01
+
+
+def with_dropout():
+    return make_model(lambda _: nn.Dropout(0.5))
+
+
+def case_the_seed_decides_dropout():
+    def run(seed):
+        model = with_dropout()
+        acc = Accelerator(precision="fp32", seed=seed)
+        return train(acc, model, acc.batches(make_data(BATCH), BATCH))
+
+    assert difference(run(1), run(1)) == 0
+    assert difference(run(1), run(2)) > 0
+
+
+def case_resuming_from_a_file_is_exact():
+    def run(acc, model, optimizer, epochs):
+        for _ in range(epochs):
+            for x, y in acc.batches(make_data(2 * BATCH), BATCH, shuffle=True):
+                take_step(acc, model, optimizer, x, y)
+
+    def start(seed):
+        model = with_dropout()
+        acc = Accelerator(precision="fp32", seed=seed)
+        return acc, *acc.prepare(model, make_optimizer(model))
+
+    straight = start(0)
+    run(*straight, 2)
+    cut = start(0)
+    run(*cut, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        cut[0].save([part.state_dict() for part in cut], Path(folder) / "state.pth")
+        resumed = start(9)
+        for part, state in zip(resumed, torch.load(Path(folder) / "state.pth"), strict=True):
+            part.load_state_dict(state)
+    run(*resumed, 1)
+    assert difference(resumed[1], straight[1]) == 0
+
+
+def case_saved_files_hold_cpu_tensors_and_plain_values():
+    acc = exact()
+    model = acc.prepare(make_model())
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "new" / "model.pth"
+        acc.save({"model": model.state_dict(), "score": np.float64(0.5), "order": np.arange(3)}, path)
+        assert b"xla" not in path.read_bytes().lower().partition(b"byteorder")[0]
+        saved = torch.load(path)
+    assert all(tensor.is_cpu for tensor in saved["model"].values())
+    assert (saved["score"], saved["order"].tolist()) == (0.5, [0, 1, 2])
+
+
+def case_launch_on_one_process_returns_the_result_on_the_cpu():
+    data = make_data()
+    model = launch(lambda acc: train(acc, make_model(), acc.batches(data, BATCH)), precision="fp32")
+    assert model[0].weight.is_cpu
+    assert difference(model, train_plainly(make_model(), in_order(data))) < 1e-5
+
+
+def profile(after_forward=lambda loss: None, lengths=(4,) * 6):
+    acc = exact()
+    model = nn.Sequential(nn.Embedding(3, 2))
+    model, optimizer = acc.prepare(model, make_optimizer(model))
+    loader = DataLoader([torch.ones(8, length, dtype=torch.long) for length in lengths], batch_size=None)
+    with acc.profile() as report:
+        for tokens in acc.prepare(loader):
+            optimizer.zero_grad()
+            loss = model(tokens).mean()
+            after_forward(loss)
+            acc.backward(loss)
+            acc.step(optimizer)
+    return report
+
+
+def found(report):
+    return [(finding.kind, finding.line.code) for finding in report.findings]
+
+
+def case_profile_of_a_clean_loop_is_empty():
+    acc, model = exact(), make_model()
+    model, optimizer = acc.prepare(model, torch.optim.Adam(model.parameters()))
+    with acc.profile() as report:
+        for _ in range(3):
+            for x, y in acc.batches(make_data(), BATCH):
+                loss = take_step(acc, model, optimizer, x, y)
+            assert loss.item() > 0
+            acc.predict(model, make_data()[0], 16)
+    assert (report.steps, report.findings) == (9, [])
+    assert "Nothing to mend" in str(report)
+
+
+def case_profile_finds_each_wait():
+    def careless(loss):
+        value = loss.item()
+        print(loss)
+        if loss > 1e9:
+            return value
+        return loss.detach().cpu()
+
+    waits = ["value = loss.item()", "print(loss)", "if loss > 1e9:", "return loss.detach().cpu()"]
+    assert found(profile(careless)) == [("wait", code) for code in waits]
+
+
+def case_profile_finds_changing_shapes():
+    report = profile(lengths=(5, 6, 7, 8, 9))
+    assert found(report) == [("compile", "loss = model(tokens).mean()")]
+    assert "from (8, 6) to (8, 7)" in str(report)
+
+
+def case_profile_accepts_a_few_buckets():
+    assert profile(lengths=(4, 8, 16) * 4).findings == []
+
+
+def case_bad_data_is_named():
+    acc = exact()
+    with pytest.raises(ValueError, match=r"\[3, 4\]"):
+        acc.batches((torch.zeros(3), torch.zeros(4)), 2)
+    with pytest.raises(ValueError, match="not a loss"):
+        acc.predict(nn.Flatten(0), torch.zeros(4, 2), 4)

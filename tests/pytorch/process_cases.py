@@ -1,0 +1,131 @@
+"""What must hold in every one of several processes. Each case takes the launched Accelerator."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+
+from kit.errors import KitError
+from tests.pytorch.problem import (
+    BATCH,
+    difference,
+    in_order,
+    make_data,
+    make_model,
+    make_optimizer,
+    train,
+    train_plainly,
+)
+
+# Two uneven batches, then one with fewer rows than processes.
+DATA = make_data(2 * BATCH + 2)
+
+
+def everyones(value):
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def case_batches_equal_one_process(acc):
+    trained = train(acc, make_model(), acc.batches(DATA, BATCH), clip_norm=0.5)
+    assert difference(trained, train_plainly(make_model(), in_order(DATA), clip_norm=0.5)) < 1e-5
+
+
+def case_a_shuffling_loader_equal_one_process(acc):
+    loader = DataLoader(TensorDataset(*DATA), BATCH, shuffle=True)
+    trained = train(acc, make_model(), acc.prepare(loader), epochs=3)
+    assert difference(trained, train_plainly(make_model(), loader, epochs=3)) < 1e-5
+
+
+def case_a_stream_equals_one_process(acc):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(*DATA, strict=True)
+
+    trained = train(acc, make_model(), acc.batches(Stream(), BATCH))
+    assert difference(trained, train_plainly(make_model(), in_order(DATA))) < 1e-5
+
+
+def case_accumulation_through_submodules_equals_one_process(acc):
+    model, data = make_model(), make_data(2 * BATCH)
+    model, optimizer = acc.prepare(model, make_optimizer(model))
+    for x, y in acc.batches(data, BATCH):
+        acc.backward(F.cross_entropy(model[4](model[:4](x)), y) / 2)
+    acc.step(optimizer)
+    assert difference(model, train_plainly(make_model(), [data], epochs=1)) < 1e-5
+
+
+def case_two_models_in_turn_and_a_layer_unfrozen_later_stay_in_step(acc):
+    first, second = acc.prepare(make_model(), make_model(nn.BatchNorm2d))
+    first[0].requires_grad_(False)
+    for model in (first, second, first):
+        optimizer = make_optimizer(model)
+        for x, y in acc.batches(DATA, BATCH):
+            optimizer.zero_grad()
+            acc.backward(F.cross_entropy(model(x), y))
+            acc.step(optimizer)
+        first.requires_grad_(True)
+    assert not torch.equal(first[0].weight, make_model()[0].weight)
+    for model in (first, second):
+        assert all(difference(model, other) == 0 for other in everyones(model))
+
+
+def case_every_example_is_served_once_and_reshuffled(acc):
+    sampled = DataLoader(range(10), 4, sampler=DistributedSampler(range(10)))
+    for batches in (acc.batches(torch.arange(10), 4, shuffle=True), acc.prepare(sampled)):
+        assert len(batches) == 3
+        first = torch.cat([acc.gather(batch) for batch in batches]).tolist()
+        second = acc.gather(torch.cat(list(batches))).tolist()
+        assert sorted(first) == sorted(second) == list(range(10))
+        assert first != second
+
+
+def case_means_count_every_example_once(acc):
+    batches = acc.batches(torch.arange(10.0) ** 2, 8)
+    assert [acc.mean(x.mean()).item() for x in batches] == pytest.approx([17.5, 72.5])
+    assert acc.mean(torch.cat(list(batches))).item() == 28.5
+
+
+def case_shard_splits_names_too(acc):
+    batch = acc.shard({"x": torch.arange(4), "names": list("abcd")})
+    assert everyones(batch["names"]) == [["a", "b"], ["c"], ["d"]]
+    assert acc.gather(batch["x"]).tolist() == [0, 1, 2, 3]
+
+
+def case_predict_gives_every_process_all_rows(acc):
+    model = acc.prepare(make_model())
+    for inputs in (DATA[0], DATA[0][:1]):
+        torch.testing.assert_close(acc.predict(model, inputs, 16), model(inputs).detach())
+    torch.testing.assert_close(acc.predict(model, TensorDataset(*DATA), 16), model(DATA[0]).detach())
+
+
+def case_randomness_differs_inside_an_epoch_and_agrees_outside(acc):
+    inside = [torch.rand(()).item() for _ in range(2) for _ in acc.batches(torch.arange(3), 3)]
+    assert len({draw for draws in everyones(inside) for draw in draws}) == 6
+    assert len(set(everyones(torch.rand(()).item()))) == 1
+
+
+def case_only_the_main_process_writes_and_all_can_read_at_once(acc):
+    with tempfile.TemporaryDirectory() as folder:
+        path = acc.broadcast(Path(folder) / "who.pth")
+        acc.save({"main": acc.is_main}, path)
+        assert everyones(torch.load(path)) == [{"main": True}] * 3
+        if acc.is_main:
+            acc.save({"alone": True}, path)
+
+
+def case_a_bare_backward_or_an_unprepared_model_is_an_error(acc):
+    model = make_model()
+    with pytest.raises(KitError, match="no prepared model"):
+        acc.step(make_optimizer(model))
+    model, optimizer = acc.prepare(model, make_optimizer(model))
+    acc.backward(model(DATA[0]).mean())
+    acc.step(optimizer)
+    model(DATA[0]).mean().backward()
+    with pytest.raises(KitError, match=r"acc\.backward"):
+        acc.step(optimizer)

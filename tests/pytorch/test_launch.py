@@ -1,0 +1,40 @@
+import threading
+
+import pytest
+
+from kit.errors import KitError
+from kit.pytorch import launch
+from tests.isolated import case_names, run_here
+from tests.pytorch import process_cases
+
+
+@pytest.fixture(scope="module")
+def results():
+    def run_cases(acc):
+        from tests.pytorch import process_cases
+
+        return process_cases.everyones(run_here(process_cases, acc))
+
+    return launch(run_cases, processes=3, device="cpu", precision="fp32")
+
+
+@pytest.mark.parametrize("name", case_names(process_cases))
+def test_in_three_processes(results, name):
+    assert [result[name] for result in results] == [None] * 3
+
+
+def test_a_collective_in_the_main_process_alone_is_explained():
+    with pytest.raises(KitError, match="had already returned"):
+        launch(lambda acc: acc.is_main and acc.mean(1.0), processes=2, device="cpu")
+
+
+def test_what_cannot_be_sent_is_named():
+    lock = threading.Lock()
+    with pytest.raises(KitError, match="Create it inside the function"):
+        launch(lambda acc: lock, processes=2, device="cpu")
+
+
+@pytest.mark.parametrize("processes", [0, 1.5, 1000])
+def test_an_impossible_number_of_processes_is_refused(processes):
+    with pytest.raises(ValueError, match="processes"):
+        launch(print, processes, device="cpu")

@@ -1,0 +1,56 @@
+import pytest
+
+from kit.runtime.packages import installed_version
+from tests.isolated import case_names, run_isolated, run_python
+from tests.pytorch import any_device_cases, xla_cases
+
+pytestmark = pytest.mark.skipif(installed_version("torch_xla") is None, reason="needs torch_xla")
+EIGHT_CORES = {"KIT_DEVICE": "xla", "CPU_NUM_DEVICES": "8"}
+TRAIN_AND_COMPARE = """
+from kit.pytorch import Accelerator
+from tests.pytorch.problem import *
+expected = train_plainly(make_model(), in_order(make_data()), epochs=4)
+{before}
+acc = Accelerator()
+assert difference(train(acc, make_model(), acc.batches(make_data(), BATCH), epochs=4), expected) < 1e-5
+print(acc.device_count)
+"""
+
+
+@pytest.fixture(scope="module")
+def results():
+    return run_isolated(any_device_cases, xla_cases, **EIGHT_CORES)
+
+
+@pytest.mark.parametrize("name", case_names(any_device_cases) + case_names(xla_cases))
+def test_on_eight_cores(results, name):
+    assert results[name] is None, results[name]
+
+
+def test_xla_used_before_the_accelerator_falls_back_to_one_core_loudly():
+    program = TRAIN_AND_COMPARE.format(before="import torch_xla; torch_xla.device()")
+    done = run_python("-c", program, **EIGHT_CORES)
+    assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr
+    assert "TRAINING ON 1 OF 8 CORES" in done.stderr
+
+
+def test_a_cpu_backward_before_xla_starts_does_no_harm():
+    done = run_python("-c", TRAIN_AND_COMPARE.format(before=""), **EIGHT_CORES)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "8\n", "")
+
+
+def test_fork_per_core_applies_kaggles_rules_and_refuses_a_started_runtime():
+    program = """
+import os
+from kit.pytorch import Accelerator, xla
+def show(index, word):
+    print(index, word, os.getenv("TPU_PROCESS_ADDRESSES"), os.getenv("CLOUD_TPU_TASK_ID"), flush=True)
+xla.fork_per_core(show, ("hello",))
+Accelerator("xla")
+xla.fork_per_core(show, ("again",))
+"""
+    done = run_python(
+        "-c", program, CPU_NUM_DEVICES="1", TPU_PROCESS_ADDRESSES="local", CLOUD_TPU_TASK_ID="0"
+    )
+    assert done.stdout == "0 hello None None\n"
+    assert "already used XLA" in done.stderr
