@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from kit.runtime import explanation, mend, report
-from kit.runtime.plan import FRAMEWORKS
+from kit.runtime.plans import FRAMEWORKS
 
 _MAX_FILE_BYTES = 50_000_000  # a notebook with its pictures
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from kit.errors import KitError
 from kit.runtime.explanation import explain
 from kit.runtime.machine import Machine
-from kit.runtime.plan import Plan, requirement_name
+from kit.runtime.plans.plan import Plan, requirement_name
 from kit.runtime.tools import run_tool
 from kit.runtime.versions import NIGHTLY_LIBTPU_LINKS
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from kit.errors import KitError
 from kit.runtime import installer
 from kit.runtime.hook import explain_failed_cells
-from kit.runtime.plan import Plan, make_plan
+from kit.runtime.plans import make_plan
+from kit.runtime.plans.plan import Plan
 from kit.runtime.probe import probe_machine
 
 
@@ -27,8 +28,7 @@ def setup(
 
 
 def mend(framework: str, *, dry_run: bool, wheels: str | os.PathLike[str] | None, insist: bool) -> Plan:
-    '""Unless told to `insist`, go on without a laptop\'s optional torch_xla, so that its notebooks run'
-    'offline.""'
+    """Unless told to `insist`, go on without a laptop's optional torch_xla if it cannot be had."""
     sources = [] if wheels is None else installer.wheel_options(wheels)
     machine = probe_machine()
     plan = make_plan(machine, framework)

@@ -10,7 +10,7 @@ def _gone(name: str) -> str:
 
 
 def _deprecated(name: str) -> str:
-    return rf"{_gone(name)}|\b{name}\b\S{{0,4}} (is|will be|has been) deprecated"
+    return rf"{_gone(name)}|\b{name}\b\S{{0,4}}( and \S{{1,40}})? (is|are|will be|has been) (deprecated|gone)"
 
 
 # Each hint comes with the bare name, which is looked up when a user gives nothing but that.
@@ -110,7 +110,7 @@ _NAMES = {
         "Keras dropped its `_generator` methods.",
         "Pass the generator to `fit`, `evaluate` or `predict`.",
     ),
-    "MpModelWrapper|MpSerialExecutor|ParallelLoader|per_device_loader|data_parallel|utils.serialization": Hint(
+    "MpModelWrapper|MpSerialExecutor|ParallelLoader|per_device_loader|data_parallel|serialization": Hint(
         "old-xla-helper",
         _gone("MpModelWrapper|MpSerialExecutor|ParallelLoader|per_device_loader")
         + r"|No module named '?torch_xla(_py|\.distributed\.data_parallel|\.utils\.serialization)",

@@ -49,7 +49,7 @@ SYMPTOMS = (
     ),
     Hint(
         "stale-optimizer",
-        _all("not learn|n't learn|trains nothing", "optimizer|TPU|XLA"),
+        _all(r"\w*n[o']t learn|trains nothing", "optimizer|TPU|XLA"),
         "An optimizer built before the model moved to XLA still updates the old CPU parameters.",
         "Move the model first, or call `model, optimizer = acc.prepare(model, optimizer)`.",
     ),

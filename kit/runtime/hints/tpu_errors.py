@@ -3,6 +3,7 @@
 from kit.runtime.hints.hint import Hint
 
 _LAUNCH = "`kit.pytorch.launch(train)`"
+_SPMD_FIRST = "Restart. Create the `Accelerator`, or call `xr.use_spmd()`, before any `torch_xla.device()`."
 
 ERRORS = (
     Hint(
@@ -41,7 +42,7 @@ ERRORS = (
     ),
     Hint(
         "worker-killed",
-        r"process \d+ terminated with signal SIGKILL|is killed by signal: Killed",
+        r"process \d+ terminated with signal SIGKILL|is killed by signal: Killed|Host RAM runs out",
         "A worker was killed, most often for lack of memory: each holds its own copy of the model and data.",
         "Use fewer processes or loader workers. `kit.pytorch.Accelerator` drives eight XLA cores from one.",
     ),
@@ -69,7 +70,14 @@ ERRORS = (
         "spmd-too-late",
         r"Replicating tensors already initialized on non-virtual XLA device|Please set SPMD mode before",
         "SPMD was turned on after the XLA device had been used. The process can crash a few steps later.",
-        "Restart, and create the `Accelerator`, or call `xr.use_spmd()`, before any `torch_xla.device()`.",
+        _SPMD_FIRST,
+    ),
+    Hint(
+        "spmd-too-late",
+        r"Segmentation fault",
+        "torch_xla crashed. One known cause is turning SPMD on after the XLA device has been used.",
+        _SPMD_FIRST,
+        where=r"torch_xla",
     ),
     Hint(
         "collective-aborted",
