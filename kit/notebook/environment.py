@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -77,6 +78,8 @@ def run_environment(
         variables["KIT_FULL"] = "1"
     if options.max_steps:
         variables["KIT_MAX_STEPS"] = str(options.max_steps)
+    # `!python` and `!kit` in a cell must mean this environment, whether or not it was activated.
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{variables.get('PATH', os.defpath)}"
     # The kernel may start in another folder.
     if variables.get("KIT_DATA"):
         variables["KIT_DATA"] = str(Path(variables["KIT_DATA"]).expanduser().absolute())

@@ -23,7 +23,7 @@ from kit.notebook.outputs import without_colour
 from kit.notebook.terminal import Relay, echo, echo_output
 
 _FINISH_REHEARSAL = """\
-# Added by --max-steps, to print the profile if the notebook ends before the last step.
+# Added by --max-steps: the notebook ended sooner, so the profile is printed here.
 if "kit.pytorch.rehearsal" in __import__("sys").modules:
     __import__("sys").modules["kit.pytorch.rehearsal"].finish()"""
 _EXIT_ADVICE = "To exit: use 'exit', 'quit', or Ctrl-D."
@@ -45,8 +45,6 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
     """Replace the notebook's outputs with those of a run in `folder`, which stops at the first error."""
     for cell in code_cells(notebook):
         cell.outputs, cell.execution_count = [], None
-    if environment.get("KIT_MAX_STEPS"):
-        notebook.cells.append(new_code_cell(_FINISH_REHEARSAL))
     reader, writer = os.pipe()
     native_errors = Relay(os.fdopen(reader, "rb"), sys.stderr)
     cell, where = new_code_cell(), "Starting the kernel"
@@ -60,6 +58,10 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
                     number += 1
                     where = f"Code cell {number} of {total}"
                     client.execute_cell(cell, index, execution_count=number)
+            if environment.get("KIT_MAX_STEPS"):
+                cell, where = new_code_cell(_FINISH_REHEARSAL), "Printing the profile"
+                notebook.cells.append(cell)
+                client.execute_cell(cell, len(notebook.cells) - 1)
     except CellExecutionError as error:
         if error.ename == "RehearsalOver" or (error.ename == "SystemExit" and error.evalue in ("", "0")):
             cell.outputs = [output for output in cell.outputs if output.output_type != "error"]
@@ -96,7 +98,11 @@ def _kernel(
             extra_arguments=["--IPKernelApp.capture_fd_output=False", "--HistoryManager.enabled=False"],
         )
         client.reset_execution_trackers()
-        with client.setup_kernel(cleanup_kc=True, env=dict(environment), cwd=str(folder), stderr=stderr):
+        # Older kernels otherwise start with four lines of advice about their debugger.
+        variables = dict(environment, PYDEVD_DISABLE_FILE_VALIDATION="1")
+        # A terminal's choice of back end would keep the pictures out of the cells.
+        variables.pop("MPLBACKEND", None)
+        with client.setup_kernel(cleanup_kc=True, env=variables, cwd=str(folder), stderr=stderr):
             yield client
 
 

@@ -59,7 +59,7 @@ def run_file(path: Path, options: RunOptions, *, report: Path, arguments: Sequen
         echo(f"\n{_describe(failure, with_details=not failure.shown)}\n", sys.stderr)
         verdict = _describe(failure, with_details=True)
     else:
-        verdict = f"Finished in {seconds:.1f} s."
+        verdict = f"{'The rehearsal ended' if options.max_steps else 'Finished'} in {seconds:.1f} s."
         echo(f"\n{verdict}\n")
     page = render_report(notebook, source=path, verdict=f"{described}\n{verdict}", failed=bool(failure))
     write_text(report, page)

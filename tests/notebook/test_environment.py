@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import pytest
 
 from kit.notebook import environment
@@ -17,6 +20,7 @@ def chosen(monkeypatch):
         monkeypatch.setattr(environment, "find_spec", has.__contains__)
         found = run_environment(notebook, RunOptions(**options), dict(inherited))
         assert found.pop("KIT_PLAIN") == "1"
+        assert found.pop("PATH").startswith(str(Path(sys.executable).parent))
         return {name: value for name, value in found.items() if not name.startswith("PYTHON")}
 
     return variables

@@ -36,7 +36,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_notebook_runs_in_its_folder_and_gets_a_self_contained_report(tmp_path, capfd):
+def test_a_notebook_runs_in_its_folder_and_gets_a_self_contained_report(tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
     path = save(
         tmp_path / "my folder" / "<b>.ipynb",
         "# Title\n![badge](https://example.invalid/badge.svg)",
