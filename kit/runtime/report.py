@@ -17,7 +17,7 @@ from kit.runtime.probe import probe_machine
 JSON_FORMAT = 1
 _COLOURS = {"error": "#d93025", "warning": "#b06000", "note": "inherit"}
 _CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"
-_LABEL = "text-align:left;vertical-align:top;white-space:nowrap"
+_LABEL = "text-align:left;vertical-align:top;white-space:nowrap;padding-right:1em"
 
 
 class Report:

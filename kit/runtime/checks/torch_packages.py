@@ -17,7 +17,15 @@ def check(machine: Machine) -> Iterator[Finding]:
             cause = f"{orphans[0]} is installed, but torch is not."
             yield Finding("error", "torch-missing", cause, setup_fix(machine, "torch"))
         return
-    yield from _torchvision(machine)
+    backend = list(_backend(machine))
+    yield from backend
+    # A fix that puts another torch and its torchvision back would contradict one for today's torch.
+    if not any("torchvision" in finding.fix for finding in backend):
+        yield from _torchvision(machine)
+
+
+def _backend(machine: Machine) -> Iterator[Finding]:
+    packages = machine.packages
     if "torch_xla" in packages and "torch-tpu" in packages:
         yield _both_backends(machine)
     elif "torch-tpu" in packages:

@@ -1,0 +1,159 @@
+import io
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import kit
+from kit.cli import main
+from kit.errors import KitError
+from kit.runtime.hints import ERRORS, SYMPTOMS
+
+ROWS = [line.split("\t") for line in Path(__file__).with_name("errors.tsv").read_text().splitlines()[1:]]
+NPROCS = "ValueError: Unsupported nprocs (8)."
+IN_FILES = [
+    (
+        "weights-destroyed",
+        "/x/keras/src/backend/common/variables.py",
+        "TypeError: 'NoneType' object is not callable",
+    ),
+    ("accelerator-type", "/x/torch_xla/_internal/tpu.py", "TypeError: expected string or bytes-like object"),
+    ("spmd-too-late", "/x/torch_xla/torch_xla.py", "Fatal Python error: Segmentation fault"),
+    ("env-setup-script", "/content/pytorch-xla-env-setup.py", "SyntaxError: invalid syntax"),
+]
+
+
+def traceback_text(message, source="main()", file="train.py"):
+    return f'Traceback (most recent call last):\n  File "{file}", line 3, in f\n    {source}\n{message}\n'
+
+
+@pytest.mark.parametrize(("code", "text"), ROWS, ids=[row[0] for row in ROWS])
+def test_known_errors_plain_coloured_and_wrapped(code, text):
+    name, space, rest = text.partition(" ")
+    coloured = f"\x1b[0;31m{name}\x1b[0m{space}{rest}"
+    escaped = coloured.replace("\x1b", "\\u001b")
+    for wording in (text, coloured, escaped, coloured.replace("\x1b", ""), text.replace(" ", "\r\n")):
+        assert kit.explain(wording).code == code
+
+
+def test_every_hint_has_an_example():
+    assert {hint.code for hint in ERRORS + SYMPTOMS} == {row[0] for row in ROWS + IN_FILES}
+
+
+@pytest.mark.parametrize(("code", "file", "message"), IN_FILES)
+def test_common_messages_count_only_in_their_own_file(code, file, message):
+    assert kit.explain(traceback_text(message, file=file)).code == code
+    assert not kit.explain(traceback_text(message))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "",
+        "hello",
+        ZeroDivisionError("division by zero"),
+        KeyError("HOME"),
+        ValueError("loss is nan"),
+        KitError("Unsupported nprocs"),
+        "ModuleNotFoundError: No module named 'tensorflow_hub'",
+        "ModuleNotFoundError: No module named 'torch_xla_extras'",
+        "ImportError: cv2.so: undefined symbol: png_read",
+        "RuntimeError: Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor)",
+        "RuntimeError: Input type (double) and bias type (float) should be the same",
+        "NotFoundError: Graph execution error: cat.jpg; No such file or directory",
+        traceback_text("NameError: name 'xm' is not defined", "xm.get_ordinal()  # Unsupported nprocs"),
+        "Traceback (most recent call last)\n      1 # Unsupported nprocs\n----> 2 x\nNameError: x",
+    ],
+)
+def test_an_unknown_error_gets_no_guess(error):
+    found = kit.explain(error)
+    assert (bool(found), found.cause, found.fix) == (False, "", "")
+    assert "does not know" in str(found)
+
+
+def test_the_last_known_error_of_a_chain_wins():
+    error = RuntimeError("training failed")
+    error.__cause__ = KeyError("COLAB_TPU_ADDR")
+    assert kit.explain(error).code == "colab-tpu-addr"
+    handled = "\nDuring handling of the above exception, another exception occurred:\n\n"
+    text = traceback_text("KeyError: 'COLAB_TPU_ADDR'") + handled + traceback_text(NPROCS)
+    assert kit.explain(text).code == "nprocs"
+
+
+def test_indented_and_ranked_tracebacks():
+    for prefix in ("    ", "[rank1]: "):
+        text = "".join(prefix + line for line in traceback_text(NPROCS).splitlines(keepends=True))
+        assert kit.explain(text).code == "nprocs"
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="exception or its text"):
+        kit.explain(None)
+    with pytest.raises(ValueError, match="1,000,000"):
+        kit.explain("x" * 1_000_001)
+
+
+def test_errors_that_torch_really_raises():
+    torch = pytest.importorskip("torch")
+    for code, mistake in {
+        "shuffle-beside-sampler": lambda: torch.utils.data.DataLoader([1], shuffle=True, sampler=[0]),
+        "mixed-devices": lambda: torch.ones(2) + torch.ones(2, device="meta"),
+        "bf16-to-numpy": lambda: torch.ones(2).bfloat16().numpy(),
+    }.items():
+        with pytest.raises((RuntimeError, TypeError, ValueError)) as raised:
+            mistake()
+        assert kit.explain(raised.value).code == code
+
+
+XLA_MISTAKES = """
+import io, kit, torch, torch_xla
+import torch_xla.core.xla_model as xm, torch_xla.distributed.xla_multiprocessing as xmp
+file = io.BytesIO(); torch.save(torch.ones(1), file); file.seek(0)
+for code, mistake in {
+    "nprocs": "xmp.spawn(print, nprocs=8)",
+    "xrt-world-size": "xm.xrt_world_size()",
+    "get-ordinal": "xm.get_ordinal()",
+    "backward-before-xla": "[torch.ones(1, requires_grad=True, device=d).backward() for d in ('cpu', 'xla')]",
+    "runtime-initialised": "xmp.spawn(print)",
+    "mixed-devices": "torch.cat([torch.ones(1), torch.ones(1, device='xla')])",
+    "device-to-numpy": "torch.ones(1, device='xla').numpy()",
+    "map-location": "torch.load(file, map_location=torch_xla.device())",
+}.items():
+    try:
+        eval(mistake)
+    except Exception as error:
+        assert kit.explain(error).code == code, code
+    else:
+        raise AssertionError(f"{mistake} raised nothing")
+"""
+
+
+@pytest.mark.skipif(not find_spec("torch_xla"), reason="needs torch_xla")
+def test_errors_that_torch_xla_really_raises():
+    done = subprocess.run([sys.executable, "-c", XLA_MISTAKES], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+def test_the_command_reads_any_log(tmp_path, capsys, encoding):
+    (tmp_path / "log").write_text(traceback_text(NPROCS, file="café.py"), encoding=encoding)
+    assert main(["explain", str(tmp_path / "log")]) == 0
+    assert "Drop `nprocs`" in capsys.readouterr().out
+
+
+def test_the_command_reads_a_notebook(tmp_path):
+    output = {"output_type": "error", "ename": "KeyError", "evalue": "'COLAB_TPU_ADDR'", "traceback": []}
+    notebook = tmp_path / "failed.ipynb"
+    notebook.write_text(json.dumps({"cells": [{}, {"outputs": [output]}]}))
+    assert main(["explain", str(notebook)]) == 0
+    notebook.write_text("[]")
+    assert main(["explain", str(notebook)]) == 2
+
+
+@pytest.mark.parametrize(("text", "status"), [(NPROCS, 0), ("ZeroDivisionError: no", 1), (" \n", 2)])
+def test_the_command_reads_standard_input(monkeypatch, text, status):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    assert main(["explain"]) == status
