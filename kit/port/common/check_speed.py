@@ -1,0 +1,100 @@
+"""Report what makes PyTorch slow or wrong on a TPU."""
+
+from __future__ import annotations
+
+import re
+
+import libcst as cst
+
+from kit.port.program import Program
+from kit.port.syntax import LOOPS, Node, argument, is_called, is_name, label, string, walk, words
+
+_VARYING = re.compile(
+    r".*\.(pad_sequence|pack_padded_sequence|DataCollatorWithPadding|BucketIterator)$"
+    r"|torchvision\.models\.detection\.\w*(rcnn|RCNN|retinanet|ssd)\w*$"
+)
+_SHAPES = (
+    "Shapes that change from step to step make XLA compile again each time. Pad to a fixed size, or to a few "
+    "(`kit.pytorch.pad_to_bucket`), and mask instead of selecting."
+)
+
+
+def check(program: Program) -> None:
+    loops = {loop for call in program.methods("backward") if (loop := _loop(program, call))}
+    _check_waits(program, loops)
+    if loops:
+        _check_shapes(program, loops)
+    for call in program.every(cst.Call) if not program.methods("set_epoch") else ():
+        if program.called(call).endswith(".DistributedSampler") and not is_name(
+            argument(call, 3, "shuffle"), "False"
+        ):
+            program.report(
+                call,
+                "warning",
+                "no-set-epoch",
+                "Without `sampler.set_epoch(epoch)` at the start of each "
+                "epoch, every epoch has the same order.",
+            )
+
+
+def _loop(program: Program, node: Node) -> Node | None:
+    """The loop that runs this node, or else its function: a training step is often a function of its own."""
+    return next(
+        (outer for outer in program.ancestors(node) if isinstance(outer, (*LOOPS, cst.FunctionDef))), None
+    )
+
+
+def _check_waits(program: Program, loops: set[Node]) -> None:
+    casts = [
+        call
+        for call in program.every(cst.Call)
+        if is_name(call.func, "float") and is_called(argument(call, 0), "loss")
+    ]
+    reported = set()
+    for call in sorted([*program.methods("item", "cpu", "tolist"), *casts], key=program.order.__getitem__):
+        loop = _loop(program, call)
+        if loop in loops and loop and loop not in reported:
+            tests = [test for test, _ in program.conditions(call) if program.is_inside(test, loop)]
+            if not any(
+                isinstance(getattr(node, "operator", None), cst.Modulo)
+                for test in tests
+                for node in walk(test)
+            ):
+                reported.add(loop)
+                program.report(
+                    call,
+                    "warning",
+                    "wait-every-step",
+                    "Reading a value in every step makes the host wait for a TPU. Keep a "
+                    "running sum as a tensor (`total += loss.detach()`), and read it now and then.",
+                )
+
+
+def _check_shapes(program: Program, loops: set[Node]) -> None:
+    found: list[Node] = []
+    for call in program.every(cst.Call):
+        padding = argument(call, None, "padding")
+        pads_to_longest = is_called(call.func, "tokenizer|encode") and (
+            is_name(padding, "True") or string(padding) == "longest"
+        )
+        selects = label(call.func) in ("nonzero", "masked_select", "unique") and not program.called(
+            call
+        ).startswith("numpy")
+        place = _loop(program, call) if selects else None
+        if (
+            _VARYING.match(program.called(call))
+            or pads_to_longest
+            or place in loops
+            or label(getattr(place, "name", None)) == "forward"
+        ):
+            found.append(call)
+    for cut in program.every(cst.Slice):
+        # batch[:, :longest]
+        bindings = program.variable(cut.upper).bindings[-1:] if isinstance(cut.upper, cst.Name) else []
+        if any(
+            isinstance(value, cst.Call) and {"max", "sum"} <= set(words(value).split())
+            for value, _ in bindings
+        ):
+            found.append(cut)
+    for node in found:
+        program.report(node, "warning", "changing-shapes", _SHAPES)

@@ -1,0 +1,98 @@
+"""Run a family's rules until they have nothing left to do, then its checks on the result.
+
+Ending at a fixed point is what makes a second port change nothing. Checking the result, not the input, is what
+leaves no CUDA-only or removed call without a finding, whichever rule declined it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import libcst as cst
+
+from kit.port.cell import Cell
+from kit.port.families import Family, family_of
+from kit.port.program import Program, Remark
+from kit.port.result import Change
+from kit.port.syntax import Node, dotted, only_target, root, statements, walk
+
+_MOST_ROUNDS = 12
+
+
+@dataclass
+class Outcome:
+    family: Family
+    cells: list[Cell]
+    # A notebook's new first cell. A script has its set-up inside its one cell.
+    set_up: Cell | None = None
+    changes: list[Change] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
+
+
+def port_cells(texts: Sequence[str], is_notebook: bool) -> Outcome:
+    cells = [Cell(text) for text in texts]
+    family = family_of(Program(cells, is_notebook))
+    outcome = Outcome(family, cells)
+    program = family.program(cells, is_notebook)
+    if lines := program.set_up():
+        if is_notebook:
+            outcome.set_up = Cell("\n".join(lines))
+        else:
+            program.edit.insert(_first_real_statement(program), *lines, "")
+            outcome.cells = [Cell(program.edit.apply()[cells[0]])]
+        outcome.changes.append(Change("set_up", 1, "set-up added, which prints the device that it finds"))
+        program = _read(outcome, is_notebook)
+
+    counts: Counter[str] = Counter()
+    for _ in range(_MOST_ROUNDS):
+        for rule in family.rules:
+            program.edit.rule = rule.__name__
+            rule.rewrite(program)
+        changed = {
+            cell: Cell(text) for cell, text in program.edit.apply().items() if cell is not outcome.set_up
+        }
+        stuck = [cell for cell, new in changed.items() if new.error]
+        if len(stuck) == len(changed):
+            break
+        counts += program.edit.applied
+        outcome.cells = [changed[c] if c in changed and not changed[c].error else c for c in outcome.cells]
+        program = _read(outcome, is_notebook)
+    else:
+        stuck = outcome.cells[:1]
+    for cell in stuck:
+        program.report_text(cell, "", "todo", "not-rewritten", "This code could not be rewritten safely.")
+
+    for check in family.checks:
+        check.check(program)
+    outcome.remarks = program.remarks
+    for rule in family.rules:
+        if count := counts[rule.__name__]:
+            outcome.changes.append(Change(rule.__name__.rpartition(".")[2], count, rule.SUMMARY))
+    return outcome
+
+
+def _read(outcome: Outcome, is_notebook: bool) -> Program:
+    return outcome.family.program([*filter(None, [outcome.set_up]), *outcome.cells], is_notebook)
+
+
+def _first_real_statement(program: Program) -> Node:
+    """The set-up follows the docstring, standard imports and environment settings, and precedes the rest."""
+    body = statements(cst.ensure_type(program.cells[0].tree, cst.Module))
+    first = next((statement for statement in body if not _is_preamble(program, statement)), body[-1])
+    return first if isinstance(first, cst.BaseCompoundStatement) else program.parents[first]
+
+
+def _is_preamble(program: Program, statement: Node) -> bool:
+    if isinstance(statement, cst.Import | cst.ImportFrom):
+        modules = (
+            [statement.module] if isinstance(statement, cst.ImportFrom) else [n.name for n in statement.names]
+        )
+        return all(dotted(module).split(".")[0] in sys.stdlib_module_names for module in modules)
+    if isinstance(target := only_target(statement), cst.Subscript):
+        return program.qualified(root(target)) == "os" and not any(
+            type(n) is cst.Call for n in walk(statement)
+        )
+    return isinstance(statement, cst.Expr) and isinstance(statement.value, cst.SimpleString)

@@ -1,0 +1,76 @@
+"""A loader is prepared in the loop that moves its batches, and not where it is made.
+
+Programs also draw from their loaders to plot a batch or to collect labels, and those need the host's tensors.
+Where a loop does both, the move itself shards the batch.
+"""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from kit.port.gpu.loops import BatchUse, sources
+from kit.port.gpu.program import GpuProgram
+from kit.port.kinds import Kind
+from kit.port.syntax import Node, is_called, is_name, method, receiver, root, statements, walk
+
+SUMMARY = "batches are split over all cores; the batch size stays the total"
+
+_LOADER_NAME = r"loader|(^|_)dls?($|_)|iter(ator)?$|batches"
+
+
+def rewrite(program: GpuProgram) -> None:
+    if program.edit.is_busy:
+        return  # until the other rules have settled what is a device, and how moves are spelled
+    use = BatchUse(program)
+    prepared: set[Node] = set()
+    guessed: set[Node] = set()
+    for loop in program.every(cst.For):
+        for source, target in sources(program, loop.iter, loop.target):
+            if program.is_acc(source, "prepare", "batches"):
+                prepared.add(loop)
+            elif program.kinds(source) is Kind.LOADER and use.is_only_moved(loop, target):
+                program.edit.replace(source, f"{program.acc}.prepare(", source, ")")
+                prepared.add(loop)
+            elif program.kinds(source) & Kind.LOADER or is_called(source, _LOADER_NAME):
+                guessed.add(loop)
+    has_own_collate = any(is_name(given.keyword, "collate_fn") for given in program.every(cst.Arg))
+    for move in program.moves:
+        loops = [outer for outer in program.ancestors(move) if isinstance(outer, cst.For)]
+        is_open = method(move) == "to" and not prepared.intersection(loops)
+        if is_open and _is_batch(program, move, guessed.intersection(loops)):
+            _shard(program, move, has_own_collate)
+    for loop in guessed:
+        _end_graph(program, cst.ensure_type(loop, cst.For))
+
+
+def _is_batch(program: GpuProgram, move: cst.Call, loops: set[Node]) -> bool:
+    """Splitting changes no value, so a guess is enough here."""
+    value = receiver(move)
+    start = root(value)
+    if not isinstance(start, cst.Name) or start.value == program.acc or program.is_model(value):
+        return False
+    if program.kinds(value) & Kind.BATCH:
+        return True
+    bound = {
+        name.value for loop in loops for name in walk(getattr(loop, "target", loop)) if type(name) is cst.Name
+    }
+    function = program.enclosing(move, cst.FunctionDef)
+    makes_batches = function is not None and is_called(function.name, r"^(get|next|sample|make)_?batch$")
+    return start.value in bound or makes_batches
+
+
+def _shard(program: GpuProgram, move: cst.Call, has_own_collate: bool) -> None:
+    # `shard` passes over objects that it does not know, so unless this is a tensor its own `.to` stays.
+    value = receiver(move)
+    is_all = program.kinds(value) is Kind.BATCH and program.is_plain_move(move) and not has_own_collate
+    program.edit.replace(move if is_all else value, f"{program.acc}.shard(", value, ")")
+
+
+def _end_graph(program: GpuProgram, loop: cst.For) -> None:
+    """Without a step or a prepared loader, XLA would build one graph over the whole loop."""
+    calls = [node for node in walk(loop.body) if isinstance(node, cst.Call)]
+    shards = any(program.is_acc(call, "shard") for call in calls)
+    ends = any(program.is_acc(call, "sync") for call in calls)
+    steps = any(program.is_acc(getattr(inner, "value", None), "step") for inner in statements(loop.body))
+    if shards and not (ends or steps):
+        program.edit.insert(statements(loop.body)[0], f"{program.acc}.sync()")

@@ -1,0 +1,155 @@
+from __future__ import annotations
+
+import libcst as cst
+
+from kit.port.gpu.program import GpuProgram
+from kit.port.spellings import AVAILABLE, CUDA_TENSOR
+from kit.port.syntax import (
+    Node,
+    dotted,
+    integer,
+    is_called,
+    is_name,
+    is_print,
+    label,
+    leaves,
+    only_target,
+    statements,
+    string,
+    walk,
+)
+
+SUMMARY = "flags that guard the GPU follow the Accelerator, whatever the command line says"
+
+_WANTS_GPU = (
+    r"^_*((use|using|is|on|has|with|enable|train_on|run_on)_?|n_?|num_)?(cuda|gpu)s?"
+    r"(_?(is_)?(avail|available|enabled|flag|on|mode|id))?$"
+)
+_WANTS_CPU = r"^(no|disable|without)_?(cuda|gpu)$|^(use_|force_)?cpu(_only)?$"
+
+# A test's value on an accelerator, and on the CPU.
+Truth = tuple[bool, bool]
+
+
+def rewrite(program: GpuProgram) -> None:
+    questions = program.calls(*AVAILABLE)
+    flags = _flags(program, questions)
+    named = (*program.every(cst.Name), *program.every(cst.Attribute), *program.every(cst.Subscript))
+    mentions = [
+        node for node in named if label(node) in flags and not program.qualified(node).startswith("torch")
+    ]
+    for node in mentions:
+        statement = program.parents[node]
+        statement = program.parents[statement] if isinstance(statement, cst.AssignTarget) else statement
+        value = getattr(statement, "value", None)
+        if only_target(statement) is node and value and is_name(value, "True", "False"):
+            _replace(program, value, _truth(program, node, flags))
+    reads = [node for node in mentions if program.is_read(node) and not _is_settled(program, node, flags)]
+    for node in (*questions, *reads):
+        test = _widest(program, node, flags)
+        is_tested = isinstance(program.parents[test], cst.If | cst.IfExp | cst.Assert | cst.BooleanOperation)
+        is_kept = node in questions and not is_print(program.statement(node))
+        if (is_tested or is_kept) and not (node in questions and guards_only_cuda_calls(program, test)):
+            _replace(program, test, _truth(program, test, flags))
+
+
+def _flags(program: GpuProgram, questions: list[cst.Call]) -> set[str]:
+    """Names that sound like a flag, and stand in a test over something that is done for the GPU."""
+    types = [node for node, name in program.uses_under("torch.cuda") if CUDA_TENSOR.match(name)]
+    guarded = (*program.moves, *program.gpu_spellings, *types, *program.acc_calls("prepare"))
+    tests = {test for node in guarded for test, _ in program.conditions(node)}
+    tests |= {node.test for node in program.gpu_spellings if isinstance(node, cst.IfExp)}
+    tests |= {outer for node in questions if isinstance(outer := program.parents[node], cst.BooleanOperation)}
+    names = (node for test in tests for node in walk(test) if not program.qualified(node).startswith("torch"))
+    return {label(node) for node in names if _is_flag(program, node)}
+
+
+def _is_flag(program: GpuProgram, node: Node) -> bool:
+    if isinstance(node, cst.Attribute) and label(node) == "is_cuda" and "is_cuda" not in program.fields:
+        return False  # a tensor's own attribute
+    return (
+        is_called(node, f"{_WANTS_GPU}|{_WANTS_CPU}") and program.is_read(node) and not program.call_of(node)
+    )
+
+
+def _is_settled(program: GpuProgram, flag: Node, flags: set[str]) -> bool:
+    """Whether the flag gets its value in a place that is rewritten itself."""
+    variable = program.variable(flag) if isinstance(flag, cst.Name) else program.fields.get(label(flag))
+    if variable is None or not variable.bindings:
+        return False
+    return all(
+        is_name(value, "True", "False") or (not label(value) and _truth(program, value, flags) is not None)
+        for value, _ in variable.bindings[-20:]
+    )
+
+
+def _widest(program: GpuProgram, node: Node, flags: set[str]) -> Node:
+    while _truth(program, program.parents[node], flags):
+        node = program.parents[node]
+    return node
+
+
+def _truth(program: GpuProgram, node: Node, flags: set[str]) -> Truth | None:
+    if program.called(node) in AVAILABLE:
+        return True, False
+    if label(node) in flags:
+        return (False, True) if is_called(node, _WANTS_CPU) else (True, False)
+    if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not):
+        inner = _truth(program, node.expression, flags)
+        return inner and (not inner[0], not inner[1])
+    if isinstance(node, cst.BooleanOperation):
+        left, right = _truth(program, node.left, flags), _truth(program, node.right, flags)
+        combine = all if isinstance(node.operator, cst.And) else any
+        return left and right and (combine([left[0], right[0]]), combine([left[1], right[1]]))
+    if isinstance(node, cst.Comparison) and len(node.comparisons) == 1:
+        operator, right_side = node.comparisons[0].operator, node.comparisons[0].comparator
+        if dotted(node.left) == f"{program.acc}.device.type" and string(right_side) == "cpu":
+            return (False, True) if isinstance(operator, cst.Equal) else (True, False)
+        inner = _truth(program, node.left, flags)
+        if _means_yes(operator, right_side):
+            return inner
+        if _means_no(operator, right_side):
+            return inner and (not inner[0], not inner[1])
+    return None
+
+
+def _means_yes(operator: cst.BaseCompOp, other: Node) -> bool:
+    """As in `gpu == True`, `gpu >= 0` and `gpu is not None`."""
+    return (
+        (isinstance(operator, cst.Equal | cst.Is) and is_name(other, "True"))
+        or (isinstance(operator, cst.GreaterThan | cst.GreaterThanEqual) and integer(other) == 0)
+        or (isinstance(operator, cst.IsNot) and is_name(other, "None"))
+    )
+
+
+def _means_no(operator: cst.BaseCompOp, other: Node) -> bool:
+    return isinstance(operator, cst.Equal | cst.Is) and is_name(other, "False", "None")
+
+
+def _replace(program: GpuProgram, test: Node, truth: Truth | None) -> None:
+    owner = program.parents[test]
+    if truth in ((True, False), (False, True)):
+        program.edit.replace_test(test, f'{program.acc}.device.type {"!=" if truth[0] else "=="} "cpu"')
+    elif truth == (False, False) and isinstance(owner, cst.If) and not owner.orelse:
+        program.edit.remove(owner)  # "You have a GPU, so run with --cuda"
+    elif truth:
+        program.edit.replace(test, str(truth[0]))
+
+
+def guards_only_cuda_calls(program: GpuProgram, test: Node) -> bool:
+    """Whether the test protects nothing but calls that would fail on a TPU, and so should stay about CUDA."""
+    owner = program.parents[test]
+    if isinstance(owner, cst.BooleanOperation):
+        return program.mentions_cuda_api(owner)
+    if isinstance(owner, cst.IfExp):
+        return program.mentions_cuda_api(owner.body)
+    if not isinstance(owner, cst.If):
+        return False
+    body = [leaf for statement in statements(owner.body) for leaf in leaves(statement)]
+    has_move = any(program.is_move(node) for node in walk(owner.body) if isinstance(node, cst.Call))
+    is_cuda = [program.mentions_cuda_api(leaf) for leaf in body]
+    return (
+        not has_move
+        and any(is_cuda)
+        and all(c or is_print(leaf) for c, leaf in zip(is_cuda, body, strict=True))
+    )

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+import libcst as cst
+
+from kit.port.gpu.program import GpuProgram
+from kit.port.kinds import Kind
+from kit.port.spellings import named_device
+from kit.port.syntax import Node, argument, is_called, method, only_target
+
+SUMMARY = "checkpoints are read onto the CPU, since torch.load cannot target a TPU"
+
+_STATE_NAME = r"check_?point|ckpt|state|weights|_dict$|^sd$"
+
+
+def rewrite(program: GpuProgram) -> None:
+    for call in program.calls("torch.load"):
+        place = argument(call, 1, "map_location")
+        if place and not program.kinds(place) & Kind.DEVICE and not is_called(place, "device"):
+            continue
+        if named_device(program, place) == "cpu" or any(given.star for given in call.args):
+            continue
+        target = only_target(program.parents[call])
+        is_moved = program.is_move(program.method_on(call)) or program.is_acc(
+            program.passed_to(call), "prepare"
+        )
+        if target and program.is_model(target):
+            program.edit.replace(call, f"{program.acc}.prepare(", call, ")")
+        elif not (is_moved or _is_state(program, call) or _holds_state(program, target)):
+            continue
+        program.edit.set_argument(call, 1, "map_location", '"cpu"')
+
+
+def _is_state(program: GpuProgram, node: Node) -> bool:
+    """Whether it goes into load_state_dict, which copies to wherever the model is."""
+    while isinstance(parent := program.parents[node], cst.Subscript):
+        node = parent
+    return method(program.passed_to(node)) == "load_state_dict"
+
+
+def _holds_state(program: GpuProgram, target: Node | None) -> bool:
+    reads = program.variable(target).reads[:50] if isinstance(target, cst.Name) else []
+    return is_called(target, _STATE_NAME) or any(_is_state(program, read) for read in reads)

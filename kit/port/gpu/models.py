@@ -1,0 +1,17 @@
+from __future__ import annotations
+
+from kit.port.gpu.program import GpuProgram
+from kit.port.syntax import method, receiver
+
+SUMMARY = "models are moved by prepare, which keeps tied weights and earlier optimizers attached"
+
+
+def rewrite(program: GpuProgram) -> None:
+    for move in program.moves:
+        model = receiver(move)
+        if program.is_acc(model, "prepare"):
+            if program.is_plain_move(move):
+                program.edit.replace(move, model)
+        elif program.is_model(model):
+            is_all = method(move) == "cuda" or program.is_plain_move(move)
+            program.edit.replace(move if is_all else model, f"{program.acc}.prepare(", model, ")")

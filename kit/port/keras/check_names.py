@@ -1,0 +1,149 @@
+"""Report what Keras 3 and TensorFlow 2 no longer have, and what still needs TensorFlow installed."""
+
+from __future__ import annotations
+
+import re
+
+import libcst as cst
+
+from kit.port.keras.program import KerasProgram
+from kit.port.keras.spellings import CONNECT, RESOLVER, STRATEGY, in_keras_3, is_gone
+from kit.port.kinds import Kind
+from kit.port.program import Program
+from kit.port.syntax import argument, is_name, label, method, receiver, string
+
+_TENSORFLOW_1 = re.compile(
+    r"tensorflow\.(contrib|app|flags|logging|gfile|layers|estimator|python_io|(Interactive)?Session|ConfigProto"
+    r"|placeholder|get_variable|variable_scope|global_variables_initializer|(reset|get)_default_graph|decode_raw"
+    r"|parse_(single_)?example|FixedLenFeature|VarLenFeature|read_file|set_random_seed|enable_eager_execution"
+    r"|random_(normal|uniform|crop)|truncated_normal|to_(float|int32|int64)|log|train\.\w+Optimizer"
+    r"|image\.resize_images|keras\.(experimental|engine|estimator|wrappers|utils\.multi_gpu_model|layers\.CuDNN\w+))\b"
+)
+_METHODS = {
+    "predict_classes": "Use `runtime.predict(model, x).argmax(-1)`.",
+    "predict_proba": "Use `runtime.predict(model, x)`.",
+    "reset_states": "Call `reset_state()` on each stateful layer.",
+}
+
+
+def check_removed(program: Program) -> None:
+    for node, name in program.uses_under("tensorflow"):
+        if _TENSORFLOW_1.match(name):
+            program.report(
+                node,
+                "todo",
+                "removed",
+                f"{name} no longer exists. Look for its successor in `tf.io`, `tf.random` or Keras 3.",
+            )
+    for call in program.methods("make_one_shot_iterator", "make_initializable_iterator"):
+        program.report(call, "todo", "removed", "A data set is now iterated directly: `next(iter(dataset))`.")
+    for call in program.methods("get_gcs_path"):
+        program.report(
+            call,
+            "warning",
+            "gcs-path",
+            "A TPU no longer needs its data in a bucket. Read it from /kaggle/input.",
+        )
+
+
+def check(program: KerasProgram) -> None:
+    check_removed(program)
+    left = sorted(program.uses_under("tensorflow"), key=lambda use: program.order[use[0]])
+    for node, _ in left[:1]:
+        program.report(
+            node,
+            "warning",
+            "tensorflow",
+            "JAX trains the model, but TensorFlow must still be installed for lines like this. "
+            "Kaggle's TPU runtime has it; on Colab's, install tensorflow-cpu.",
+        )
+    for node, name in left:
+        if RESOLVER.match(name) or STRATEGY.match(name) or CONNECT.match(name):
+            program.report(
+                node,
+                "todo",
+                "strategy",
+                f"Remove this, and use `{program.runtime}.scope()` and `{program.runtime}.device_count`.",
+            )
+    for node, name in program.uses_under("keras"):
+        if is_gone(name) or in_keras_3(name) != name:
+            program.report(
+                node,
+                "todo",
+                "removed",
+                f"Keras 3 has no {name}. Operations are in `keras.ops`, and preprocessing in `keras.layers`.",
+            )
+    for node in program.every(cst.Attribute):
+        if program.kinds(node.value) is Kind.STRATEGY and not is_name(node.value, program.runtime):
+            program.report(
+                node, "todo", "strategy", f"This is now the kit's runtime, which has no `{label(node)}`."
+            )
+    _check_models(program)
+    _check_files(program)
+
+
+def _check_models(program: KerasProgram) -> None:
+    runtime = program.runtime
+    for call in program.methods(*_METHODS):
+        if program.is_model(receiver(call)):
+            program.report(
+                call, "todo", "removed", f"Keras 3 models have no `{method(call)}`. {_METHODS[method(call)]}"
+            )
+    for call in program.methods("fit_generator", "evaluate_generator", "predict_generator"):
+        program.report(
+            call,
+            "todo",
+            "removed",
+            f"Use `{runtime}.{method(call).partition('_')[0]}(model, generator, ...)`, with named arguments.",
+        )
+    for call in program.methods("fit", "evaluate", "predict", "train_on_batch", "predict_on_batch"):
+        kinds = program.kinds(receiver(call))
+        if program.is_model(receiver(call)) or kinds & Kind.MODEL:
+            program.report(
+                call,
+                "warning",
+                "uneven-batch",
+                "On several cores, Keras fails on a batch that does not divide evenly among them. "
+                f"`{runtime}.fit`, `.evaluate` (which gives a dict) and `.predict` take any size.",
+            )
+    for call in program.keras_calls(r"keras\.optimizers\.\w+"):
+        if argument(call, None, "decay"):
+            program.report(
+                call,
+                "warning",
+                "decay",
+                "Keras 3 ignores `decay`. Use `keras.optimizers.schedules.InverseTimeDecay`.",
+            )
+    is_left_open = bool(program.methods("__enter__"))
+    for call in program.keras_calls(r"keras\.(backend|utils)\.clear_session") if is_left_open else ():
+        program.report(
+            call,
+            "todo",
+            "clear-session",
+            "This makes Keras forget the devices. Remove it, or build each later model "
+            f"inside `with {runtime}.scope():`.",
+        )
+
+
+def _check_files(program: KerasProgram) -> None:
+    endings = dict.fromkeys(program.methods("save_weights"), (".weights.h5",))
+    endings |= {
+        call: (".keras", ".h5", ".hdf5")
+        for call in program.methods("save")
+        if program.is_model(receiver(call))
+    }
+    for call in program.keras_calls(r"keras\.callbacks\.ModelCheckpoint"):
+        only_weights = is_name(argument(call, None, "save_weights_only"), "True")
+        endings[call] = (".weights.h5",) if only_weights else (".keras", ".h5")
+    for call, allowed in endings.items():
+        path = argument(call, 0, "filepath")
+        text = (
+            getattr(path.parts[-1], "value", None) if isinstance(path, cst.FormattedString) else string(path)
+        )
+        if text and not text.endswith(allowed):
+            program.report(
+                call,
+                "todo",
+                "file-name",
+                f"Keras 3 wants this name to end in {allowed[0]}. Change it here and where it is loaded.",
+            )

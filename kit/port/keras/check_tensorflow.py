@@ -1,0 +1,107 @@
+"""Find code that only TensorFlow can run, so that JAX cannot take it to a TPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from kit.port.keras import check_names
+from kit.port.keras.arguments import ACTIVATION
+from kit.port.keras.spellings import RESOLVER, in_keras_3, is_gone
+from kit.port.program import Program
+from kit.port.syntax import Node, is_name, label, walk, words
+
+_OWN_TRAINING = re.compile(
+    r"tensorflow\.(GradientTape|(compat\.v1\.)?(estimator|contrib\.tpu\.TPUEstimator|(contrib\.)?tpu\.rewrite))"
+    r"|transformers\.TF[A-Z]|tensorflow_(hub|probability|addons\.(?!image))|tf_keras|efficientnet\.tfkeras"
+)
+_PIPELINE_OR_CONSTANT = re.compile(
+    r"tensorflow\.(data|io|config|distribute|u?int\d+|b?float\d+|bool|string)\b"
+)
+_LOSS_ARGUMENTS = ("y_true", "y_pred")
+
+
+def needs_tensorflow(program: Program) -> bool:
+    uses_tensorflow = any(name.startswith(("tensorflow", "keras")) for name in program.references)
+    return uses_tensorflow and not program.uses("kit.keras.setup") and any(_reasons(program))
+
+
+def check(program: Program) -> None:
+    for node, reason in list(_reasons(program))[:5]:
+        program.report(
+            node,
+            "todo",
+            "needs-tensorflow",
+            f"{reason}, so this needs TensorFlow's own TPU support (the tensorflow-tpu "
+            "package), which neither Colab nor Kaggle has. Write it with Keras 3 layers, `keras.ops` and `fit`, and port again.",
+        )
+    for call in program.calls(*filter(RESOLVER.match, program.references)):
+        if program.enclosing(call, cst.Try):
+            program.report(
+                call,
+                "todo",
+                "silent-fallback",
+                "Without tensorflow-tpu this fails, and the `except` lets the program train on "
+                "the CPU. Remove the `try`.",
+            )
+    check_names.check_removed(program)
+
+
+def _reasons(program: Program) -> Iterator[tuple[Node, str]]:
+    for name, nodes in program.references.items():
+        if (_OWN_TRAINING.match(name) and not program.attribute_of(nodes[0])) or name.startswith(
+            "transformers.TF"
+        ):
+            yield nodes[0], f"{name} runs only on TensorFlow"
+    for call in program.methods("run", "experimental_run_v2", "experimental_distribute_dataset"):
+        if "strategy" in words(call.func).lower():
+            yield call, "The training loop is written for a tf.distribute strategy"
+    operations = {
+        node: name
+        for node, name in program.uses_under("tensorflow", "keras.backend")
+        if (is_gone(name) and ".backend." in name)
+        or not (in_keras_3(name) or _PIPELINE_OR_CONSTANT.match(name))
+        if not (
+            ACTIVATION.match(name) and is_name(getattr(program.parents[node], "keyword", None), "activation")
+        )
+        if not re.search(r"\.(train|contrib|tpu|random\.set_seed|set_random_seed|[gs]et_value)\b", name)
+    }
+    known: dict[Node, bool] = {}
+    for node, name in operations.items():
+        for outer in program.ancestors(node):
+            if isinstance(outer, cst.ClassDef | cst.FunctionDef | cst.Call | cst.Assign):
+                if outer not in known:
+                    known[outer] = _is_part_of_model(program, outer)
+                if known[outer]:
+                    yield node, f"The model or its loss uses {name}"
+                    break
+
+
+def _is_part_of_model(program: Program, node: Node) -> bool:
+    if isinstance(node, cst.ClassDef):
+        bases = [in_keras_3(program.qualified(base.value)) for base in node.bases]
+        return any(
+            re.search(r"Layer|Model|Loss|Metric|Schedule$|Regularizer|Constraint", base) for base in bases
+        )
+    if isinstance(node, cst.FunctionDef):
+        uses = [program.passed_to(read) for read in program.variable(node.name).reads[:20]]
+        is_handed_over = any(use and label(use.func) in ("Lambda", "compile") for use in uses)
+        return is_handed_over or any(p.name.value in _LOSS_ARGUMENTS for p in node.params.params)
+    if isinstance(node, cst.Assign):
+        # `x = tf.reduce_mean(x)` between two layers
+        names = [n for n in walk(node.value) if isinstance(n, cst.Name) and program.is_read(n)]
+        values = [value for name in names for value, _ in program.variable(name).bindings[-10:]]
+        return any(
+            _is_layer(program, getattr(value, "func", value)) or _is_input(program, value) for value in values
+        )
+    return _is_layer(program, node)
+
+
+def _is_layer(program: Program, node: Node) -> bool:
+    return in_keras_3(program.called(node)).startswith("keras.layers.")
+
+
+def _is_input(program: Program, node: Node) -> bool:
+    return in_keras_3(program.called(node)) in ("keras.Input", "keras.layers.Input")

@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+import libcst as cst
+
+from kit.port.keras.program import KerasProgram
+from kit.port.syntax import argument, is_name, label, method, receiver
+
+SUMMARY = (
+    "fit, evaluate and predict go through the runtime, which takes any number of rows on any number of cores"
+)
+
+_OLD_POSITIONS = {
+    "fit_generator": (
+        "steps_per_epoch",
+        "epochs",
+        "verbose",
+        "callbacks",
+        "validation_data",
+        "validation_steps",
+    ),
+    "evaluate_generator": ("steps",),
+    "predict_generator": ("steps",),
+}
+_DROPPED = ("workers", "use_multiprocessing", "max_queue_size")
+
+
+def rewrite(program: KerasProgram) -> None:
+    for call in program.methods("fit", "evaluate", "predict", *_OLD_POSITIONS):
+        model, old = receiver(call), method(call)
+        is_keras = program.is_model(model) or old in _OLD_POSITIONS
+        if not is_keras or is_name(model, program.runtime, "self") or not call.args:
+            continue
+        if dropped := [given for given in call.args if label(given.keyword) in _DROPPED]:
+            program.edit.drop(dropped[0], call.args)
+            continue
+        name = old.removesuffix("_generator")
+        wrapper = _evaluate_wrapper(program, call) if name == "evaluate" else ("", "")
+        if wrapper and _name_arguments(program, call):
+            program.edit.replace(call.func, f"{program.runtime}.{name}")
+            program.edit.replace(call.args[0], model, ", ", call.args[0])
+            if any(wrapper):
+                program.edit.replace(call, wrapper[0], call, wrapper[1])
+
+
+def _name_arguments(program: KerasProgram, call: cst.Call) -> bool:
+    """The generator methods had their own order of arguments."""
+    names = _OLD_POSITIONS.get(method(call))
+    positional = [given for given in call.args[1:] if not given.keyword and given.star != "**"]
+    if names is not None and len(positional) > len(names):
+        return False
+    for name, given in zip(names or (), positional, strict=False):
+        program.edit.replace(given, f"{name}=", given)
+    for given in call.args:
+        if given.keyword and given.keyword.value == "generator":
+            program.edit.replace(given.keyword, "x")
+    return True
+
+
+def _evaluate_wrapper(program: KerasProgram, call: cst.Call) -> tuple[str, str] | None:
+    """What turns the runtime's dict back into the list, or the lone loss, that Keras gave."""
+    if is_name(argument(call, None, "return_dict"), "True"):
+        return "", ""
+    if program.is_statement(call):
+        return "print(", ")"  # Keras showed a progress bar, and the runtime shows nothing
+    has_metrics = {
+        argument(c, None, "metrics") is not None for c in program.methods("compile") if not program.called(c)
+    }
+    if has_metrics == {True}:
+        return "list(", ".values())"
+    return None

@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+import libcst as cst
+
+from kit.port.keras.program import KerasProgram
+from kit.port.keras.spellings import in_keras_3, is_gone
+from kit.port.names import Import
+from kit.port.syntax import dotted, root
+
+SUMMARY = "tf.keras, np_utils and other old homes become Keras 3, which runs on JAX"
+
+
+def rewrite(program: KerasProgram) -> None:
+    for node, name in program.uses_under("tensorflow", "keras"):
+        start = root(node)
+        base = program.qualified(start)
+        new, new_base = in_keras_3(name), in_keras_3(base)
+        # Where mending the import is enough, the use stays as it is.
+        is_right = new_base and new == new_base + name[len(base) :] and not base.endswith("_utils")
+        if new and not is_right and not is_gone(name):
+            program.edit.replace(node, program.keras + new.removeprefix("keras"))
+    for statement in program.every(cst.ImportFrom):
+        if isinstance(statement.names, cst.ImportStar) and statement.module:
+            old = dotted(statement.module)
+            if in_keras_3(old) not in ("", old) and not is_gone(f"{old}.*"):
+                program.edit.replace(statement.module, in_keras_3(old))
+    by_statement: dict[cst.CSTNode, list[Import]] = {}
+    for entry in program.imports:
+        by_statement.setdefault(program.parents[entry.node], []).append(entry)
+    for statement, entries in by_statement.items():
+        if any(_new_home(program, entry) != entry.full for entry in entries):
+            _rewrite_import(program, statement, entries)
+
+
+def _new_home(program: KerasProgram, entry: Import) -> str:
+    new = in_keras_3(entry.full)
+    if not new or entry.full.endswith("_utils") or (entry.name == "tensorflow" and not entry.node.asname):
+        return entry.full
+    reads = program.variable_of(entry).reads
+    names = [entry.full, *(program.qualified(program.attribute_of(read)) for read in reads)]
+    if any(map(is_gone, names)) and new != "keras":
+        return f"tensorflow.{new}"  # tf.keras keeps some of Keras 2
+    return new
+
+
+def _rewrite_import(program: KerasProgram, statement: cst.CSTNode, entries: list[Import]) -> None:
+    homes = [_new_home(program, entry).rpartition(".") for entry in entries]
+    keeps_names = all(
+        home[2] == entry.full.rpartition(".")[2] for home, entry in zip(homes, entries, strict=True)
+    )
+    if isinstance(statement, cst.ImportFrom) and statement.module and keeps_names:
+        if len({home[0] for home in homes}) == 1 and homes[0][0]:
+            return program.edit.replace(statement.module, homes[0][0])
+    lines = []
+    for (module, _, name), entry in zip(homes, entries, strict=True):
+        if isinstance(statement, cst.Import) and not entry.node.asname:
+            lines.append(f"import {module}.{name}" if module else f"import {name}")
+        else:
+            lines.append(
+                f"from {module} " * bool(module)
+                + f"import {name}"
+                + f" as {entry.name}" * (entry.name != name)
+            )
+    return program.edit.replace_lines(statement, lines)

@@ -1,0 +1,238 @@
+"""What each name stands for: scopes, imports and aliases, across cells.
+
+libcst's own scope analysis sees one module at a time, and would take most of the time allowed.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import libcst as cst
+
+from kit.port.cell import Cell
+from kit.port.syntax import Node, dotted, is_name, is_under, label
+from kit.port.tree import Tree
+
+# The way from a container to a value in it: positions, keys, EACH for iteration and ANY for an unknown key.
+Path = tuple[int | str, ...]
+EACH, ANY = "<each>", "<any>"
+
+# For names that come from a star import, or from a cell that does not parse.
+_CUSTOMARY = {
+    "torch": "torch",
+    "nn": "torch.nn",
+    "optim": "torch.optim",
+    "DataLoader": "torch.utils.data.DataLoader",
+    "Variable": "torch.autograd.Variable",
+    "autocast": "torch.cuda.amp.autocast",
+    "GradScaler": "torch.cuda.amp.GradScaler",
+    "Sequential": "keras.Sequential",
+    "tf": "tensorflow",
+    "os": "os",
+}
+
+
+class Binding(NamedTuple):
+    value: Node  # an expression, or the Param, FunctionDef or ClassDef itself
+    path: Path = ()
+
+
+class Import(NamedTuple):
+    node: cst.ImportAlias
+    name: str  # the name that it binds
+    meaning: str  # what that name stands for
+    full: str  # what is imported: more than `meaning` for `import a.b`
+
+
+@dataclass(eq=False)
+class Variable:
+    bindings: list[Binding] = field(default_factory=list)
+    imports: list[Import] = field(default_factory=list)
+    reads: list[cst.Name] = field(default_factory=list)
+    # Where it is bound, in order, and what it then stands for: "" unless imported.
+    meanings: list[tuple[int, str]] = field(default_factory=list)
+
+
+class Names(Tree):
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        super().__init__(cells)
+        self.imports: list[Import] = []
+        # Values kept as `self.name`, `config.name`, `config["name"]` or in a class body, by that name.
+        self.fields: dict[str, Variable] = defaultdict(Variable)
+        self._variables: dict[tuple[Node | None, str], Variable] = defaultdict(Variable)
+        self._written: set[Node] = set()
+        self._qualified: dict[Node, str] = {}
+        self._shared = {
+            (self._scope(statement), item.name.value)
+            for statement in (*self.every(cst.Global), *self.every(cst.Nonlocal))
+            for item in statement.names
+        }
+        self._bind_imports()
+        self._bind_values()
+        for variable in self._variables.values():
+            variable.meanings.sort()
+        for name in filter(self.is_read, self.every(cst.Name)):
+            self.variable(name).reads.append(name)
+
+    def _scope(self, node: Node) -> Node | None:
+        for outer in self.ancestors(node):
+            is_definition = isinstance(outer, cst.FunctionDef | cst.Lambda | cst.ClassDef)
+            if (is_definition and node is getattr(outer, "body", None)) or isinstance(outer, cst.BaseComp):
+                return outer
+            node = outer
+        return None
+
+    def _declare(self, name: str, scope: Node | None) -> Variable:
+        while scope and (scope, name) in self._shared:
+            scope = self._scope(scope)
+        return self._variables[scope, name]
+
+    def variable(self, name: cst.Name) -> Variable:
+        scope = self._scope(name)
+        while scope and (scope, name.value) not in self._variables:
+            scope = self._scope(scope)
+            while isinstance(scope, cst.ClassDef):
+                scope = self._scope(scope)
+        return self._variables[scope, name.value]
+
+    def _bind_imports(self) -> None:
+        for alias in self.every(cst.ImportAlias):
+            statement, full = self.parents[alias], dotted(alias.name)
+            name = meaning = full.split(".")[0]
+            if isinstance(statement, cst.ImportFrom):
+                meaning = full = f"{'.' * len(statement.relative)}{dotted(statement.module)}.{full}"
+            if alias.asname:
+                name, meaning = dotted(alias.asname.name), full
+            self.imports.append(imported := Import(alias, name, meaning, full))
+            variable = self._declare(name, self._scope(alias))
+            variable.imports.append(imported)
+            variable.meanings.append((self.order[alias], meaning))
+
+    def _bind_values(self) -> None:
+        for assign in self.every(cst.Assign):
+            for target in assign.targets:
+                self._bind(target.target, assign.value)
+        for annotated in (*self.every(cst.AnnAssign), *self.every(cst.NamedExpr)):
+            if annotated.value:
+                self._bind(annotated.target, annotated.value)
+        for loop in (*self.every(cst.For), *self.every(cst.CompFor)):
+            self._bind(loop.target, loop.iter, (EACH,))
+        for item in self.every(cst.WithItem):
+            if item.asname:
+                self._bind(item.asname.name, item.item)
+        for definition in (*self.every(cst.FunctionDef), *self.every(cst.ClassDef)):
+            self._bind(definition.name, definition)
+        for parameter in self.every(cst.Param):
+            self._written.add(parameter.name)
+            function = self.parents[self.parents[parameter]]
+            self._declare(parameter.name.value, function).bindings.append(Binding(parameter))
+
+    def _bind(self, target: Node, value: Node, path: Path = ()) -> None:
+        self._written.add(target)
+        if isinstance(target, cst.Tuple | cst.List):
+            for index, element in enumerate(target.elements):
+                self._bind(element.value, value, (*path, index))
+            return
+        scope = self._scope(value if isinstance(value, cst.FunctionDef | cst.ClassDef) else target)
+        if isinstance(target, cst.Name):
+            variable = self._declare(target.value, scope)
+            variable.bindings.append(Binding(value, path))
+            if not is_name(value, "None"):  # `except ImportError: amp = None` does not hide the import
+                variable.meanings.append((self.order[target], ""))
+        if isinstance(scope, cst.ClassDef) or not isinstance(target, cst.Name):
+            self.fields[label(target)].bindings.append(Binding(value, path))
+
+    def is_read(self, node: Node) -> bool:
+        parent = self.parents[node]
+        if isinstance(parent, cst.Attribute) and parent.attr is node:
+            return False
+        if node in self._written or (isinstance(parent, cst.Arg) and parent.keyword is node):
+            return False
+        while isinstance(parent, cst.Attribute | cst.AsName):
+            parent = self.parents[parent]
+        return not isinstance(parent, cst.ImportAlias | cst.ImportFrom)
+
+    def qualified(self, node: Node | None) -> str:
+        """ "torch.cuda.amp" for `amp` after `from torch.cuda import amp`; empty if not imported."""
+        if not isinstance(node, cst.Attribute | cst.Name):
+            return ""
+        if node not in self._qualified:
+            self._qualified[node] = ""  # in case an alias refers to itself
+            if isinstance(node, cst.Attribute):
+                self._qualified[node] = (base := self.qualified(node.value)) and f"{base}.{node.attr.value}"
+            elif self.is_read(node):
+                self._qualified[node] = self._meaning(node)
+        return self._qualified[node]
+
+    def _meaning(self, name: cst.Name) -> str:
+        variable = self.variable(name)
+        if variable.imports:
+            meanings = variable.meanings
+            latest = 0 if self.enclosing(name, cst.FunctionDef) else bisect(meanings, (self.order[name], ""))
+            return meanings[latest - 1][1]
+        if not variable.bindings:
+            return _CUSTOMARY.get(name.value, "")
+        value, path = variable.bindings[0]
+        if len(variable.bindings) > 1 or path or not self.attribute_of(name):
+            return ""
+        # An alias such as `layers = tf.keras.layers`. Names are resolved in order, so its value is known.
+        return self._qualified.get(value, "")
+
+    @cached_property
+    def references(self) -> dict[str, list[cst.BaseExpression]]:
+        """Every name and attribute chain that stands for something imported, and each chain's beginnings."""
+        found: dict[str, list[cst.BaseExpression]] = defaultdict(list)
+        for name in self.every(cst.Name):
+            node: cst.BaseExpression | None = name
+            while node and (meaning := self.qualified(node)):
+                found[meaning].append(node)
+                node = self.attribute_of(node)
+        return dict(found)
+
+    def uses(self, *names: str) -> list[cst.BaseExpression]:
+        return [node for name in names for node in self.references.get(name, ())]
+
+    def uses_under(self, *packages: str) -> Iterator[tuple[cst.BaseExpression, str]]:
+        """Whole chains that lead into these packages, with their meaning."""
+        for name, nodes in self.references.items():
+            if is_under(name, *packages):
+                yield from ((node, name) for node in nodes if not self.attribute_of(node))
+
+    def calls(self, *names: str) -> list[cst.Call]:
+        return [call for node in self.uses(*names) if (call := self.call_of(node))]
+
+    def called(self, node: Node | None) -> str:
+        return self.qualified(node.func) if isinstance(node, cst.Call) else ""
+
+    def imported(self, *packages: str) -> list[Import]:
+        return [entry for entry in self.imports if is_under(entry.full, *packages)]
+
+    @cached_property
+    def unseen_words(self) -> set[str]:
+        """Words in magics and unparsed cells, any of which may be a use of a name."""
+        texts = [cell.text for cell in self.cells if cell.error]
+        texts += [text for _, text in self.magics() if text.startswith("%") or re.search(r"[{$]", text)]
+        return set(re.findall(r"\w+", " ".join(texts)))
+
+    def is_used(self, name: str, variable: Variable) -> bool:
+        return bool(variable.reads) or name in self.unseen_words
+
+    def variable_of(self, imported: Import) -> Variable:
+        return self._declare(imported.name, self._scope(imported.node))
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return {name for _, name in self._variables} | self.unseen_words
+
+    def free_name(self, *wishes: str) -> str:
+        names = (*wishes, *(f"{wishes[-1]}_{number}" for number in range(2, len(self._taken) + 3)))
+        return next(name for name in names if name not in self._taken)
+
+    def global_named(self, name: str) -> Variable:
+        return self._variables.get((None, name)) or Variable()

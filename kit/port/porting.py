@@ -1,0 +1,119 @@
+"""Port a file or a piece of source, and describe what happened."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kit._atomic import atomic_path
+from kit.notebook.files import read_notebook
+from kit.port import limits
+from kit.port import notebook as notebooks
+from kit.port.cell import Cell
+from kit.port.engine import Outcome, port_cells
+from kit.port.magics import LINE_END
+from kit.port.result import Finding, Result
+from kit.port.script import Script
+
+_LEVELS = ("todo", "warning", "note")
+
+
+def port_file(path: str | os.PathLike[str], *, output: str | os.PathLike[str] | None = None) -> Result:
+    """Port a .ipynb or .py file, and write the result to `output` if given. The input is never changed."""
+    file = Path(path).expanduser()
+    suffix = file.suffix.lower()
+    if not file.is_file():
+        raise FileNotFoundError(f"{path} is not a file. Give the path of a notebook or a Python script.")
+    if suffix not in (".ipynb", ".py"):
+        raise ValueError(f"{path} is not a notebook or a Python script: its name must end in .ipynb or .py.")
+    if output is not None:
+        _check_output(file, Path(output).expanduser())
+    if file.stat().st_size > limits.FILE_BYTES:
+        raise ValueError(f"{path} is over {limits.FILE_BYTES // 10**6} MB. Clear its outputs first.")
+    raw = file.read_bytes()
+    if suffix == ".ipynb":
+        result = _port_notebook(file, raw)
+        content = result.text.encode() if result.changes else raw
+    else:
+        script = Script.decode(raw, str(path))
+        result = port_source(script.text, name=file.name)
+        content = script.encode(result.text)
+    if output is not None:
+        with atomic_path(output) as partial:
+            partial.write_bytes(content)
+    return result
+
+
+def port_source(source: str, *, name: str = "script.py") -> Result:
+    """Port the text of a script."""
+    _check_size([source], name)
+    if source.lstrip().startswith("{") and '"nbformat"' in source:
+        raise ValueError(
+            f"{name} holds a notebook, not a script. Give it as a file whose name ends in .ipynb."
+        )
+    outcome = port_cells([source], is_notebook=False)
+    text = outcome.cells[0].text
+    findings = _findings(outcome, {})
+    return Result(
+        name, outcome.family.name, text, _diff(source, text, name), tuple(outcome.changes), findings
+    )
+
+
+def _port_notebook(file: Path, raw: bytes) -> Result:
+    notebook = read_notebook(file)
+    notebooks.require_python(notebook, file.name)
+    entries = notebooks.own_cells(notebook)
+    _check_size([entry.source for entry in entries], file.name)
+    outcome = port_cells([entry.source for entry in entries], is_notebook=True)
+
+    before = {id(entry): entry.source for entry in notebook.cells}
+    pairs = list(zip(outcome.cells, entries, strict=True))
+    for cell, entry in pairs:
+        notebooks.set_source(entry, cell.text)
+    if outcome.set_up:
+        pairs.insert(0, (outcome.set_up, notebooks.add_set_up(notebook, outcome.set_up.text)))
+    places = {id(entry): number for number, entry in enumerate(notebook.cells, 1)}
+    numbers = {cell: places[id(entry)] for cell, entry in pairs}
+    diff = "".join(
+        _diff(before.get(id(entry), ""), cell.text, f"{file.name}, cell {numbers[cell]}")
+        for cell, entry in pairs
+    )
+    changes = (*outcome.changes, *notebooks.mend(notebook, outcome.family.wants_tpu))
+    original = raw.decode(json.detect_encoding(raw), "replace")
+    text = notebooks.to_text(notebook, original) if changes else original
+    return Result(file.name, outcome.family.name, text, diff, changes, _findings(outcome, numbers))
+
+
+def _check_output(file: Path, output: Path) -> None:
+    if output.exists() and output.samefile(file):
+        raise ValueError(f"{output} is the input, which is never changed. Give the output another name.")
+    if output.suffix.lower() != file.suffix.lower():
+        raise ValueError(f"The output must be a {file.suffix} file like the input, and {output} is not.")
+
+
+def _check_size(texts: Sequence[str], name: str) -> None:
+    if len(texts) > limits.CELLS or sum(map(len, texts)) > limits.CODE_CHARACTERS:
+        raise ValueError(
+            f"{name} has more than {limits.CELLS:,} code cells or {limits.CODE_CHARACTERS:,} characters of "
+            "code. Split it, or move data that is written in the code to a file."
+        )
+
+
+def _findings(outcome: Outcome, numbers: Mapping[Cell, int]) -> tuple[Finding, ...]:
+    found = {
+        Finding(level, code, numbers.get(cell), line, cell.line(line).strip()[:120], message)
+        for cell, line, level, code, message in outcome.remarks
+    }
+    return tuple(
+        sorted(found, key=lambda f: (_LEVELS.index(f.level), f.cell or 0, f.line, f.code, f.message))
+    )
+
+
+def _diff(before: str, after: str, name: str) -> str:
+    if before == after:
+        return ""
+    old, new = (LINE_END.split(text.rstrip("\r\n")) if text else [] for text in (before, after))
+    return "\n".join(difflib.unified_diff(old, new, name, f"{name} (ported)", n=2, lineterm="")) + "\n"

@@ -1,0 +1,66 @@
+"""What a rule is handed: the indexed program, a way to change it and a way to report on it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import libcst as cst
+
+from kit.port.cell import Cell
+from kit.port.edits import Edits
+from kit.port.names import Names
+from kit.port.syntax import Node, dotted, only_target
+
+Level = Literal["todo", "warning", "note"]
+
+
+class Remark(NamedTuple):
+    cell: Cell
+    line: int
+    level: Level
+    code: str
+    message: str
+
+
+class Program(Names):
+    def __init__(self, cells: Sequence[Cell], is_notebook: bool) -> None:
+        super().__init__(cells)
+        self.is_notebook = is_notebook
+        self.edit = Edits(self)
+        self.remarks: list[Remark] = []
+        self.references  # noqa: B018 (aliases resolve only in source order)
+
+    def set_up(self) -> list[str]:
+        """The lines to put before the program; none if it has them."""
+        return []
+
+    def report(self, node: Node, level: Level, code: str, message: str) -> None:
+        cell = self.cell(node)
+        self.remarks.append(Remark(cell, cell.line_of(node), level, code, message))
+
+    def report_text(self, cell: Cell, pattern: str, level: Level, code: str, message: str) -> None:
+        """Report the first line of the cell's raw text that matches."""
+        if match := re.search(pattern, cell.text):
+            self.remarks.append(
+                Remark(cell, cell.text.count("\n", 0, match.start()) + 1, level, code, message)
+            )
+
+    def module_name(self, module: str) -> str | None:
+        """The global name under which the program imports this module."""
+        for entry in self.imports:
+            variable = self.global_named(entry.name)
+            if entry.meaning == module and variable is self.variable_of(entry) and not variable.bindings:
+                return entry.name
+        return None
+
+    def holder_of(self, *factories: str) -> str | None:
+        """The name that is given the result of one of these calls."""
+        targets = (only_target(self.parents[call]) for call in self.calls(*factories))
+        return next((dotted(target) for target in targets if isinstance(target, cst.Name)), None)
+
+    def kit_lines(self, framework: str) -> tuple[str, list[str]]:
+        """The kit's name in this program, and the lines that import it and install the framework."""
+        name = self.module_name("kit") or self.free_name("kit", "notebook_kit")
+        return name, ["import kit" + f" as {name}" * (name != "kit"), "", f'{name}.setup("{framework}")']

@@ -1,0 +1,96 @@
+"""Report names that today's torch_xla lacks, and the GPU half of a program written for both."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from kit.port.gpu.check_leftovers import cuda_uses
+from kit.port.syntax import is_called, is_under, only_target, string
+from kit.port.xla.program import DATA_PARALLEL, SPAWN, XM, XlaProgram
+
+REMOVED = (
+    *(f"{XM}.{name}" for name in ("xrt_world_size", "get_ordinal", "parse_xla_device", "TrainStepMetrics")),
+    *("torch_xla_py", "torch_xla.experimental.pjrt", "torch_xla.core.functions", "torch_xla.amp.GradScaler"),
+    *("torch_xla.utils.gcsfs", "torch_xla.utils.tf_record_reader", "torch_xla.utils.cached_dataset"),
+    *("torch_xla.distributed.xla_dist", "torch_xla.distributed.cluster", "cloud_tpu_client"),
+)
+
+
+def check(program: XlaProgram) -> None:
+    gone = [(entry.node, entry.full) for entry in program.imported(*REMOVED)]
+    for node, name in (*gone, *program.uses_under(*REMOVED)):
+        program.report(
+            node,
+            "todo",
+            "removed",
+            f"{name} no longer exists. Remove it, or find its successor in `torch_xla.runtime`.",
+        )
+    for node, _ in program.uses_under("torch_xla._XLAC"):
+        program.report(
+            node,
+            "warning",
+            "private",
+            "This is private to torch_xla, and changes without notice. Remove it; "
+            "reports are in `torch_xla.debug.metrics`.",
+        )
+    for node in program.uses(SPAWN):
+        program.report(
+            node,
+            "todo",
+            "spawn",
+            "Use `torch_xla.launch(function, args=...)`: `nprocs` may only be 1 or None.",
+        )
+    for node in program.uses(DATA_PARALLEL):
+        program.report(
+            node,
+            "todo",
+            "data-parallel",
+            "Threads no longer reach the cores of a TPU, so this works on one device only. "
+            "Move the loop into a function of the core's index, and give that to `torch_xla.launch`.",
+        )
+    for call in program.calls(f"{XM}.xla_device"):
+        program.report(
+            call,
+            "todo",
+            "core-number",
+            "Cores are now counted from 0, and a launched process sees only its own. "
+            "Use `torch_xla.device()`.",
+        )
+    for node in program.every(cst.SimpleString):
+        if string(node) in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
+            program.report(
+                node,
+                "warning",
+                "bf16",
+                'This rounds tensors that still say float32. Use `torch.autocast("xla")`.',
+            )
+        elif string(node) in ("GPU", "gpu", "CPU") and is_called(
+            only_target(program.parents[node]), "^(device|accelerator)$"
+        ):
+            if not any(program.conditions(node)):
+                program.report(
+                    node,
+                    "todo",
+                    "switch",
+                    "This switch turns the TPU code off, so a TPU runtime would train on "
+                    "its CPU. Set it to the TPU.",
+                )
+    for node, message in cuda_uses(program):
+        is_harmless = is_under(
+            program.qualified(node), "torch.backends", "torch.cuda.manual_seed", "torch.cuda.manual_seed_all"
+        )
+        program.report(
+            node,
+            "note" if is_harmless else "warning",
+            "gpu-half",
+            f"{message} The GPU half of a program "
+            "written for both is left as it is; the TPU path must not depend on it.",
+        )
+    for entry in program.imported("torch_xla")[:1]:
+        program.report(
+            entry.node,
+            "note",
+            "torch-xla",
+            "This needs a runtime with torch_xla, such as Kaggle's TPU. Where TorchTPU has "
+            "replaced it, use `kit.pytorch.Accelerator`, which runs on both.",
+        )
