@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-PATIENCE = 180  # Seconds; only a failure or a very busy machine waits this long.
+PATIENCE = 90  # Seconds; only a failure or a very busy machine waits this long.
 _CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -22,6 +23,14 @@ _CHROMIUM_FLAGS = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_SERVER_SETTINGS = {
+    "LabApp": {
+        "news_url": None,
+        "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+        "extension_manager": "readonly",
+    },
+    "LanguageServerManager": {"autodetect": False},
+}
 _USER_SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -40,13 +49,15 @@ def _server(folder):
         environment[name] = str(home)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment["JUPYTER_TOKEN"] = token = secrets.token_hex()
+    (home / "jupyter_server_config.json").write_text(json.dumps(_SERVER_SETTINGS))
     command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
-        "--expose-app-in-browser",
-        "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-        "--LanguageServerManager.autodetect=False",
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
     ]
     with (home / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
@@ -73,12 +84,16 @@ class Lab:
         page.set_default_timeout(PATIENCE * 1000)
         page.on("request", lambda request: self.requests.append(request.url))
 
-    def command(self, name):
-        """Start a menu command without waiting for it."""
-        self.page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
+    def choose(self, menu, command):
+        self.page.locator(".lm-MenuBar-itemLabel").get_by_text(menu, exact=True).click()
+        self.page.locator(f'.lm-Menu-item[data-command="{command}"]').click()
+
+    def run_all(self):
+        self.choose("Run", "runmenu:run-all")
 
     def save(self):
-        self.page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
+        with self.page.expect_response(lambda r: r.request.method == "PUT" and "/api/contents/" in r.url):
+            self.choose("File", "docmanager:save")
 
     def output(self, index):
         return self.page.locator(".jp-CodeCell").nth(index).locator(".jp-OutputArea")
@@ -98,9 +113,6 @@ def open_notebook(folder, cells, scale=1):
         page = browser.new_page(viewport={"width": 1400, "height": 1000}, device_scale_factor=scale)
         lab = Lab(page, address)
         page.goto(f"{address}/lab/tree/test.ipynb?token={token}")
-        page.wait_for_function(
-            "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'",
-            polling=200,
-        )
+        page.get_by_text(re.compile(r"\| Idle")).wait_for()
         yield lab
         browser.close()

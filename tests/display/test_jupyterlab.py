@@ -1,6 +1,7 @@
 """One visit to real JupyterLab: run all, watch, use every control, save."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -8,7 +9,13 @@ from tests.display.lab import CHROMIUM, PATIENCE, open_notebook
 
 pytest.importorskip("jupyterlab")
 expect = pytest.importorskip("playwright.sync_api").expect
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")
+pytestmark = [
+    pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH"),
+    pytest.mark.skipif(
+        version("ipywidgets").startswith("7.") and not version("jupyterlab_widgets").startswith("1."),
+        reason="This JupyterLab renders no ipywidgets 7 at all; that takes jupyterlab_widgets 1",
+    ),
+]
 
 TITLE = "<img src=x> costs $5 or $6"
 FORM, TRAINING, BLEND, NOISE, MISTAKES, USE_SETTINGS = range(6)
@@ -52,9 +59,9 @@ def assert_changes(element, attribute, action=lambda: None):
 def test_dashboard_and_controls_work_and_the_saved_notebook_needs_no_kernel(tmp_path):
     expect.set_options(timeout=PATIENCE * 1000)
     with open_notebook(tmp_path, CELLS) as lab:
-        lab.command("notebook:run-all-cells")
+        lab.run_all()
         training = lab.output(TRAINING)
-        expect(training.locator(".jupyter-widgets")).to_contain_text("compiling…")
+        expect(training.locator(".widget-html")).to_contain_text("compiling…")
         (tmp_path / "compiled").touch()
         expect(training).to_contain_text("examples/s")
         expect(training).to_contain_text("left")
@@ -78,7 +85,7 @@ def test_dashboard_and_controls_work_and_the_saved_notebook_needs_no_kernel(tmp_
         form.locator("input").first.fill("7")
         form.locator("input").first.press("Enter")
         expect(form).to_contain_text("accelerator='cpu', epochs=7")
-        lab.command("notebook:run-all-cells")
+        lab.run_all()
         expect(lab.output(USE_SETTINGS)).to_contain_text("training for 7 on cpu")
         lab.save()
         assert all(url.startswith((lab.address, "data:", "blob:")) for url in lab.requests)
