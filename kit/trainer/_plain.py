@@ -1,0 +1,103 @@
+"""State as CPU tensors and plain values, which `torch.load` opens anywhere, and back again.
+
+What `torch.load` would refuse is stored as a dict whose `_TAG` entry names its type.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from kit.pytorch.nested import to_cpu
+
+_TAG = "__kit_type__"
+_AS_THEY_ARE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+def to_plain(state: Any) -> Any:
+    """A copy that later training does not change."""
+    return to_cpu(_encode(state, "state"))
+
+
+def _empty_like(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    if isinstance(mapping, OrderedDict):
+        empty: OrderedDict[Any, Any] = OrderedDict()
+        if hasattr(mapping, "_metadata"):  # The versions of a model's layers.
+            vars(empty)["_metadata"] = mapping._metadata
+        return empty
+    return Counter() if isinstance(mapping, Counter) else {}
+
+
+def _encode(value: Any, where: str) -> Any:
+    if isinstance(value, nn.parameter.UninitializedTensorMixin):
+        return {_TAG: "uninitialized"}
+    if type(value) in _AS_THEY_ARE or isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, Mapping):
+        result = _empty_like(value)
+        for key, item in value.items():
+            plain_key = key.item() if isinstance(key, np.generic) else _encode(key, where)
+            result[plain_key] = _encode(item, f"{where}[{key!r}]")
+        return result
+    if isinstance(value, list | tuple):
+        items = [_encode(item, where) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.float64):
+        return float(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
+        array = np.asarray(value)
+        data = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {_TAG: kind, "dtype": array.dtype.str, "shape": array.shape, "bytes": data}
+    if isinstance(value, deque):
+        return {_TAG: "deque", "items": _encode(list(value), where), "maxlen": value.maxlen}
+    if isinstance(value, set):
+        return {_TAG: "set", "items": _encode(list(value), where)}
+    if isinstance(value, Path):
+        return {_TAG: "path", "text": str(value)}
+    raise TypeError(
+        f"{where} holds a {type(value).__name__}, which plain `torch.load` would refuse. Let `state_dict()` "
+        "return tensors, arrays, numbers and strings, in lists, tuples and dicts."
+    )
+
+
+def from_plain(value: Any) -> Any:
+    """The state again, as a copy, so that one loaded snapshot can start several runs."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if type(value) in (list, tuple):
+        return type(value)(map(from_plain, value))
+    if not isinstance(value, Mapping):
+        return value
+    result = _empty_like(value)
+    for key, item in value.items():
+        result[key] = from_plain(item)
+    match result.get(_TAG):
+        case "array" | "scalar" as kind:
+            array = np.frombuffer(result["bytes"].numpy(), result["dtype"]).reshape(result["shape"])
+            return array if kind == "array" else array[()]
+        case "deque":
+            return deque(result["items"], result["maxlen"])
+        case "set":
+            return set(result["items"])
+        case "path":
+            return Path(result["text"])
+        case "uninitialized":
+            return nn.UninitializedParameter()
+    return result
+
+
+def state_of(owner: Any) -> Any:
+    """None for what keeps no state, such as a plain function."""
+    return owner.state_dict() if hasattr(owner, "state_dict") else None
+
+
+def restore(owner: Any, state: Any) -> None:
+    if state is not None and hasattr(owner, "load_state_dict"):
+        owner.load_state_dict(state)

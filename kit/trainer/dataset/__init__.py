@@ -1,0 +1,7 @@
+"""The iterator interface, and converters from a list of examples to a batch."""
+
+from kit.trainer.dataset import convert, iterator
+from kit.trainer.dataset.convert import concat_examples, converter, to_device
+from kit.trainer.dataset.iterator import Iterator
+
+__all__ = ["Iterator", "concat_examples", "convert", "converter", "iterator", "to_device"]

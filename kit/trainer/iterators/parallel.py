@@ -1,0 +1,189 @@
+"""Iterators that load examples ahead, in threads or processes, and give the batches of a SerialIterator."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import warnings
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+import torch
+
+from kit.pytorch.nested import map_tensors
+from kit.pytorch.randomness import seed_host
+from kit.trainer._checks import require_count
+from kit.trainer.iterators.serial import Sampler, SerialIterator
+
+
+class _PrefetchingIterator(SerialIterator):
+    """Looks ahead only within the current order: drawing the next early would change the random stream."""
+
+    _workers: int
+    _ahead = 1
+    _pool: Executor | None = None
+
+    def __init__(self, *args: Any) -> None:
+        # By epoch, position and batch size.
+        self._loading: dict[tuple[int, int, int], list[Future[Any]]] = {}
+        super().__init__(*args)
+
+    def _submit(self, indices: list[int], first_place: int) -> Future[Any]:
+        raise NotImplementedError
+
+    def _collect(self, part: Future[Any]) -> Any:
+        return part.result()
+
+    def _load(self, indices: np.ndarray, epoch: int, position: int) -> list[Future[Any]]:
+        each, place = -(-len(indices) // self._workers), epoch * len(self._order) + position
+        return [self._submit(indices[i : i + each].tolist(), place + i) for i in range(0, len(indices), each)]
+
+    def __next__(self) -> list[Any]:
+        epoch, position, rows = self.epoch, self.current_position, self.batch_size
+        indices = self._advance()
+        parts = self._loading.pop((epoch, position, rows), None) or self._load(indices, epoch, position)
+        if self.repeat or not self.epoch:
+            starts = range(self.current_position, len(self._order) - rows + 1, rows)
+            for start in starts[: self._ahead]:
+                if (key := (self.epoch, start, rows)) not in self._loading:
+                    self._loading[key] = self._load(self._order[start : start + rows], self.epoch, start)
+        return [example for part in parts for example in self._collect(part)]
+
+    def reset(self) -> None:
+        self._loading.clear()
+        super().reset()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loading.clear()
+        super().load_state_dict(state)
+
+    def finalize(self) -> None:
+        """Stop the workers. They start again if the iterator is used again."""
+        pool, self._pool = self._pool, None
+        self._loading.clear()
+        if pool is not None:
+            pool.shutdown(cancel_futures=True)
+
+
+class MultithreadIterator(_PrefetchingIterator):
+    """For examples whose loading waits for a disk or releases the GIL."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        repeat: bool = True,
+        shuffle: bool | None = None,
+        n_threads: int = 1,
+        order_sampler: Sampler | None = None,
+    ) -> None:
+        self.n_threads = self._workers = require_count("n_threads", n_threads)
+        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
+
+    def _submit(self, indices: list[int], first_place: int) -> Future[Any]:
+        self._pool = self._pool or ThreadPoolExecutor(self._workers)
+        return self._pool.submit(lambda: [self.dataset[index] for index in indices])
+
+
+_worker_dataset: Any = None
+
+
+def _start_worker(dataset: Any) -> None:
+    global _worker_dataset
+    _worker_dataset = dataset
+    torch.set_num_threads(1)
+    # A terminal interrupts the whole process group, and the trainer still needs this iteration's batch.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _load_in_worker(indices: list[int], first_place: int, seed: int) -> bytes:
+    examples = []
+    for place, index in enumerate(indices, first_place):
+        seed_host(hash((seed, place)) % 2**62)
+        # A row of a tensor would otherwise be sent with all of that tensor's storage.
+        examples.append(map_tensors(torch.clone, _worker_dataset[index]))
+    # As bytes, since torch would share each tensor through a file descriptor of its own.
+    return pickle.dumps(examples)
+
+
+class MultiprocessIterator(_PrefetchingIterator):
+    """For examples that take computing. Each is loaded with the generators seeded by its place in the run,
+    so random augmentation is the same for any number of processes, and after a resume.
+
+    `shared_mem` is accepted and not needed. A batch that takes over `dataset_timeout` seconds gets a warning.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        repeat: bool = True,
+        shuffle: bool | None = None,
+        n_processes: int | None = None,
+        n_prefetch: int = 1,
+        shared_mem: int | None = None,
+        order_sampler: Sampler | None = None,
+        dataset_timeout: float | None = 30.0,
+        maxtasksperchild: int | None = None,
+    ) -> None:
+        processes = (os.cpu_count() or 1) if n_processes is None else n_processes
+        self.n_processes = self._workers = require_count("n_processes", processes)
+        self.n_prefetch = self._ahead = require_count("n_prefetch", n_prefetch, least=0)
+        self.shared_mem, self.dataset_timeout = shared_mem, dataset_timeout
+        self.maxtasksperchild = maxtasksperchild and require_count("maxtasksperchild", maxtasksperchild)
+        self._seed = torch.initial_seed()
+        self._served = 0
+        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
+
+    def __next__(self) -> list[Any]:
+        if self.maxtasksperchild and self._served >= self.maxtasksperchild:
+            self.finalize()
+        self._served += 1
+        return super().__next__()
+
+    def _submit(self, indices: list[int], first_place: int) -> Future[Any]:
+        if self._pool is None:
+            # As a DataLoader does on Linux: only a fork knows a data set that was defined in a cell.
+            context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+            self._pool = ProcessPoolExecutor(self._workers, context, _start_worker, (self.dataset,))
+            self._served = 1
+        return self._pool.submit(_load_in_worker, indices, first_place, self._seed)
+
+    def _collect(self, part: Future[Any]) -> Any:
+        if wait([part], self.dataset_timeout).not_done:
+            warnings.warn(
+                f"A batch has been loading for over {self.dataset_timeout} s. If the data set is just slow, "
+                "raise dataset_timeout; if it is stuck, try MultithreadIterator.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return pickle.loads(part.result())
+
+    def follow_main_process(self, broadcast: Any) -> None:
+        super().follow_main_process(broadcast)
+        self._seed = broadcast(self._seed)
+
+    def reset(self) -> None:
+        # Each pass over a validation set gets new random augmentation, as it would without workers.
+        self._seed = hash((self._seed, 1)) % 2**62
+        super().reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "seed": self._seed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._seed = state.get("seed", self._seed)

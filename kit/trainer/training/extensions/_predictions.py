@@ -1,0 +1,47 @@
+"""Collect the predictions for a whole data set, for metrics that are no mean of batches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kit.pytorch import Accelerator
+from kit.pytorch.nested import to_cpu
+from kit.trainer.dataset.convert import Collated
+
+_MOST_UNREAD = 64
+
+
+def _columns(output: Any, batch: Any, rows: int) -> tuple[torch.Tensor, ...]:
+    if not isinstance(output, tuple) and isinstance(batch, tuple | Collated) and len(batch) > 1:
+        output = (output, batch[-1])
+    columns = output if isinstance(output, tuple) else (output,)
+    if not all(torch.is_tensor(column) and column.ndim and len(column) == rows for column in columns):
+        raise ValueError(
+            f"Metrics need a prediction for each of the batch's {rows} examples. Let the model call "
+            '`report({"prediction": scores}, self)`, or pass an eval_func that returns the scores, or a '
+            "tuple of all the metric's arguments."
+        )
+    return tuple(column.detach() for column in columns)
+
+
+class Predictions:
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._read: list[tuple[torch.Tensor, ...]] = []
+        self._unread: list[tuple[torch.Tensor, ...]] = []
+
+    def add(self, output: Any, batch: Any, rows: int) -> None:
+        self._unread.append(tuple(map(self._accelerator.gather, _columns(output, batch, rows))))
+
+    def make_room(self) -> None:
+        if len(self._unread) >= _MOST_UNREAD:
+            self._read += to_cpu(self._unread)
+            self._unread = []
+
+    def whole(self) -> list[torch.Tensor]:
+        """Each column with the rows of all batches and processes, in the iterator's order."""
+        columns = [torch.cat(column) for column in zip(*self._read, *to_cpu(self._unread), strict=True)]
+        # NumPy, and so scikit-learn, has no bf16.
+        return [c.float() if c.dtype in (torch.bfloat16, torch.float16) else c for c in columns]

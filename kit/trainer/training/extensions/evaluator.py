@@ -1,0 +1,219 @@
+"""Evaluate on a whole data set, with every example counting once."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from kit.display import Dashboard
+from kit.errors import KitError
+from kit.pytorch import Accelerator
+from kit.pytorch.group import current_group
+from kit.trainer import reporter
+from kit.trainer._plain import restore, state_of
+from kit.trainer.dataset.convert import Converter, Device, as_device, concat_examples
+from kit.trainer.iterators.loader import LoaderIterator, as_iterator
+from kit.trainer.iterators.serial import SerialIterator
+from kit.trainer.summary import DictSummary, merged
+from kit.trainer.training._feeder import Feeder, by_name, call_with, device_of, named
+from kit.trainer.training._parts import own_rows
+from kit.trainer.training.extension import EACH_EPOCH, PRIORITY_WRITER, Extension
+from kit.trainer.training.extensions._predictions import Predictions
+
+if TYPE_CHECKING:
+    from kit.trainer.training.trainer import Trainer
+
+
+def _one_pass(source: Any) -> Any:
+    if isinstance(source, SerialIterator) and source.repeat:
+        return SerialIterator(source.dataset, source.batch_size, repeat=False, shuffle=False)
+    if hasattr(source, "reset"):
+        source.reset()
+        return source
+    return iter(copy.copy(source))
+
+
+def _count_batches(iterator: Any) -> int | None:
+    if isinstance(iterator, SerialIterator):
+        return math.ceil(len(iterator.dataset) / iterator.batch_size)
+    return iterator.stated_length() if isinstance(iterator, LoaderIterator) else None
+
+
+class Evaluator(Extension):
+    """Reports what `target` (or `eval_func`) reports, averaged over the examples, as `validation/main/...`.
+
+    `metrics` maps names to functions of all predictions and labels at once, such as an AUC. The predictions
+    are what the model reports as "prediction", or else what the call returns.
+    Without `device` it runs where the target is, and with the trainer's Accelerator if that is there too.
+    """
+
+    trigger = EACH_EPOCH
+    priority = PRIORITY_WRITER
+    default_name = "validation"
+
+    def __init__(
+        self,
+        iterator: Any,
+        target: Any,
+        converter: Converter = concat_examples,
+        device: Device = None,
+        eval_hook: Callable[[Evaluator], Any] | None = None,
+        eval_func: Callable[..., Any] | None = None,
+        *,
+        progress_bar: bool = False,
+        metrics: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None:
+        sources = by_name(iterator, "iterator")
+        self._iterators = {name: as_iterator(source, repeat=False) for name, source in sources.items()}
+        self._targets = by_name(target, "target")
+        self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
+        self.device = as_device(device)
+        self.metrics = dict(metrics or {})
+        self._accelerator = device if isinstance(device, Accelerator) else None
+        self._progress_bar = progress_bar
+        self._feeder: Feeder | None = None
+        for name, source in self._iterators.items():
+            if isinstance(source, torch.utils.data.Dataset):
+                raise TypeError(
+                    "Wrap the data set: SerialIterator(dataset, 256, repeat=False, shuffle=False)."
+                )
+            if getattr(source, "repeat", False):
+                warnings.warn(
+                    f"The Evaluator's iterator {name!r} repeats. Make it with repeat=False.", stacklevel=2
+                )
+
+    def get_iterator(self, name: str) -> Any:
+        return named(self._iterators, name, "iterator")
+
+    def get_all_iterators(self) -> dict[str, Any]:
+        return dict(self._iterators)
+
+    def get_target(self, name: str) -> Any:
+        return named(self._targets, name, "target")
+
+    def get_all_targets(self) -> dict[str, Any]:
+        return dict(self._targets)
+
+    def _models(self) -> list[nn.Module]:
+        return [target for target in self._targets.values() if isinstance(target, nn.Module)]
+
+    def _connect(self, trainer: Trainer | None) -> Feeder:
+        if self._feeder is not None:
+            return self._feeder
+        asked = self.device
+        wanted = asked or next(filter(None, map(device_of, self._models())), None)
+        training = getattr(getattr(trainer, "updater", None), "_feeder", None)
+        if asked is None and isinstance(training, Feeder) and wanted in (None, training.accelerator.device):
+            feeder = training
+        else:
+            feeder = Feeder.on(self._accelerator or wanted, None)
+        trained = [*trainer.updater.get_all_models().values()] if trainer else []
+        for model in self._models():
+            if asked is not None and device_of(model) not in (None, feeder.accelerator.device):
+                if any(model is other for other in trained):
+                    raise ValueError(
+                        f"The model trains on {device_of(model)}, so it cannot be evaluated on {asked}. "
+                        "Leave the Evaluator's device out."
+                    )
+                feeder.accelerator.prepare(model)
+        for iterator in self._iterators.values():
+            feeder.adopt(iterator)
+        self._feeder, self.device = feeder, feeder.device_for(asked)
+        return feeder
+
+    def _reporter(self) -> reporter.Reporter:
+        own = reporter.Reporter()
+        reporter.observe_models(own, self._targets, self._prefix())
+        return own
+
+    def _prefix(self) -> str:
+        return "" if self.name is None else f"{self.name}/"
+
+    @contextmanager
+    def _evaluation_mode(self) -> Iterator[None]:
+        """Afterwards each layer is as it was, so a frozen BatchNorm stays frozen."""
+        modes = [(layer, layer.training) for model in self._models() for layer in model.modules()]
+        for model in self._models():
+            model.eval()
+        try:
+            yield
+        finally:
+            for layer, training in modes:
+                if layer.training != training:
+                    layer.train(training)
+
+    def __call__(self, trainer: Trainer | None = None) -> dict[str, Any]:
+        self._connect(trainer)
+        with self._reporter(), self._evaluation_mode():
+            result = self.evaluate()
+        reporter.report(result)
+        return result
+
+    def evaluate(self) -> dict[str, Any]:
+        """The means over one pass of the iterator "main"."""
+        feeder = self._connect(None)
+        summary, predictions = DictSummary(), Predictions(feeder.accelerator)
+        with ExitStack() as stack:
+            if not reporter.is_reporting():
+                stack.enter_context(self._reporter())
+            stack.enter_context(self._evaluation_mode())
+            if self.eval_hook is not None:
+                self.eval_hook(self)
+            for rows, batch in self._batches(feeder, stack):
+                observation: dict[str, Any] = {}
+                # Scores rounded to bf16 tie, which changes any metric that ranks them.
+                precision = nullcontext() if self.metrics else feeder.accelerator.autocast()
+                function = self.get_target("main") if self.eval_func is None else self.eval_func
+                with torch.no_grad(), precision, reporter.report_scope(observation):
+                    output = call_with(function, batch)
+                if self.metrics:
+                    reported = (v for key, v in observation.items() if key.rpartition("/")[2] == "prediction")
+                    predictions.add(next(reported, output), batch, max(rows, 1))
+                feeder.accelerator.sync()
+                predictions.make_room()
+                if rows:
+                    summary.add(observation, weight=rows)
+        result = merged(current_group().gather_objects(summary.state_dict())).compute_mean()
+        if self.metrics and (columns := predictions.whole()):
+            for name, metric in self.metrics.items():
+                result[f"{self._prefix()}main/{name}"] = float(metric(*columns))
+        return result
+
+    def _batches(self, feeder: Feeder, stack: ExitStack) -> Iterator[tuple[int, Any]]:
+        """This process's part of each batch, and how many of its rows count."""
+        iterator = _one_pass(self.get_iterator("main"))
+        board = None
+        if self._progress_bar and feeder.accelerator.is_main:
+            title = self.name or self.default_name
+            board = stack.enter_context(Dashboard(_count_batches(iterator), title, compiles=False))
+        while True:
+            try:
+                rows, batch = feeder.take(iterator, self.converter, self.device)
+            except StopIteration:
+                return
+            yield own_rows(rows), feeder.place(rows, batch, self.converter)
+            if board:
+                board.advance(rows)
+            if getattr(iterator, "repeat", False) and iterator.is_new_epoch:
+                return
+
+    def finalize(self) -> None:
+        for iterator in self._iterators.values():
+            if hasattr(iterator, "finalize"):
+                iterator.finalize()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"iterators": {name: state_of(iterator) for name, iterator in self._iterators.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, iterator in self._iterators.items():
+            # Only their generators matter, and other validation data is no reason to refuse a snapshot.
+            with suppress(KitError):
+                restore(iterator, state["iterators"].get(name))

@@ -1,0 +1,129 @@
+"""The log: the means of each interval, in memory and in a JSON file."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kit._atomic import write_text
+from kit.trainer.training._interval import IntervalMeans
+from kit.trainer.training.extension import EACH_EPOCH, Extension
+from kit.trainer.training.extensions._files import output_path, remove_partial_files
+from kit.trainer.training.trigger import TriggerLike
+
+if TYPE_CHECKING:
+    from kit.trainer.training.trainer import Trainer
+
+Row = dict[str, Any]
+
+_CLOSING = b"\n]\n"
+
+
+def _jsonable(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _lines(rows: list[Row]) -> str:
+    return ",\n".join(json.dumps(row, default=_jsonable) for row in rows)
+
+
+class _LogFile:
+    """A JSON list that grows at its end: rewriting it for each row would take time by the square of a run."""
+
+    def __init__(self, path: Path, rows: list[Row]) -> None:
+        self.path = path
+        remove_partial_files(path.parent, lambda name: name == path.name)
+        self._rewrite(rows)
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        text = f"[\n{_lines(rows)}{_CLOSING.decode()}"
+        write_text(self.path, text)
+        self._rows, self._size = len(rows), len(text)
+
+    def update(self, rows: list[Row]) -> None:
+        if not 0 < self._rows < len(rows) or not self._append(rows[self._rows :]):
+            self._rewrite(rows)
+
+    def _append(self, rows: list[Row]) -> bool:
+        """False if the file is no longer as it was left, or has no room."""
+        addition = f",\n{_lines(rows)}".encode() + _CLOSING
+        try:
+            with self.path.open("rb+", buffering=0) as file:
+                if file.seek(0, os.SEEK_END) != self._size:
+                    return False
+                # First make room with white space, so that a full disk leaves valid JSON behind.
+                growth = len(addition) - len(_CLOSING)
+                if file.write(b" " * growth) != growth:
+                    return False
+                file.seek(self._size - len(_CLOSING))
+                file.write(addition)
+        except OSError:
+            return False
+        self._rows, self._size = self._rows + len(rows), self._size + growth
+        return True
+
+
+class LogReport(Extension):
+    """Appends to `log` the means of `keys` (None: all) over each interval, with epoch, iteration and time.
+
+    `postprocess(row)` may change a row first. `filename` is formatted with the row; None writes no file.
+    """
+
+    def __init__(
+        self,
+        keys: Iterable[str] | None = None,
+        trigger: TriggerLike = EACH_EPOCH,
+        postprocess: Callable[[Row], Any] | None = None,
+        filename: str | None = "log",
+        *,
+        log_name: str | None = "log",
+    ) -> None:
+        self._means = IntervalMeans(keys, trigger)
+        self._postprocess = postprocess
+        self._filename = log_name if filename == "log" else filename
+        self._log: list[Row] = []
+        self._file: _LogFile | None = None
+        self._trainer: Trainer | None = None
+
+    @property
+    def log(self) -> list[Row]:
+        return self._log
+
+    def initialize(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def __call__(self, trainer: Trainer) -> None:
+        updater = trainer.updater
+        if self._means.add(trainer) or updater.iteration == 0:
+            row: Row = self._means.take()
+            row.update(epoch=updater.epoch, iteration=updater.iteration, elapsed_time=trainer.elapsed_time)
+            if self._postprocess is not None:
+                self._postprocess(row)
+            self._log.append(row)
+            self._write(trainer)
+
+    def _write(self, trainer: Trainer) -> None:
+        if self._filename is None or not trainer.accelerator.is_main:
+            return
+        path = output_path(trainer, os.fspath(self._filename).format(**self._log[-1]))
+        if self._file is None or self._file.path != path:
+            self._file = _LogFile(path, self._log)
+        else:
+            self._file.update(self._log)
+
+    def finalize(self) -> None:
+        trainer, self._trainer = self._trainer, None
+        # A resumed run that added no row still leaves its own log, and not the longer one of a killed run.
+        if trainer is not None and self._log and self._file is None:
+            self._write(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"means": self._means.state_dict(), "log": self._log}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._means.load_state_dict(state["means"])
+        self._log[:] = state["log"]
+        self._file = None

@@ -1,0 +1,212 @@
+"""Extensions that show a run: in place in a notebook, and as plain lines anywhere else."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TextIO
+
+from kit.display import Dashboard
+from kit.display.curves import curves_figure
+from kit.display.pictures import LivePicture, save_figure
+from kit.display.table import LiveTable
+from kit.trainer._checks import require_count
+from kit.trainer.training._interval import IntervalMeans, as_keys
+from kit.trainer.training.extension import EACH_EPOCH, Extension
+from kit.trainer.training.extensions._files import output_path, remove_partial_files
+from kit.trainer.training.extensions.log_report import LogReport
+from kit.trainer.training.trigger import IntervalTrigger, TriggerLike, training_length
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from kit.trainer.training.trainer import Trainer
+
+
+def _own_stream(out: TextIO | None) -> TextIO | None:
+    """None for standard output, which in a notebook stands for a display that updates in place."""
+    return None if out is sys.stdout else out
+
+
+class PrintReport(Extension):
+    """A table of `entries` from the LogReport of that name. Given a LogReport itself, it also calls it."""
+
+    def __init__(
+        self, entries: Iterable[str], log_report: str | LogReport = "LogReport", out: TextIO | None = None
+    ) -> None:
+        if not isinstance(log_report, str | LogReport):
+            raise TypeError(f"log_report must be a LogReport or its name, not {log_report!r}.")
+        self._entries, self._log_report, self._out = as_keys(entries), log_report, _own_stream(out)
+        self._table: LiveTable | None = None
+        self._shown = 0
+        self._calls_log = isinstance(log_report, LogReport)
+
+    def initialize(self, trainer: Trainer) -> None:
+        # One that the trainer calls already would count each observation twice.
+        if any(entry.extension is self._log_report for entry in trainer._entries.values()):
+            self._calls_log = False
+
+    def __call__(self, trainer: Trainer) -> None:
+        source = self._log_report
+        log_report = trainer.get_extension(source) if isinstance(source, str) else source
+        if self._calls_log:
+            log_report(trainer)
+        if len(log_report.log) > self._shown and trainer.accelerator.is_main:
+            self._table = self._table or LiveTable(self._entries, out=self._out)
+            self._table.add(*log_report.log[self._shown :])
+            self._shown = len(log_report.log)
+        elif self._table:
+            self._table.refresh()
+
+    def finalize(self) -> None:
+        if self._table:
+            self._table.close()
+        self._table, self._shown = None, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if isinstance(self._log_report, str) else self._log_report.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state and not isinstance(self._log_report, str):
+            self._log_report.load_state_dict(state)
+
+
+class PlotReport(Extension):
+    """Plots the interval means of `y_keys` against `x_key` into `filename`, and shows them in a notebook.
+
+    `postprocess(figure, axes, summary)` may change the plot; `axes` is the first metric's panel.
+    """
+
+    def __init__(
+        self,
+        y_keys: str | Iterable[str],
+        x_key: str = "iteration",
+        trigger: TriggerLike = EACH_EPOCH,
+        postprocess: Callable[..., Any] | None = None,
+        filename: str | None = "plot.png",
+        marker: str | None = "x",
+        grid: bool = True,
+        *,
+        file_name: str | None = "plot.png",
+    ) -> None:
+        self._x_key, self._postprocess, self._marker, self._grid = x_key, postprocess, marker, grid
+        self._filename = file_name if filename == "plot.png" else filename
+        self._curves: dict[str, tuple[list[float], list[float]]] = {key: ([], []) for key in as_keys(y_keys)}
+        self._means = IntervalMeans(dict.fromkeys([*self._curves, x_key]), trigger)
+        self._summary = self._means.summary
+        self._picture: LivePicture | None = None
+
+    @staticmethod
+    def available() -> bool:
+        return importlib.util.find_spec("matplotlib") is not None
+
+    def initialize(self, trainer: Trainer) -> None:
+        if self._filename and trainer.accelerator.is_main:
+            path = output_path(trainer, self._filename)
+            remove_partial_files(path.parent, lambda name: name == path.name)
+
+    def __call__(self, trainer: Trainer) -> None:
+        if self._means.add(trainer) or trainer.updater.iteration == 0:
+            self._add_points(trainer)
+            if trainer.accelerator.is_main:
+                self._draw(trainer)
+        elif self._picture:
+            self._picture.refresh()
+
+    def _add_points(self, trainer: Trainer) -> None:
+        self._summary = self._means.summary
+        row, updater = self._means.take(), trainer.updater
+        row.update(epoch=updater.epoch_detail, iteration=updater.iteration, elapsed_time=trainer.elapsed_time)
+        if self._x_key not in row:
+            raise KeyError(
+                f"x_key {self._x_key!r} is neither epoch, iteration nor elapsed_time, nor reported."
+            )
+        for key, (xs, ys) in self._curves.items():
+            if key in row:
+                xs.append(row[self._x_key])
+                ys.append(row[key])
+
+    def _draw(self, trainer: Trainer) -> None:
+        if not any(xs for xs, _ in self._curves.values()):
+            return
+        if self._filename:
+            save_figure(self._figure(), output_path(trainer, self._filename))
+        self._picture = self._picture or LivePicture(self._figure, ", ".join(self._curves))
+        self._picture.update()
+
+    def _figure(self) -> Figure:
+        curves = {key: curve for key, curve in self._curves.items() if curve[0]}
+        figure = curves_figure(curves, self._x_key, marker=self._marker, grid=self._grid)
+        if self._postprocess is not None:
+            self._postprocess(figure, figure.axes[0], self._summary)
+        return figure
+
+    def finalize(self) -> None:
+        picture, self._picture = self._picture, None
+        if picture:
+            picture.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"means": self._means.state_dict(), "curves": self._curves}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._means.load_state_dict(state["means"])
+        for key, (xs, ys) in state["curves"].items():
+            if key in self._curves:
+                self._curves[key] = (list(xs), list(ys))
+
+
+class ProgressBar(Extension):
+    """Iterations done, speed and time left. `training_length` is by default the stop trigger's.
+
+    It redraws by the clock, so `update_interval` and `bar_length` are accepted and not needed.
+    """
+
+    def __init__(
+        self,
+        training_length: tuple[float, str] | None = None,
+        update_interval: int = 100,
+        bar_length: int = 50,
+        out: TextIO | None = None,
+    ) -> None:
+        require_count("update_interval", update_interval)
+        self._length = training_length and IntervalTrigger(*training_length).get_training_length()
+        self._out = _own_stream(out)
+        self._board: Dashboard | None = None
+        self._trainer: Trainer | None = None
+        self._iteration = self._examples = 0
+
+    def __call__(self, trainer: Trainer) -> None:
+        if not trainer.accelerator.is_main or not (iteration := trainer.updater.iteration):
+            return
+        # Not in `initialize`: a snapshot may be loaded after that, and an epoch's length shows only now.
+        board = self._board or self._open(trainer)
+        steps, self._iteration = iteration - self._iteration, iteration
+        board.advance(steps * self._examples, steps=steps)
+
+    def _open(self, trainer: Trainer) -> Dashboard:
+        updater: Any = trainer.updater
+        iterator = updater.get_iterator("main") if hasattr(updater, "get_iterator") else None
+        self._examples = (getattr(iterator, "batch_size", 0) or 0) * getattr(updater, "accumulate", 1)
+        self._trainer, self._iteration = trainer, updater.iteration - 1
+        total, compiles = self._total_iterations(trainer), trainer.accelerator.device.type in ("xla", "tpu")
+        self._board = Dashboard(total, initial_step=self._iteration, compiles=compiles, out=self._out)
+        return self._board
+
+    def _total_iterations(self, trainer: Trainer) -> int | None:
+        length, updater = self._length or training_length(trainer.stop_trigger), trainer.updater
+        if length is None or math.isinf(length[0]):
+            return None
+        if length[1] == "iteration":
+            return math.ceil(length[0])
+        if not updater.epoch_detail:
+            return None
+        return math.ceil(round(length[0] * updater.iteration / updater.epoch_detail, 6))
+
+    def finalize(self) -> None:
+        board, trainer, self._board, self._trainer = self._board, self._trainer, None, None
+        if board and trainer:
+            board.advance(steps=trainer.updater.iteration - self._iteration)
+            board.close(finished=trainer._done and not getattr(trainer.stop_trigger, "out_of_time", False))

@@ -1,0 +1,140 @@
+"""Triggers that watch the mean of a reported value."""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from kit.display.frontend import print_line
+from kit.pytorch.group import current_group
+from kit.trainer._checks import require_count
+from kit.trainer.training._interval import IntervalMeans, not_reported
+from kit.trainer.training.extension import EACH_EPOCH
+from kit.trainer.training.trigger import (
+    Trigger,
+    TriggerLike,
+    get_trigger,
+    has_ended,
+    restore_trigger,
+    training_length,
+    trigger_state,
+)
+
+if TYPE_CHECKING:
+    from kit.trainer.training.trainer import Trainer
+
+
+class BestValueTrigger(Trigger):
+    """Fires for the first interval's mean of `key`, then whenever `compare(best, new)`. NaN is never best."""
+
+    def __init__(
+        self, key: str, compare: Callable[[float, float], bool], trigger: TriggerLike = EACH_EPOCH
+    ) -> None:
+        self.key = key
+        self.best: float | None = None
+        self._compare = compare
+        self._means = IntervalMeans(key, trigger)
+
+    def _decide(self, trainer: Trainer) -> bool:
+        if not self._means.add(trainer):
+            return False
+        value = self._means.take().get(self.key)
+        if value is None:
+            raise KeyError(not_reported(self.key, trainer))
+        if math.isnan(value) or (self.best is not None and not self._compare(self.best, value)):
+            return False
+        self.best = value
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "key": self.key, "best": self.best, "means": self._means.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._means.load_state_dict(state["means"])
+        self.best = state["best"] if state["key"] == self.key else None
+
+
+class MaxValueTrigger(BestValueTrigger):
+    def __init__(self, key: str, trigger: TriggerLike = EACH_EPOCH) -> None:
+        super().__init__(key, operator.lt, trigger)
+
+
+class MinValueTrigger(BestValueTrigger):
+    def __init__(self, key: str, trigger: TriggerLike = EACH_EPOCH) -> None:
+        super().__init__(key, operator.gt, trigger)
+
+
+class EarlyStoppingTrigger(Trigger):
+    """A stop trigger: after `patience` checks in a row without a better `monitor`, or at `max_trigger`.
+
+    `mode="auto"` maximises a key that contains "accuracy", and minimises any other.
+    """
+
+    def __init__(
+        self,
+        check_trigger: TriggerLike = EACH_EPOCH,
+        monitor: str = "main/loss",
+        patience: int | None = 3,
+        mode: str = "auto",
+        verbose: bool = False,
+        max_trigger: TriggerLike = (100, "epoch"),
+        *,
+        patients: int | None = None,
+    ) -> None:
+        if mode not in ("auto", "min", "max"):
+            raise ValueError(f'mode must be "auto", "min" or "max", not {mode!r}.')
+        if patients is not None and patience not in (3, None):
+            raise TypeError("`patients` is another spelling of `patience`. Give only one of them.")
+        chosen = next(value for value in (patients, patience, 3) if value is not None)
+        self.patience = self.patients = require_count("patience", chosen, least=0)
+        self.monitor, self.verbose = monitor, verbose
+        self.count = 0
+        self._sign = -1 if mode == "max" or (mode == "auto" and "accuracy" in monitor) else 1
+        self.best = self._sign * math.inf
+        self._means = IntervalMeans(monitor, check_trigger)
+        self._max_trigger = get_trigger(max_trigger)
+
+    def __call__(self, trainer: Trainer) -> bool:
+        # The last interval counts too, in case the run is resumed with a later `max_trigger`.
+        return super().__call__(trainer) or has_ended(self._max_trigger, trainer)
+
+    def _decide(self, trainer: Trainer) -> bool:
+        if not self._means.add(trainer):
+            return False
+        value = self._means.take().get(self.monitor)
+        if value is None:
+            warnings.warn(f"Early stopping: {not_reported(self.monitor, trainer)}", stacklevel=2)
+            return False
+        if self._sign * value < self._sign * self.best:
+            self.best, self.count = value, 0
+        else:
+            self.count += 1
+        stops = self.count >= self.patience
+        if stops and self.verbose and current_group().rank == 0:
+            print_line(f"Epoch {trainer.updater.epoch}: early stopping, best {self.monitor} {self.best:.6g}")
+        return stops
+
+    def get_training_length(self) -> tuple[float, str] | None:
+        return training_length(self._max_trigger)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **super().state_dict(),
+            "monitor": self.monitor,
+            "best": self.best,
+            "count": self.count,
+            "means": self._means.state_dict(),
+            "max_trigger": trigger_state(self._max_trigger),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._means.load_state_dict(state["means"])
+        restore_trigger(self._max_trigger, state["max_trigger"])
+        if state["monitor"] == self.monitor:
+            super().load_state_dict(state)
+            self.best, self.count = state["best"], state["count"]
+            self._fired = self._fired and self.count >= self.patience

@@ -1,0 +1,254 @@
+"""One iteration of training."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from kit.pytorch import Accelerator
+from kit.pytorch.moving import follow_model
+from kit.trainer import reporter
+from kit.trainer._checks import require_count
+from kit.trainer._plain import restore, state_of
+from kit.trainer.dataset.convert import Converter, Device, concat_examples
+from kit.trainer.iterators.loader import as_iterator
+from kit.trainer.training import _matching, _parts
+from kit.trainer.training._feeder import Feeder, by_name, call_with, named
+
+if TYPE_CHECKING:
+    from kit.trainer.training.trainer import Trainer
+
+__all__ = ["StandardUpdater", "Updater"]
+
+
+class Updater:
+    """What a trainer needs: `update()`, which counts `iteration`, and `epoch_detail` for epoch triggers."""
+
+    iteration: int = 0
+    if TYPE_CHECKING:
+
+        @property
+        def epoch(self) -> int: ...
+
+        @property
+        def epoch_detail(self) -> float: ...
+
+    def update(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define update.")
+
+    def connect_trainer(self, trainer: Trainer) -> None:
+        """Called by the trainer's constructor."""
+
+    def finalize(self) -> None:
+        """Called when a run ends, however it ends."""
+
+    def get_optimizer(self, name: str) -> Any:
+        return named(self.get_all_optimizers(), name, "optimizer")
+
+    def get_all_optimizers(self) -> dict[str, Any]:
+        return {}
+
+    def get_all_models(self) -> dict[str, Any]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"iteration": self.iteration}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.iteration = state["iteration"]
+
+
+class StandardUpdater(Updater):
+    """Trains the model named "main", whose call (or `loss_func`) returns the mean loss of a batch.
+
+    `iterator`, `optimizer` and `model` are one each, or dicts by name. `device` is a name, a `torch.device`
+    or an `Accelerator`; only an Accelerator brings mixed precision. An iteration takes the gradient over
+    `accumulate` batches, and clips its norm to `clip_norm`.
+    """
+
+    def __init__(
+        self,
+        iterator: Any,
+        optimizer: Any,
+        model: Any,
+        converter: Converter = concat_examples,
+        device: Device = None,
+        loss_func: Callable[..., Any] | None = None,
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+    ) -> None:
+        sources = by_name(iterator, "iterator")
+        self._iterators = {name: as_iterator(source, repeat=True) for name, source in sources.items()}
+        self._optimizers, self._models = by_name(optimizer, "optimizer"), by_name(model, "model")
+        self._check_arguments()
+        self.converter, self.loss_func = converter, loss_func
+        self.accumulate, self.clip_norm = require_count("accumulate", accumulate), clip_norm
+        self.iteration = 0
+        self._began_at: float | None = None
+
+        self._feeder = Feeder.on(device, self._models.get("main", next(iter(self._models.values()))))
+        self.accelerator: Accelerator = self._feeder.accelerator
+        self.device = self._feeder.device_for(device)
+        for source in self._iterators.values():
+            self._feeder.adopt(source)
+        if device is not None or self.accelerator.process_count > 1:
+            self._move_models()
+
+    def _check_arguments(self) -> None:
+        named(self._iterators, "main", "iterator")
+        for source in self._iterators.values():
+            if not hasattr(source, "__next__") and not hasattr(source, "next"):
+                raise TypeError(
+                    f"The updater needs an iterator or a DataLoader, not a {type(source).__name__}. "
+                    "Wrap a data set in `iterators.SerialIterator(dataset, batch_size)`."
+                )
+        if any(isinstance(optimizer, nn.Module) for optimizer in self._optimizers.values()):
+            raise TypeError(
+                "The optimizer comes before the model: StandardUpdater(iterator, optimizer, model)."
+            )
+
+    def _move_models(self) -> None:
+        models = [model for model in self._models.values() if isinstance(model, nn.Module)]
+        self.accelerator.prepare(*models)
+        for optimizer in self._optimizers.values():
+            if self._feeder.plain:
+                # `prepare` may switch to a fused optimizer, which rounds differently.
+                follow_model(optimizer, self.accelerator.device, models)
+            else:
+                self.accelerator.prepare(optimizer)
+
+    @property
+    def epoch(self) -> int:
+        return self._iterators["main"].epoch
+
+    @property
+    def epoch_detail(self) -> float:
+        return self._iterators["main"].epoch_detail
+
+    @property
+    def previous_epoch_detail(self) -> float | None:
+        return self._iterators["main"].previous_epoch_detail if self._began_at is None else self._began_at
+
+    @property
+    def is_new_epoch(self) -> bool:
+        return self._iterators["main"].is_new_epoch if self._began_at is None else self.epoch > self._began_at
+
+    def get_iterator(self, name: str) -> Any:
+        return named(self._iterators, name, "iterator")
+
+    def get_all_optimizers(self) -> dict[str, Any]:
+        return dict(self._optimizers)
+
+    def get_all_models(self) -> dict[str, Any]:
+        return dict(self._models)
+
+    def finalize(self) -> None:
+        for iterator in self._iterators.values():
+            if hasattr(iterator, "finalize"):
+                iterator.finalize()
+
+    def next_batch(self, name: str = "main") -> Any:
+        """For your own `update_core`: the next batch, converted, split over the cores and on the device."""
+        rows, batch = self._feeder.take(self.get_iterator(name), self.converter, self.device)
+        return self._feeder.place(rows, batch, self.converter)
+
+    def update(self) -> None:
+        update_core = self.update_core
+        update_core()
+        if getattr(update_core, "__func__", None) is not StandardUpdater.update_core:
+            self._finish_own_update()
+        self.iteration += 1
+
+    def _finish_own_update(self) -> None:
+        # After a bare `optimizer.step()`, XLA would go on recording one ever longer program.
+        self.accelerator.sync()
+        if self.accelerator.process_count > 1 and not self.accelerator.batch_rows:
+            warnings.warn(
+                "This `update_core` trains on the whole batch in every process. To share the work, use "
+                "`self.next_batch()`, and `backward` and `step` of `self.accelerator`.",
+                stacklevel=3,
+            )
+        elif self.accelerator.process_count > 1 and reporter.is_reporting():
+            _parts.average_over_processes(reporter.get_current_reporter().observation, self.accelerator)
+
+    def update_core(self) -> None:
+        optimizer, model = named(self._optimizers, "main", "optimizer"), named(self._models, "main", "model")
+        if not getattr(model, "training", True):
+            model.train()
+        optimizer.zero_grad()
+        if self.accumulate == 1:
+            self._add_gradients(model, self.next_batch())
+        else:
+            self._accumulate_gradients(model)
+        self.accelerator.step(optimizer, self.clip_norm)
+
+    def _add_gradients(self, model: Any, batch: Any, share: float = 1, part: int = 0) -> None:
+        acc = self.accelerator
+        function = model if self.loss_func is None else self.loss_func
+        if acc.process_count > 1:
+            with _parts.own_dropout(self.iteration * self.accumulate + part), acc.autocast():
+                loss = call_with(function, batch)
+            if reporter.is_reporting():
+                _parts.average_over_processes(reporter.get_current_reporter().observation, acc)
+        else:
+            with acc.autocast():
+                loss = call_with(function, batch)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else f"a {type(loss).__name__}"
+            raise TypeError(
+                f"The model must return the batch's loss as one number, but returned {got}. Wrap it in a "
+                "module that computes the loss, or pass loss_func=."
+            )
+        acc.backward(loss if share == 1 else loss * share)
+
+    def _accumulate_gradients(self, model: Any) -> None:
+        iterator, feeder = self._iterators["main"], self._feeder
+        self._began_at = iterator.epoch_detail
+        batches = [feeder.take(iterator, self.converter, self.device) for _ in range(self.accumulate)]
+        total = sum(rows for rows, _ in batches)
+        active = reporter.get_current_reporter() if reporter.is_reporting() else None
+        reported: list[tuple[float, dict[str, Any]]] = []
+        for part, (rows, batch) in enumerate(batches):
+            if part:
+                # One program for each batch, or XLA could hold the activations of all at once.
+                self.accelerator.sync()
+            reported.append((rows / total, {}))
+            with active.scope(reported[-1][1]) if active else nullcontext():
+                self._add_gradients(model, feeder.place(rows, batch, self.converter), rows / total, part)
+        reporter.report(_parts.combined(reported))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "iteration": self.iteration,
+            "began_at": self._began_at,
+            "iterators": {name: state_of(iterator) for name, iterator in self._iterators.items()},
+            "models": {name: state_of(model) for name, model in self._models.items()},
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()},
+            "optimizer_types": {name: type(each).__name__ for name, each in self._optimizers.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        _matching.require_same_names("set of models", state["models"], self._models)
+        _matching.require_same_names("set of optimizers", state["optimizers"], self._optimizers)
+        _matching.require_same_names("set of iterators", state["iterators"], self._iterators)
+        for name, model in self._models.items():
+            if isinstance(model, nn.Module):
+                _matching.require_same_model(state["models"][name], model)
+        for name, optimizer in self._optimizers.items():
+            _matching.require_same_optimizer(
+                state["optimizers"][name], state["optimizer_types"][name], optimizer
+            )
+        for name, iterator in self._iterators.items():
+            restore(iterator, state["iterators"][name])
+        for name, model in self._models.items():
+            restore(model, state["models"][name])
+        for name, optimizer in self._optimizers.items():
+            _matching.load_optimizer(optimizer, state["optimizers"][name])
+        self.iteration = state["iteration"]
+        self._began_at = state["began_at"] if self.accumulate > 1 else None

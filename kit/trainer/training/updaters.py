@@ -1,0 +1,5 @@
+"""The updaters, under the name that Chainer programs import."""
+
+from kit.trainer.training.updater import StandardUpdater
+
+__all__ = ["StandardUpdater"]
