@@ -24,10 +24,8 @@ def choose_backend(backend: str, device: str) -> str:
         raise KitError(
             f"Keras is already imported with the {loaded} back end, and cannot change to {backend}. {RESTART}"
         )
-    for package in ("keras", backend):
-        if find_spec(package) is None:
-            framework = "tensorflow" if backend == "tensorflow" else "keras"
-            raise KitError(f'{package} is not installed. kit.setup("{framework}") installs it.')
+    if backend == "tensorflow" and find_spec(backend) is None:
+        raise KitError('tensorflow is not installed. kit.setup("tensorflow") installs it.')
     return backend
 
 
@@ -58,5 +56,8 @@ def _preferred(device: str) -> str:
         return "jax"
     if find_spec("jax") is None:
         return "tensorflow"
-    jax_has_cuda = any(installed_version(f"jax-cuda{major}-plugin") for major in (12, 13))
-    return "tensorflow" if device != "cpu" and not jax_has_cuda and find_gpus() else "jax"
+    if device != "cpu":
+        jax_has_cuda = any(installed_version(f"jax-cuda{major}-plugin") for major in (12, 13))
+        if os.environ.get("JAX_NUM_CPU_DEVICES") or find_tpu() or (jax_has_cuda and find_gpus()):
+            return "jax"
+    return "tensorflow"  # its CPU convolutions are about three times as fast

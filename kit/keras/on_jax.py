@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -131,9 +132,10 @@ class _Function(ModelFunction):
     def __call__(self, state: Any, batches: Iterator[Any]) -> Any:
         with _interrupts.held():
             self._record(state)
-            outputs, state = self.compiled(state, batches)
+            outputs, state = self.compiled(tuple(map(list, state)), batches)
             self._record(state)
-        return outputs, state
+        # Keras searches lists for layers each time it stores them, a quarter of a small model's step.
+        return outputs, tuple(map(deque, state))
 
     def _record(self, state: Any) -> None:
         vars(self.model)["_jax_state"] = dict(zip(_STATE[self.phase], state, strict=True))

@@ -56,16 +56,21 @@ class Runtime:
 
     def fit(self, model: Any, x: Any = None, y: Any = None, *arguments: Any, **options: Any) -> Any:
         """`model.fit` with the same arguments and History, for any number of rows and any batch size."""
+        from kit.keras.grouping import grouped, steps_for_fit
         from kit.keras.live import DashboardCallback
 
         options = _named(model, "fit", arguments, options)
         _refuse_empty(x, "fit")
-        callbacks = options.get("callbacks")
-        with self._running(model, options), ExitStack() as boards:
-            for callback in _leaves(getattr(callbacks, "callbacks", callbacks)):
+        given = options.get("callbacks") or []
+        callbacks = _leaves(getattr(given, "callbacks", given))
+        with self._running(model, options), ExitStack() as stack:
+            if model.compiled:
+                steps = steps_for_fit(model, x, options, callbacks, self.device)
+                stack.enter_context(grouped(model, steps))
+            for callback in callbacks:
                 if isinstance(callback, DashboardCallback):
                     options.setdefault("verbose", 0)
-                    boards.push(callback.close)
+                    stack.push(callback.close)
             return model.fit(x, y, **options)
 
     def evaluate(

@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from kit._extras import require_extra
 from kit.errors import KitError
 from kit.keras.choice import BACKENDS, choose_backend
 from kit.keras.engine import Engine
@@ -12,13 +18,15 @@ from kit.keras.runtime import POLICIES, Runtime
 from kit.runtime.gpu import find_gpus
 from kit.runtime.packages import release
 
+_NOTICE = re.compile(r"I\d{4} |WARNING: All log messages before absl|To enable the following instructions")
+
 
 def setup(
     backend: str = "auto", *, device: str = "auto", precision: str = "auto", seed: int | None = 0
 ) -> Runtime:
     """Set Keras up for this machine's accelerator. Call it before importing keras; repeating it is safe.
 
-    backend: "jax" or "tensorflow". "auto" takes one that reaches the accelerator, JAX if both do.
+    backend: "jax" or "tensorflow". "auto" takes JAX on a TPU or GPU that it reaches, else TensorFlow.
     device: "cpu", "cuda", "tpu", or "xla" (the TPU, else CPU devices in its place). "auto" reads KIT_DEVICE.
     precision: "fp32", "bf16" or "fp16". "auto" mixes precisions on a TPU or GPU that gains by it.
     seed: for Python, NumPy and Keras. None leaves their generators alone.
@@ -31,14 +39,18 @@ def setup(
     _check(named_by, device, ("auto", "cpu", "cuda", "gpu", "tpu", "xla"))
     device = "gpu" if device == "cuda" else device
 
-    os.environ["KERAS_BACKEND"] = backend = choose_backend(backend, device)
-    # Keras imports TensorFlow wherever it is installed, and its start-up notices read like errors.
+    backend = choose_backend(backend, device)
+    require_extra("keras", "keras", backend)
+    os.environ["KERAS_BACKEND"] = backend
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    import keras
+    with _without_notices():
+        import keras
 
-    if release(keras.__version__) < (3,):
-        raise KitError(f"The kit needs Keras 3, and this is {keras.__version__}. Upgrade it, then restart.")
-    engine = _engine(backend, device)
+        if release(keras.__version__) < (3,):
+            raise KitError(f"The kit needs Keras 3, not {keras.__version__}. Upgrade it, then restart.")
+        engine = _engine(backend, device)
+        if seed is not None:
+            keras.utils.set_random_seed(seed)
     if device == "auto" and engine.kind == "cpu" and find_gpus():
         warnings.warn(
             f"This machine has a GPU, but {backend} cannot use it, so training runs on the CPU. "
@@ -48,8 +60,6 @@ def setup(
     if precision == "auto":
         precision = _fastest_precision(engine)
     keras.config.set_dtype_policy(POLICIES[precision])
-    if seed is not None:
-        keras.utils.set_random_seed(seed)
     return Runtime(backend, engine, precision)
 
 
@@ -72,3 +82,23 @@ def _fastest_precision(engine: Engine) -> str:
     if engine.kind == "tpu" or engine.capability >= 8:
         return "bf16"
     return "fp16" if engine.capability >= 7 else "fp32"
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """Keras imports TensorFlow wherever it is installed, whose C++ greetings read like errors.
+
+    No setting silences them, so they are sifted out of the process's standard error.
+    """
+    with tempfile.TemporaryFile() as caught:
+        original = os.dup(2)
+        os.dup2(caught.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            caught.seek(0)
+            lines = caught.read().decode(errors="replace").splitlines(keepends=True)
+            if rest := "".join(line for line in lines if not _NOTICE.match(line)):
+                sys.stderr.write(rest)

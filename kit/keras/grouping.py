@@ -1,0 +1,74 @@
+"""Choose how many steps one call to the device runs (Keras's `steps_per_execution`).
+
+Grouping changes no result. It saves the host's work between steps, at the price of one more compilation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+
+from kit.keras.engine import PHASES, shadowed
+from kit.keras.live import DashboardCallback
+
+GROUP = 32
+_FEWEST_STEPS = 500  # in fewer, the saving does not pay for the compilation
+_MOST_WEIGHTS_TIMES_ROWS = 20_000_000  # above it, the device's work hides the host's
+_MOST_BATCH_BYTES = 1 << 20
+_BATCH_HOOKS = [f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")]
+
+
+def steps_for_fit(model: Any, x: Any, options: dict[str, Any], callbacks: list[Any], device: str) -> int:
+    has_convolutions = any(len(weight.shape) > 2 for weight in model.weights)
+    if keras.backend.backend() == "jax":
+        if has_convolutions and device == "cpu":
+            return 1  # inside a compiled loop XLA's CPU convolutions are some 25 times slower
+    elif device != "tpu" and model.distribute_strategy.num_replicas_in_sync > 1:
+        return 1  # Keras's loop of several steps fails under MirroredStrategy
+    chosen = int(model.steps_per_execution)
+    if chosen > 1 or has_convolutions or not model.built or model.run_eagerly:
+        return chosen
+    # A step limit would be rounded up to whole groups, and a callback would miss batches.
+    if options.get("steps_per_epoch") or options.get("validation_steps") or any(map(_watches, callbacks)):
+        return chosen
+    arrays = keras.tree.flatten(x)
+    if not all(isinstance(array, np.ndarray) and array.ndim for array in arrays):
+        return chosen
+    batch_size = options.get("batch_size") or 32
+    steps = math.ceil(len(arrays[0]) / batch_size)
+    epochs = options.get("epochs", 1) - options.get("initial_epoch", 0)
+    is_long = steps >= GROUP and steps * epochs >= _FEWEST_STEPS
+    is_light = model.count_params() * batch_size <= _MOST_WEIGHTS_TIMES_ROWS
+    is_small = sum(array[:batch_size].nbytes for array in arrays) <= _MOST_BATCH_BYTES
+    return GROUP if is_long and is_light and is_small else chosen
+
+
+def _watches(callback: Any) -> bool:
+    if isinstance(callback, DashboardCallback):
+        return False
+    if type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch":
+        return False
+    hooks = ((getattr(callback, name), getattr(keras.callbacks.Callback, name)) for name in _BATCH_HOOKS)
+    return any(getattr(hook, "__func__", hook) is not default for hook, default in hooks)
+
+
+@contextmanager
+def grouped(model: Any, steps: int) -> Iterator[None]:
+    """Run with `steps` steps to a call, and leave the model as it was compiled."""
+    if steps == model.steps_per_execution:
+        yield
+        return
+    # `compile` makes a new loss tracker, so functions kept on it last exactly as long as they are valid.
+    kept = vars(model.metrics[0]).setdefault("_kit_functions", {}).setdefault(steps, {})
+    names = [f"{phase}_function" for phase in PHASES]
+    with ExitStack() as changes:
+        changes.enter_context(shadowed(model, "steps_per_execution", steps))
+        for name in names:
+            changes.enter_context(shadowed(model, name, kept.get(name)))
+        yield
+        kept.update((name, getattr(model, name)) for name in names)

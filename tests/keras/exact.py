@@ -1,0 +1,221 @@
+"""Cases for both back ends: several devices must equal plain Keras on one. Sizes are prime."""
+
+import contextlib
+import io
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import kit
+from kit.errors import KitError
+
+runtime = None  # set by the module that runs these cases
+_random = np.random.default_rng(0)
+X = _random.normal(size=(53, 5)).astype("float32")
+Y = _random.integers(0, 3, 53)
+WEIGHTS = _random.uniform(0.2, 2, 53).astype("float32")
+
+
+@contextlib.contextmanager
+def one_device():
+    before = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(before)
+
+
+def classifier(*hidden, loss="sparse_categorical_crossentropy", **options):
+    first = layers.Dense(4, activation="tanh", kernel_regularizer="l2")
+    model = keras.Sequential([keras.Input((5,)), first, *hidden, layers.Dense(3, activation="softmax")])
+    model.compile(keras.optimizers.SGD(0.1), loss, metrics=["accuracy"], **options)
+    return model
+
+
+def twins(make):
+    with runtime.scope():
+        model = make()
+    with one_device():
+        plain = make()
+        plain.set_weights(model.get_weights())
+    return model, plain
+
+
+def assert_close(actual, expected):
+    keras.tree.assert_same_structure(actual, expected)
+    for ours, theirs in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=2e-5, equal_nan=False)
+
+
+def assert_trains_alike(make, *data, **options):
+    model, plain = twins(make)
+    options = {"epochs": 2, "shuffle": False, "verbose": 0, **options}
+    history = runtime.fit(model, *data, **options)
+    with one_device():
+        expected = plain.fit(*data, **options)
+    assert_close(model.get_weights(), plain.get_weights())
+    assert_close(history.history, expected.history)
+    return model, plain
+
+
+def case_uneven_last_batches_with_weights_and_batch_norm():
+    def make():
+        return classifier(layers.BatchNormalization(), weighted_metrics=["accuracy"])
+
+    validation = (X[:17], Y[:17], WEIGHTS[:17])  # ends with a batch of one row
+    model, _ = assert_trains_alike(
+        make, X, Y, batch_size=16, sample_weight=WEIGHTS, validation_data=validation
+    )
+    assert not model.layers[1].get_config().get("synchronized")
+
+
+def case_odd_batch_size_with_class_weights_and_a_split():
+    # 40 training rows: three batches of 13 and one of a single row.
+    assert_trains_alike(classifier, X, Y, batch_size=13, class_weight={0: 3.0, 2: 0.5}, validation_split=0.24)
+
+
+def case_a_summed_loss_and_several_steps_to_a_call():
+    def make():
+        loss = keras.losses.SparseCategoricalCrossentropy(reduction="sum")
+        return classifier(loss=loss, steps_per_execution=2)
+
+    assert_trains_alike(make, X[:19], Y[:19], batch_size=7)
+
+
+def case_evaluate_and_predict_take_any_rows():
+    model, plain = twins(classifier)
+    with one_device():
+        scores = np.asarray(plain(X))
+        penalty = float(plain.losses[0])
+    for rows, batch_size in [(53, 16), (53, 1024), (1, 16)]:
+        assert_close(runtime.predict(model, X[:rows], batch_size), scores[:rows])
+        expected = {
+            "loss": penalty - np.log(scores[np.arange(rows), Y[:rows]]).mean(),
+            "accuracy": (scores.argmax(1) == Y)[:rows].mean(),
+        }
+        assert_close(runtime.evaluate(model, X[:rows], Y[:rows], batch_size=batch_size), expected)
+    assert runtime.predict(model, X[:0]).shape == (0, 3)
+
+
+def case_several_inputs_and_outputs():
+    def make():
+        inputs = {"a": keras.Input((2,), name="a"), "b": keras.Input((3,), name="b")}
+        joined = layers.Dense(4, activity_regularizer="l2")(layers.Concatenate()(list(inputs.values())))
+        model = keras.Model(inputs, {name: layers.Dense(1, name=name)(joined) for name in ("p", "q")})
+        model.compile("sgd", {"p": "mse", "q": "mae"})
+        return model
+
+    x, y = {"a": X[:17, :2], "b": X[:17, 2:]}, {"p": X[:17, :1], "q": WEIGHTS[:17, None]}
+    model, plain = twins(make)
+    runtime.fit(model, x, y, batch_size=16, shuffle=False, verbose=0)
+    with one_device():
+        plain.fit(x, y, batch_size=16, shuffle=False, verbose=0)
+        # In one batch, since plain Keras on TensorFlow averages each output's loss by batches, not rows.
+        expected = plain.evaluate(x, y, batch_size=17, verbose=0, return_dict=True)
+        outputs = plain.predict(x, verbose=0)
+    assert_close(runtime.evaluate(model, x, y, batch_size=16), expected)
+    assert_close(runtime.predict(model, x, batch_size=16), outputs)
+
+
+def case_early_stopping_sees_exact_metrics_and_the_dashboard_counts_rows():
+    from kit.display import Dashboard
+
+    with runtime.scope():
+        model = classifier()
+    stop = keras.callbacks.EarlyStopping(min_delta=10, patience=2, restore_best_weights=True)
+    counted, printed, advance = [], io.StringIO(), Dashboard.advance
+
+    def spy(board, examples, *, steps):
+        counted.append((examples, steps))
+        advance(board, examples, steps=steps)
+
+    options = {"validation_data": (X[:19], Y[:19]), "callbacks": [stop, kit.keras.dashboard()]}
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(printed):
+        patch.setattr(Dashboard, "advance", spy)
+        history = runtime.fit(model, X, Y, 16, 9, **options).history
+    assert len(history["loss"]) == 3
+    assert_close(runtime.evaluate(model, X[:19], Y[:19], batch_size=16)["loss"], history["val_loss"][0])
+    assert np.sum(counted, axis=0).tolist() == [3 * 53, 3 * 4]
+    assert f"val_loss {history['val_loss'][2]:.4f}" in printed.getvalue()
+    assert "Epoch 1/9" not in printed.getvalue()
+
+
+def with_grouped_steps():
+    x, y = np.tile(X, (10, 1))[:523], np.tile(Y, 10)[:523]
+    group_sizes = []
+
+    class Spy(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            group_sizes.append(self.model.steps_per_execution)
+
+    model, _ = assert_trains_alike(classifier, x, y, batch_size=8, epochs=8, callbacks=[Spy()])
+    assert group_sizes == [32] * 8 + [1] * 8
+    assert model.steps_per_execution == 1
+
+
+def case_failures_leave_the_weights():
+    class Fail(keras.callbacks.Callback):
+        def on_test_batch_end(self, batch, logs=None):
+            raise ZeroDivisionError
+
+    with runtime.scope():
+        model = classifier()
+    before = model.get_weights()
+    for call in (runtime.fit, runtime.evaluate):
+        with pytest.raises(ValueError, match="shape"):
+            call(model, X[:, :4], Y, verbose=0)
+    with pytest.raises(ValueError, match="shape"):
+        runtime.predict(model, X[:, :4])
+    with pytest.raises(ZeroDivisionError):
+        runtime.evaluate(model, X[:8], Y[:8], callbacks=[Fail()])
+    assert_close(model.get_weights(), before)
+    assert np.isfinite(runtime.evaluate(model, X[:8], Y[:8])["loss"])
+
+
+def case_mistakes_are_named():
+    with one_device():
+        stray = classifier()
+    with pytest.raises(KitError, match=r"inside `with runtime\.scope"):
+        runtime.fit(stray, X, Y)
+    with runtime.scope():
+        model = classifier()
+    with pytest.raises(ValueError, match="batch_size is 0"):
+        runtime.fit(model, X, Y, batch_size=0)
+    with pytest.raises(ValueError, match="no rows"):
+        runtime.evaluate(model, X[:0], Y[:0])
+    with pytest.raises(TypeError, match=r"keras\.Model first"):
+        runtime.predict(X, model)
+    legacy = type("Adam", (), {"__module__": "tf_keras.src.optimizers.adam"})()
+    with pytest.raises(KitError, match=r"tf_keras \(Keras 2\)"), runtime.scope():
+        model.compile(legacy, "mse")
+    with pytest.raises(KitError, match=r"tf_keras \(Keras 2\)"):
+        runtime.fit(legacy, X, Y)
+    other = "jax" if runtime.backend == "tensorflow" else "tensorflow"
+    with pytest.raises(KitError, match=f"already imported with the {runtime.backend} back end"):
+        kit.keras.setup(other)
+
+
+def case_models_outlive_another_setup_and_a_file():
+    import tempfile
+
+    with runtime.scope():
+        model = classifier()
+    again = kit.keras.setup(runtime.backend)
+    scores = again.predict(model, X[:3])
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.keras")
+        with again.scope():
+            assert_close(again.predict(keras.saving.load_model(f"{folder}/model.keras"), X[:3]), scores)
+
+
+def with_tf_data():
+    import tensorflow as tf
+
+    rows = tf.data.Dataset.from_tensor_slices((X, Y))
+    unknown_length = rows.take(19).filter(lambda *_: True).batch(16)
+    model, plain = assert_trains_alike(classifier, rows.batch(16), validation_data=unknown_length)
+    with one_device():
+        assert_close(runtime.predict(model, rows.batch(16)), np.asarray(plain(X)))
