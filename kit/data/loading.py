@@ -14,10 +14,12 @@ from kit.data.download import download
 from kit.data.idx import idx_files, read_idx_folder
 from kit.data.images import ImageData
 from kit.data.npz import read_npz
+from kit.data.pixels import has_tables, read_pixel_tables
+from kit.data.table import TABLE_ENDINGS
 from kit.errors import KitError
 
 SAMPLE = Path(__file__).with_name("mnist_sample.npz")
-_FORMATS = "a folder of IDX files, an .npz file, or CIFAR-10's Python batches"
+_FORMATS = "a folder of IDX files, an .npz file, a CSV file of pixels, or CIFAR-10's Python batches"
 
 
 def load(source: str | os.PathLike[str], *, sample: bool = False) -> ImageData:
@@ -56,15 +58,19 @@ def _load_path(path: Path) -> ImageData:
     return replace(data, class_names=known.class_names) if known else data
 
 
-def _reader_for(path: Path) -> Callable[[Path], ImageData] | None:
+def _reader_for(path: Path, with_tables: bool = True) -> Callable[[Path], ImageData] | None:
     if path.is_dir():
         if idx_files(path):
             return read_idx_folder
-        return read_cifar if any((path / name).is_file() for name in BATCHES) else None
+        if any((path / name).is_file() for name in BATCHES):
+            return read_cifar
+        return read_pixel_tables if with_tables and has_tables(path) else None
     name = path.name.lower()
     if name.endswith(".npz"):
         return read_npz
-    return read_cifar if name.endswith((".tar.gz", ".tgz", ".tar")) else None
+    if name.endswith((".tar.gz", ".tgz", ".tar")):
+        return read_cifar
+    return read_pixel_tables if with_tables and name.endswith((*TABLE_ENDINGS, ".zip")) else None
 
 
 def _load_known(known: Known) -> ImageData:
@@ -77,7 +83,7 @@ def _find(known: Known) -> ImageData | None:
         # What bears the very name is taken at its word. Anything else has to prove to be the whole set.
         is_named = squeeze(known.name) in (squeeze(path.name.partition(".")[0]), squeeze(path.parent.name))
         try:
-            reader = _reader_for(path)
+            reader = _reader_for(path, with_tables=False)
             if reader is None:
                 continue
             data = reader(path)
@@ -93,7 +99,7 @@ def _find(known: Known) -> ImageData | None:
 
 
 def _checked(data: ImageData, known: Known) -> ImageData:
-    if (other := recognise(data)) not in (None, known) and other is not None:
+    if (other := recognise(data)) and other is not known:
         raise KitError(f"{data.source} holds {other.title}, not {known.title}. Rename it to {other.name}.")
     if not len(data.y_train) or not len(data.y_test):
         raise KitError(f"{data.source} lacks {known.title}'s training or test files. Copy them there.")

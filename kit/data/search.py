@@ -27,21 +27,32 @@ def candidates(name: str) -> Iterator[Path]:
 
     Only entries whose names mention it are entered, since an attachment can hold millions of files.
     """
-    entries = []
-    if own := own_folder():
-        entries += _children(own)
-    attached = _children(KAGGLE_INPUT) + _children(KAGGLE_INPUT / "competitions")
-    attached += [slug for owner in _children(KAGGLE_INPUT / "datasets") for slug in _children(owner)]
+    own = own_folder()
 
     def mentioning(paths: list[Path]) -> Iterator[Path]:
         matches = [path for path in paths if squeeze(name) in squeeze(path.name)]
         for match in sorted(matches, key=lambda path: len(path.name)):
             yield from _walk(match, _DEPTH_INSIDE)
 
-    yield from mentioning(entries)
     if own and own.is_dir():
+        yield from mentioning(_children(own))
         yield own
-    yield from mentioning(attached)
+    yield from mentioning(_attached())
+
+
+def find_attached(slug: str) -> Path | None:
+    """The folder of a Kaggle competition or data set, such as "digit-recognizer", or None.
+
+    It is looked for under KIT_DATA, then in each of the places where Kaggle mounts inputs.
+    """
+    own = own_folder()
+    places = [*([own, *_children(own)] if own else []), *_attached()]
+    return next((path for path in places if path.name == slug and path.is_dir()), None)
+
+
+def _attached() -> list[Path]:
+    by_owner = [slug for owner in _children(KAGGLE_INPUT / "datasets") for slug in _children(owner)]
+    return _children(KAGGLE_INPUT / "competitions") + by_owner + _children(KAGGLE_INPUT)
 
 
 def _walk(path: Path, depth: int) -> Iterator[Path]:

@@ -1,0 +1,208 @@
+"""Cross-validation that survives a restart, for any framework."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kit._atomic import atomic_path
+from kit.data.npz import read_arrays
+from kit.errors import KitError
+
+FORMAT_VERSION = 1
+_PREDICTIONS = "predictions.npz"
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """`train` and `validation` are row numbers. `folder` is for this fold's checkpoints."""
+
+    number: int
+    train: np.ndarray
+    validation: np.ndarray
+    folder: Path
+
+
+@dataclass(frozen=True, eq=False)
+class CrossValidation:
+    """Predictions in the rows' original order.
+
+    A row that several folds held out has their mean in `out_of_fold`; one that none did has NaN.
+    `test` is the mean over the folds, or None without test predictions.
+    """
+
+    out_of_fold: np.ndarray
+    test: np.ndarray | None
+    folds: tuple[Fold, ...]
+
+
+def cross_validate(
+    train_fold: Callable[[Fold], Any],
+    labels: Any,
+    splitter: Any = 5,
+    *,
+    folder: str | os.PathLike[str],
+    groups: Any = None,
+) -> CrossValidation:
+    """Call `train_fold` on each fold that `folder` does not hold yet, and join the predictions.
+
+    train_fold: returns predictions for `fold.validation`, or a tuple of those and the test predictions.
+    splitter: a number of stratified folds, a scikit-learn splitter, or (train, validation) pairs.
+    """
+    labels, root = np.asarray(labels), Path(folder).expanduser()
+    if not labels.ndim or not len(labels):
+        raise ValueError("`labels` should hold a label for each training row.")
+    folds = tuple(
+        Fold(number, *_check_pair(pair, len(labels), number), root / f"fold-{number}")
+        for number, pair in enumerate(_pairs(splitter, labels, groups), 1)
+    )
+    if not folds:
+        raise ValueError("The splitter gave no folds. If it is a generator, it may have been used up.")
+    split = _fingerprint(folds, labels)
+    # All are checked first, so that a refusal does not come hours into the run.
+    saved = {path.parent: _load(path, split) for path in root.glob(f"fold-*/{_PREDICTIONS}")}
+
+    results: list[dict[str, np.ndarray]] = []
+    for fold in folds:
+        if fold.folder in saved:
+            print(f"Fold {fold.number} of {len(folds)} is already finished.")
+            results.append(saved[fold.folder])
+            continue
+        fold.folder.mkdir(parents=True, exist_ok=True)
+        # Copies, since shuffling the row numbers in place would misplace the predictions.
+        returned = train_fold(Fold(fold.number, fold.train.copy(), fold.validation.copy(), fold.folder))
+        result = _check_predictions(returned, fold, next(iter(results or saved.values()), None))
+        stored: dict[str, Any] = {
+            "version": FORMAT_VERSION,
+            "split": split,
+            "rows": fold.validation,
+            **result,
+        }
+        with atomic_path(fold.folder / _PREDICTIONS) as partial:
+            np.savez(partial, **stored)
+        results.append(result)
+    return _join(folds, results, len(labels))
+
+
+def _pairs(splitter: Any, labels: np.ndarray, groups: Any) -> Any:
+    if hasattr(splitter, "split") and not isinstance(splitter, str):
+        # Splitters use the inputs only for their length.
+        return splitter.split(np.zeros((len(labels), 1)), labels, *([] if groups is None else [groups]))
+    if groups is not None:
+        raise ValueError("`groups` needs a splitter that uses them, such as scikit-learn's GroupKFold.")
+    if isinstance(splitter, Integral):
+        return _stratified(labels, int(splitter))
+    if isinstance(splitter, str) or not hasattr(splitter, "__iter__"):
+        raise TypeError(f"splitter is {splitter!r}. Give a number of folds or a scikit-learn splitter.")
+    return splitter
+
+
+def _stratified(labels: np.ndarray, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    if labels.ndim != 1 or not 2 <= count <= len(labels):
+        raise ValueError(f"{count} stratified folds need one label a row, and from 2 to {len(labels)} folds.")
+    # RandomState's stream is frozen, so saved folds stay valid under every later NumPy.
+    shuffled = np.random.RandomState(0).permutation(len(labels))
+    by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    fold_of = np.empty(len(labels), np.int64)
+    fold_of[by_label] = np.arange(len(labels)) % count
+    return [(np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)) for fold in range(count)]
+
+
+def _check_pair(pair: Any, rows: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+    train, validation = (np.flatnonzero(p) if p.dtype == bool else p for p in map(np.asarray, pair))
+    for part in (train, validation):
+        if (
+            part.ndim != 1
+            or not len(part)
+            or part.dtype.kind not in "iu"
+            or part.min() < 0
+            or part.max() >= rows
+        ):
+            raise ValueError(f"Fold {number} should have two lists of row numbers from 0 to {rows - 1}.")
+    if len(shared := np.intersect1d(train, validation)):
+        raise ValueError(f"Fold {number} trains on row {shared[0]}, which it also holds out.")
+    return train.astype(np.int64), validation.astype(np.int64)
+
+
+def _fingerprint(folds: tuple[Fold, ...], labels: np.ndarray) -> str:
+    """Equal for equal rows and labels, whatever their dtypes. Part of the stored format."""
+    parts = [rows.astype("<i8").tobytes() for fold in folds for rows in (fold.train, fold.validation)]
+    if labels.dtype.kind in "buif":
+        parts.append(labels.astype("<f8").tobytes())
+    else:
+        parts.append("\0".join(map(str, labels.flat)).encode())
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+def _load(path: Path, split: str) -> dict[str, np.ndarray]:
+    stored = read_arrays(path)
+    if str(stored.get("version")) != str(FORMAT_VERSION) or "validation" not in stored:
+        raise KitError(
+            f"{path} is not a fold of format {FORMAT_VERSION}. If a newer kit saved it, update the kit; "
+            "else use another folder."
+        )
+    if str(stored.get("split")) != split:
+        raise KitError(
+            f"{path.parent} was saved for another split or other labels, and mixing them would leak. "
+            "Use another folder, or delete the saved folds. A shuffling splitter needs a fixed random_state."
+        )
+    return {name: stored[name] for name in ("validation", "test") if name in stored}
+
+
+def _check_predictions(
+    returned: Any, fold: Fold, earlier: dict[str, np.ndarray] | None
+) -> dict[str, np.ndarray]:
+    parts = returned if isinstance(returned, tuple) else (returned, None)
+    if len(parts) != 2 or parts[0] is None:
+        raise TypeError(
+            "train_fold should return validation predictions, or a tuple of those and the test's."
+        )
+    result = {
+        name: np.array(np.asarray(part))
+        for name, part in zip(("validation", "test"), parts, strict=True)
+        if part is not None
+    }
+    for name, array in result.items():
+        if not array.ndim or array.dtype.kind not in "buif" or not np.isfinite(array).all():
+            raise ValueError(
+                f"Fold {fold.number}'s {name} predictions should be an array of finite numbers, such as "
+                "probabilities. NaN means that training diverged."
+            )
+    if len(result["validation"]) != len(fold.validation):
+        raise ValueError(
+            f"Fold {fold.number} holds out {len(fold.validation):,} rows, but train_fold returned "
+            f"{len(result['validation']):,} validation predictions. Return one for each of fold.validation."
+        )
+    if "test" in result and result["test"].dtype.kind in "iu" and result["test"].max(initial=0) > 1:
+        raise ValueError(
+            "Test predictions are averaged, so return probabilities or floats, not class numbers."
+        )
+    if earlier and _shapes(result) != _shapes(earlier):
+        raise ValueError(
+            f"Fold {fold.number}'s predictions have the shapes {_shapes(result)}, and the other folds' "
+            f"{_shapes(earlier)}. If the model or the test data has changed, use another folder."
+        )
+    return result
+
+
+def _shapes(result: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape[name == "validation" :] for name, array in result.items()}
+
+
+def _join(folds: tuple[Fold, ...], results: list[dict[str, np.ndarray]], rows: int) -> CrossValidation:
+    first = results[0]["validation"]
+    total = np.zeros((rows, *first.shape[1:]))
+    count = np.zeros((rows, *[1] * (first.ndim - 1)))
+    for fold, result in zip(folds, results, strict=True):
+        np.add.at(total, fold.validation, result["validation"])
+        np.add.at(count, fold.validation, 1)
+    out_of_fold = np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
+    tests = [result["test"] for result in results if "test" in result]
+    return CrossValidation(out_of_fold, np.mean(tests, axis=0, dtype=np.float64) if tests else None, folds)
