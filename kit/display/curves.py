@@ -22,21 +22,33 @@ Rows = Iterable[Mapping[str, Any]]
 MAX_PANELS = 9
 _AXIS_NAMES = ("epoch", "step", "iteration")
 _SPLIT = re.compile(r"^(?:train|training|val|valid|validation|test)[_ ]")
-_COLOURS = ("#1f6fd0", "#e8710a", "#188050", "#a347ba", "#c5283d", "#128c9e", "#7a6a53", "#666666")
-_MOST_MARKERS = 40
+COLOURS = ("#1f6fd0", "#e8710a", "#188050", "#a347ba", "#c5283d", "#128c9e", "#7a6a53", "#666666")
+MOST_MARKERS = 40
 
 
-def metric_of(name: str) -> str:
-    """'loss' for 'loss', 'val_loss' and 'validation/main/loss'."""
-    return _SPLIT.sub("", name.rpartition("/")[2]) or name
+def is_drawable(x: float, y: float) -> bool:
+    """Not NaN, and far enough from infinity for an axis's arithmetic."""
+    return abs(x) < 1e300 and abs(y) < 1e300
+
+
+def split_into_panels(curves: Curves) -> Mapping[str, Curves]:
+    """'loss', 'val_loss' and 'validation/main/loss' all go under 'loss'."""
+    panels: dict[str, dict[str, Any]] = {}
+    for name, curve in curves.items():
+        panels.setdefault(_SPLIT.sub("", name.rpartition("/")[2]) or name, {})[name] = curve
+    return panels
+
+
+def panel_heading(metric: str, curves: Curves) -> str:
+    heading = shorten(metric if len(curves) > 1 else next(iter(curves)), 32)
+    is_finite = all(all(map(is_drawable, xs, ys)) for xs, ys in curves.values())
+    return heading if is_finite else f"{heading} (has NaN or inf)"
 
 
 def curves_figure(
     curves: Curves, x_label: str, *, title: str = "", marker: str | None = "o", grid: bool = True
 ) -> Figure:
-    panels: dict[str, list[str]] = {}
-    for name in curves:
-        panels.setdefault(metric_of(name), []).append(name)
+    panels = split_into_panels(curves)
     shown = list(panels)[:MAX_PANELS]
     if len(panels) > MAX_PANELS:
         title = f"{title} (the first {MAX_PANELS} of {len(panels)} metrics)".strip()
@@ -53,19 +65,17 @@ def curves_figure(
         left, bottom = column * panel_width + 0.65, (rows - 1 - row) * panel_height + 0.48
         size = ((panel_width - 0.85) / width, (panel_height - 0.8) / height)
         axes = figure.add_axes((left / width, bottom / height, *size), facecolor="white")
-        _draw_panel(axes, metric, {name: curves[name] for name in panels[metric]}, marker)
+        _draw_panel(axes, metric, panels[metric], marker)
         _style_panel(axes, x_label, grid)
     return figure
 
 
 def _draw_panel(axes: Axes, metric: str, curves: Curves, marker: str | None) -> None:
     for index, (xs, ys) in enumerate(curves.values()):
-        dot = marker if len(xs) <= _MOST_MARKERS else None
-        axes.plot(xs, ys, color=_COLOURS[index % len(_COLOURS)], linewidth=1.6, marker=dot, markersize=3.5)
-    heading = metric if len(curves) > 1 else next(iter(curves))
-    if not all(math.isfinite(y) for _, ys in curves.values() for y in ys):
-        heading += " (has NaN or inf)"
-    axes.set_title(shorten(heading, 36), loc="left", y=1.0, fontsize=10, **LITERAL)
+        ys = [y if is_drawable(x, y) else math.nan for x, y in zip(xs, ys, strict=True)]
+        dot = marker if len(xs) <= MOST_MARKERS else None
+        axes.plot(xs, ys, color=COLOURS[index % len(COLOURS)], linewidth=1.6, marker=dot, markersize=3.5)
+    axes.set_title(panel_heading(metric, curves), loc="left", y=1.0, fontsize=10, **LITERAL)
     if len(curves) > 1:
         # Named afterwards, because a legend drops labels that begin with an underscore.
         legend = axes.legend(axes.lines, ["-"] * len(curves), frameon=False, fontsize=8.5)

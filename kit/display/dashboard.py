@@ -7,18 +7,16 @@ import numbers
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 from kit.display import frontend
-from kit.display.curves import curves_figure
+from kit.display.curves import Curves, curves_figure
 from kit.display.pictures import LivePicture, save_figure
 from kit.display.progress import PlainProgress, Status, WidgetProgress
 from kit.display.series import Series, plain_number
+from kit.display.sketch import sketch_curves
 from kit.display.text import duration, named_numbers
 from kit.display.throttle import TEXT_SHARE, Throttle
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MAX_CURVES = 256
 PRINTED_ROWS = 200
@@ -70,7 +68,11 @@ class Dashboard:
         self._silent = os.environ.get("RANK", "0") not in ("", "0")
         self._live = out is None and not self._silent and frontend.is_live()
         self._progress = WidgetProgress(title, self._status()) if self._live else PlainProgress(title, out)
-        self._picture = LivePicture(self._figure, f"{title}: curves" if title else "curves")
+        self._picture = LivePicture(
+            lambda: curves_figure(*self._curves()),
+            f"{title}: curves" if title else "curves",
+            sketch=lambda: sketch_curves(*self._curves()),
+        )
         self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25)
         self._start = time.monotonic()
         self._next_line = self._start + 10
@@ -119,7 +121,7 @@ class Dashboard:
         if not self._series:
             raise ValueError("There are no curves to save. Call log(loss=...) first.")
         if not self._silent:
-            save_figure(self._figure(), path)
+            save_figure(curves_figure(*self._curves()), path)
 
     def close(self, *, finished: bool = True) -> None:
         """Leave a summary and the curves as ordinary outputs. A second call does nothing."""
@@ -193,7 +195,7 @@ class Dashboard:
             facts.append(f"{duration(self._warm[0] - self._start)} for the first steps, which compile")
         return Status(self._fraction(), facts, self._latest if self._live or self._unprinted else {})
 
-    def _figure(self) -> Figure:
+    def _curves(self) -> tuple[Curves, str]:
         by_epoch = all(series.has_epochs for series in self._series.values())
         curves = {name: series.points(by_epoch) for name, series in self._series.items()}
-        return curves_figure(curves, "epoch" if by_epoch else "step")
+        return curves, "epoch" if by_epoch else "step"

@@ -26,6 +26,7 @@ def show_explorer(controls: Sequence[Any], draw: Callable[..., Figure]) -> None:
     redraw()
     for control in controls:
         control.style.description_width = "initial"
+        control.layout.margin = "8px 20px 2px 2px"
         control.observe(redraw, "value")
     box = widgets.VBox([widgets.HBox(list(controls), layout={"flex_flow": "row wrap"}), picture])
     frontend.Slot().show_widget(box, "Run this cell to explore with controls.")

@@ -51,9 +51,13 @@ def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
         figure.savefig(partial, format=partial.suffix[1:] or "png", dpi=_DRAWN_DPI)
 
 
+def _label(caption: str) -> str:
+    return f"[picture] {one_line(caption)}"
+
+
 def _show_in(slot: frontend.Slot, figure: Figure, caption: str) -> None:
     png = to_png(figure)
-    data = {"image/png": base64.b64encode(png).decode(), "text/plain": f"[picture] {one_line(caption)}"}
+    data = {"image/png": base64.b64encode(png).decode(), "text/plain": _label(caption)}
     slot.show(data, {"image/png": {"width": shown_width(png)}})
 
 
@@ -66,28 +70,36 @@ def show_figure(draw: Callable[[], Figure], caption: str, path: str | os.PathLik
         _show_in(frontend.Slot(), draw() if path is None else figure, caption)
     else:
         where = "shown only in a notebook" if path is None else f"saved as {path}"
-        frontend.print_line(f"[picture] {caption}: {where}")
+        frontend.print_line(f"{_label(caption)}: {where}")
 
 
 class LivePicture:
     """A figure that is redrawn in place while someone watches, and is left in the notebook by `close`.
 
     It is an ordinary output rather than a widget, so a session that is cut off leaves its last picture.
+    `sketch` gives HTML that stands in until the end and is cheaper to make, so it is redrawn more often.
     """
 
-    def __init__(self, draw: Callable[[], Figure], caption: str) -> None:
+    def __init__(
+        self, draw: Callable[[], Figure], caption: str, *, sketch: Callable[[], str] | None = None
+    ) -> None:
         self._draw = draw
         self._caption = caption
+        self._sketch = sketch
         self._slot = frontend.Slot()
-        self._stale = False
+        self._stale = False  # The output lacks the latest data.
+        self._unfinished = False  # The output is a sketch.
         self._live = frontend.is_live()
         if self._live:
             self._slot.show({"text/plain": ""})  # Keeps its place above whatever the loop prints.
+        if self._live and not sketch:
             # Loading matplotlib and a font is no redraw: counted as one, it would stop the next for a minute.
             blank = new_figure(0.2, 0.2)
             blank.text(0, 0, "0")
             to_png(blank)
-        self._throttle = Throttle(PICTURE_SHARE, shortest_pause=1.0, first_pause=4.0)
+        self._throttle = Throttle(
+            PICTURE_SHARE, shortest_pause=0.5, first_pause=0 if sketch else 4, slows_to=30
+        )
 
     def update(self) -> None:
         """Say that the data have changed."""
@@ -97,12 +109,19 @@ class LivePicture:
     def refresh(self) -> None:
         """Draw a change that had to wait, if its time has come."""
         if self._live and self._stale:
-            self._throttle.run(self._show)
+            self._throttle.run(self._redraw)
 
     def close(self) -> None:
-        if self._stale and frontend.in_kernel():
-            self._show()
+        if (self._stale or self._unfinished) and frontend.in_kernel():
+            self._show_figure()
 
-    def _show(self) -> None:
-        self._stale = False
+    def _redraw(self) -> None:
+        if self._sketch is None:
+            self._show_figure()
+        else:
+            self._stale, self._unfinished = False, True
+            self._slot.show({"text/html": self._sketch(), "text/plain": _label(self._caption)})
+
+    def _show_figure(self) -> None:
+        self._stale = self._unfinished = False
         _show_in(self._slot, self._draw(), self._caption)

@@ -25,7 +25,7 @@ class LiveTable:
         self._count = 0
         self._stale = False
         self._slot = frontend.Slot()
-        self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25)
+        self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25, slows_to=30)
 
     def add(self, *rows: Mapping[str, object]) -> None:
         """Append rows of plain values. A missing column stays blank."""

@@ -15,9 +15,9 @@ def one_line(text: object) -> str:
     return _CONTROL.sub(" ", str(text))
 
 
-def escape(text: object) -> str:
+def escape(text: object, *, element: str = "span") -> str:
     """Safe in HTML. Each dollar sign gets its own element, or MathJax would typeset between two."""
-    return html.escape(one_line(text)).replace("$", "<span>$</span>")
+    return html.escape(one_line(text)).replace("$", f"<{element}>$</{element}>")
 
 
 def shorten(text: object, length: int) -> str:

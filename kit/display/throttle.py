@@ -11,12 +11,20 @@ PICTURE_SHARE = 0.012
 
 
 class Throttle:
-    """After a redraw, pause for long enough that it took only `share` of the time."""
+    """After a redraw, pause for long enough that it took only `share` of the time.
 
-    def __init__(self, share: float, *, shortest_pause: float, first_pause: float = 0.0) -> None:
+    With `slows_to`, the pause also grows by a second every ten minutes, up to that many seconds. That spares
+    a browser from replacing an output a hundred thousand times in a long run.
+    """
+
+    def __init__(
+        self, share: float, *, shortest_pause: float, first_pause: float = 0.0, slows_to: float = 0.0
+    ) -> None:
         self._share = share
         self._shortest_pause = shortest_pause
-        self.due = time.monotonic() + first_pause
+        self._slows_to = slows_to
+        self._made = time.monotonic()
+        self.due = self._made + first_pause
 
     def run(self, redraw: Callable[[], None]) -> None:
         """Call `redraw` unless the pause still lasts."""
@@ -24,4 +32,5 @@ class Throttle:
         if start >= self.due:
             redraw()
             end = time.monotonic()
-            self.due = end + max(self._shortest_pause, (end - start) / self._share)
+            with_age = min(self._slows_to, (end - self._made) / 600)
+            self.due = end + max(self._shortest_pause, with_age, (end - start) / self._share)

@@ -28,7 +28,7 @@ def measure():
         cpu_time = min(timeit.repeat("board.advance(64)", timer=time.thread_time, globals={"board": board}))
     print(f"advance: {cpu_time:.2f} µs of CPU time")  # Seconds for a million calls.
 
-    record(pictures.LivePicture, "_show")
+    record(pictures.LivePicture, "_redraw")
     record(progress.WidgetProgress, "show")
     began = time.perf_counter()
     with Dashboard(UPDATES) as board:

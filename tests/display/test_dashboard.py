@@ -4,6 +4,7 @@ import pickle
 import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -11,15 +12,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kit.display import Dashboard, pictures, progress
+from kit.display.curves import curves_figure
 from kit.display.dashboard import MAX_CURVES, PRINTED_ROWS
 from kit.display.series import MAX_POINTS, Series
+from kit.display.sketch import sketch_curves
 from kit.display.table import SHOWN_ROWS, LiveTable
+from kit.display.throttle import Throttle
 
 
 def train(board, clock, steps, seconds=1.0, examples=100):
     for _ in range(steps):
         clock.now += seconds
         board.advance(examples)
+
+
+def points_sketched(cell):
+    panels = ElementTree.fromstring(cell.outputs[1]["text/html"])
+    return [[len(re.findall("[ML]", c.get("d"))) for c in p.findall("*[@class='curve']")] for p in panels]
 
 
 def test_importing_loads_no_heavy_library_and_drawing_leaves_pyplot_alone(tmp_path):
@@ -86,11 +95,12 @@ def test_live_bar_compiles_advances_and_leaves_static_outputs(cell, clock, capsy
         assert "5 of 10 steps · 100 examples/s · 5.0 s left" in bar.value
         assert 'aria-valuenow="50.0"' in bar.value
         board.log(epoch=1, loss=0.5, val_loss=0.75, val_accuracy=0.25)
-        assert cell.curves() == [[[[1, 0.5]], [[1, 0.75]]], [[[1, 0.25]]]]
+        assert points_sketched(cell) == [[1, 1], [1]]
         board.log(epoch=2, loss=0.25)  # Too soon to draw, so a later step does it.
-        assert cell.curves()[0][0] == [[1, 0.5]]
+        assert points_sketched(cell) == [[1, 1], [1]]
         train(board, clock, 5)
-        assert cell.curves()[0][0] == [[1, 0.5], [2, 0.25]]
+        assert points_sketched(cell) == [[2, 1], [1]]
+    assert cell.curves() == [[[[1, 0.5], [2, 0.25]], [[1, 0.75]]], [[[1, 0.25]]]]
     assert [set(output) for output in cell.outputs] == [
         {"text/html", "text/plain"},
         {"image/png", "text/plain"},
@@ -121,7 +131,7 @@ def test_a_kernel_without_a_watcher_gets_lines_and_one_picture(cell, clock, caps
     assert [set(output) for output in cell.outputs] == [{"image/png", "text/plain"}]
 
 
-@pytest.mark.parametrize(("picture_cost", "text_cost"), [(0.05, 0.0005), (0.5, 0.01)])
+@pytest.mark.parametrize(("picture_cost", "text_cost"), [(0.005, 0.0005), (0.5, 0.01)])
 def test_redraws_stay_under_two_percent_however_slow(cell, clock, monkeypatch, picture_cost, text_cost):
     costs = []
 
@@ -132,7 +142,7 @@ def test_redraws_stay_under_two_percent_however_slow(cell, clock, monkeypatch, p
 
         return redraw
 
-    monkeypatch.setattr(pictures.LivePicture, "_show", costing(picture_cost))
+    monkeypatch.setattr(pictures.LivePicture, "_redraw", costing(picture_cost))
     monkeypatch.setattr(progress.WidgetProgress, "show", costing(text_cost))
     board = Dashboard(None)
     for _ in range(20_000):
@@ -140,6 +150,14 @@ def test_redraws_stay_under_two_percent_however_slow(cell, clock, monkeypatch, p
         board.log(loss=1.0)
     assert costs.count(picture_cost) >= 4
     assert 0.01 < sum(costs) / 200 < 0.02
+
+
+def test_outputs_are_replaced_ever_more_rarely_in_a_long_run(clock):
+    throttle, times = Throttle(0.01, shortest_pause=0.5, slows_to=30), []
+    for _ in range(12 * 3600):
+        clock.now += 1
+        throttle.run(lambda: times.append(clock.now))
+    assert (times[1] - times[0], times[-1] - times[-2]) == (1, 30)
 
 
 def test_a_million_points_take_no_more_room_than_a_thousand():
@@ -165,6 +183,48 @@ def test_thinning_keeps_the_order_and_never_hides_a_nan(count, where):
     assert xs == sorted(set(xs))
     assert min(count, MAX_POINTS // 2) <= len(xs) <= MAX_POINTS
     assert [y for y in ys if not math.isnan(y)] == [1.0] * (len(ys) - 1)
+
+
+def test_sketch_puts_points_on_their_grid_lines_and_leaves_gaps():
+    (panel,) = ElementTree.fromstring(sketch_curves({"<b>$": ([1, 2, 3, 4], [4, 0, math.nan, 2])}, "epoch"))
+    across = {t.text: float(t.get("x")) for t in panel.findall("text[@text-anchor='middle']")}
+    down = {t.text: round(float(t.get("y")) - 4, 1) for t in panel.findall("text[@text-anchor='end']")}
+    points = [f"{across[x]} {down[y]}" for x, y in ("14", "20", "42")]
+    assert panel.find("*[@class='curve']").get("d") == "M{}L{}M{}".format(*points)
+    assert down["4"] < down["0"]
+    assert "".join(panel[0].itertext()) == "<b>$ (has NaN or inf)"
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.lists(st.tuples(st.floats(), st.floats()), min_size=1, max_size=4))
+def test_any_numbers_are_sketched_inside_the_panel(points):
+    (panel,) = ElementTree.fromstring(sketch_curves({"loss": tuple(zip(*points, strict=True))}, "step"))
+    assert len(panel.findall("text")) <= 16
+    assert all(
+        0 < float(dot.get("cx")) < 400 and 0 < float(dot.get("cy")) < 256 for dot in panel.iter("circle")
+    )
+
+
+def test_a_live_figure_waits_its_turn_and_ends_up_to_date(cell, clock):
+    losses = [3.0]
+    picture = pictures.LivePicture(lambda: curves_figure({"loss": (range(len(losses)), losses)}, "x"), "loss")
+    picture.update()
+    assert cell.of_type("image/png") == []
+    clock.now += 5
+    picture.refresh()
+    losses.append(2.0)
+    picture.update()
+    assert cell.curves() == [[[[0, 3]]]]
+    picture.close()
+    assert cell.curves() == [[[[0, 3], [1, 2]]]]
+    assert len(cell.outputs) == 1
+
+
+def test_a_diverged_run_still_leaves_its_picture(cell):
+    with Dashboard(3) as board:
+        for loss in (-1.7e308, 1.7e308, math.inf):
+            board.log(loss=loss, other=math.nan)
+    assert len(cell.of_type("image/png")) == 1
 
 
 def test_labels_stay_text(cell):

@@ -1,0 +1,94 @@
+"""Curves as inline SVG, for the live dashboard.
+
+matplotlib takes a tenth of a second for a figure, so within 2% of the time it could redraw only every eight
+seconds. This takes about a millisecond. The picture that stays behind is still matplotlib's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from kit.display.curves import (
+    COLOURS,
+    MAX_PANELS,
+    MOST_MARKERS,
+    Curves,
+    is_drawable,
+    panel_heading,
+    split_into_panels,
+)
+from kit.display.text import escape, shorten
+
+_WIDTH, _HEIGHT = 400, 256
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 384, 30, 212
+_GRID = 'stroke="gray" stroke-opacity="0.2"'
+
+
+class _Scale:
+    """Maps values to pixels, with a margin, and finds round numbers for the ticks."""
+
+    def __init__(self, values: Sequence[float], start: int, end: int, *, finest: float = 0.0) -> None:
+        low, high = min(values, default=0.0), max(values, default=1.0)
+        margin = max((high - low) * 0.05, abs(high) * 1e-5) if high - low > 1e-30 else abs(high) * 0.05 + 1e-9
+        self._low, self._span = low - margin, high - low + 2 * margin
+        self._start, self._length = start, end - start
+        unit = 10.0 ** math.floor(math.log10(self._span / 6))
+        step = max(finest, next(unit * n for n in (1, 2, 5, 10, 20) if unit * n * 6 >= self._span))
+        self.ticks = [
+            n * step for n in range(math.ceil(self._low / step), math.floor((high + margin) / step) + 1)
+        ]
+
+    def __call__(self, value: float) -> float:
+        return round(self._start + (value - self._low) / self._span * self._length, 1)
+
+
+def _text(x: float, y: float, text: str, attributes: str) -> str:
+    return f'<text x="{x}" y="{y}" {attributes}>{escape(text, element="tspan")}</text>'
+
+
+def _panel(metric: str, curves: Curves, x_label: str) -> str:
+    drawn = [point for curve in curves.values() for point in zip(*curve, strict=True) if is_drawable(*point)]
+    xs, ys = [x for x, _ in drawn], [y for _, y in drawn]
+    to_x = _Scale(xs, _LEFT, _RIGHT, finest=1 if all(x % 1 == 0 for x in xs) else 0)
+    to_y = _Scale(ys, _BOTTOM, _TOP)
+    parts = [
+        _text(_LEFT, _TOP - 9, panel_heading(metric, curves), 'font-size="13"'),
+        _text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, x_label, 'text-anchor="middle" font-size="12"'),
+    ]
+    for tick in to_x.ticks:
+        parts.append(f'<path d="M{to_x(tick)} {_TOP}V{_BOTTOM}" {_GRID}/>')
+        parts.append(_text(to_x(tick), _BOTTOM + 16, f"{tick:,.10g}", 'text-anchor="middle"'))
+    for tick in to_y.ticks:
+        parts.append(f'<path d="M{_LEFT} {to_y(tick)}H{_RIGHT}" {_GRID}/>')
+        parts.append(_text(_LEFT - 6, to_y(tick) + 4, f"{tick:.6g}", 'text-anchor="end"'))
+    for index, (name, curve) in enumerate(curves.items()):
+        colour = COLOURS[index % len(COLOURS)]
+        parts.append(_line(curve, to_x, to_y, colour))
+        if len(curves) > 1:  # In the corner that the curves move away from.
+            row = (
+                _BOTTOM + 6 - 16 * (len(curves) - index) if ys and ys[-1] > ys[0] else _TOP + 16 * (index + 1)
+            )
+            style = f'text-anchor="end" font-weight="bold" fill="{colour}"'
+            parts.append(_text(_RIGHT - 6, row, shorten(name, 32), style))
+    size = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
+    return f'<svg role="img" {size} font-size="11" fill="currentColor">{"".join(parts)}</svg>'
+
+
+def _line(curve: tuple[Sequence[float], Sequence[float]], to_x: _Scale, to_y: _Scale, colour: str) -> str:
+    path, dots, pen = [], [], "M"
+    for x, y in zip(*curve, strict=True):
+        if not is_drawable(x, y):
+            pen = "M"  # Leaves a gap.
+            continue
+        path.append(f"{pen}{to_x(x)} {to_y(y)}")
+        pen = "L"
+        if len(curve[0]) <= MOST_MARKERS:
+            dots.append(f'<circle cx="{to_x(x)}" cy="{to_y(y)}" r="2.8" fill="{colour}"/>')
+    style = f'fill="none" stroke="{colour}" stroke-width="2" stroke-linejoin="round"'
+    return f'<path class="curve" d="{"".join(path)}" {style}/>{"".join(dots)}'
+
+
+def sketch_curves(curves: Curves, x_label: str) -> str:
+    panels = list(split_into_panels(curves).items())[:MAX_PANELS]
+    return f'<div style="display:flex;flex-wrap:wrap">{"".join(_panel(*p, x_label) for p in panels)}</div>'
