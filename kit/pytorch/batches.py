@@ -78,7 +78,7 @@ class Batches:
             batches = map(self._source.take, chunks)
             already_there = feed.backend.kind == "cpu" and self._source.all_on_cpu()
         else:
-            batches = DataLoader(self._source, batch_sampler=map(torch.Tensor.tolist, chunks))  # type: ignore[arg-type]
+            batches = DataLoader(self._source, batch_sampler=map(torch.Tensor.tolist, chunks))
             already_there = feed.backend.kind == "cpu"
         with feed.randomness.apart():
             yield from feed.serve(

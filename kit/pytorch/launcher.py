@@ -50,7 +50,7 @@ def launch(
         acc = Accelerator(name, **options)
         result = train(acc)
         acc.sync()
-        return to_cpu(result)  # type: ignore[no-any-return]
+        return to_cpu(result)
     # Mistakes in the options should not take a start of all workers to show.
     unknown = set(options) - {"precision", "seed", "channels_last"}
     if unknown:
@@ -59,7 +59,7 @@ def launch(
         folder = Path(name_of_folder)
         _send(folder, train, name, options)
         run_workers(folder, count, _worker_environment(name, count))
-        return messages.read(folder / messages.RESULT)  # type: ignore[no-any-return]
+        return messages.read(folder / messages.RESULT)
 
 
 def _count_processes(name: str, asked: int | None) -> int:

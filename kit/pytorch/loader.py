@@ -64,7 +64,7 @@ class PreparedLoader:
     def _load_my_share(self, mine: DataLoader[Any]) -> Iterator[Any]:
         feed, loader = self._feed, self.original
         if self._whole is not None:
-            self._epoch = max(self._epoch, loader.sampler.epoch)  # type: ignore[union-attr]
+            self._epoch = max(self._epoch, loader.sampler.epoch)  # type: ignore[attr-defined]
             self._whole.set_epoch(self._epoch)
         if not (loader.persistent_workers and self._epoch):
             # A DataLoader draws its workers' seed first. Doing the same keeps the order of one process.

@@ -71,7 +71,7 @@ def from_numpy(leaf: Any) -> Any:
 def to_cpu(value: Any) -> Any:
     """A copy on the CPU that later training does not change."""
     fetched = {}
-    if lazy := [tensor for tensor in tensors_in(value) if tensor.is_xla]:
+    if lazy := [tensor for tensor in tensors_in(value) if tensor.device.type == "xla"]:
         from kit.pytorch.xla import fetch
 
         fetched = dict(zip(map(id, lazy), fetch(lazy), strict=True))

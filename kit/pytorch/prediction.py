@@ -44,7 +44,7 @@ def _my_batches(feed: Feed, inputs: Any, batch_size: int) -> Iterable[Any]:
     if inputs.batch_size is None:
         order = [index for batch in inputs.batch_sampler or () for index in batch]
     elif isinstance(inputs.sampler, RandomSampler | DistributedSampler):
-        order = list(range(len(inputs.dataset)))  # type: ignore[arg-type]
+        order = list(range(len(inputs.dataset)))
     else:
         order = list(inputs.sampler)
     order = feed.group.broadcast(order)
