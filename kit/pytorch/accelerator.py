@@ -191,7 +191,7 @@ class Accelerator:
         self._backend.end_step()
         if active_profiles:
             for profile in active_profiles:
-                profile.end_step()
+                profile.end_step(self._backend.kind)
             rehearsal.stop_if_over()
 
     def unscale(self, optimizer: Optimizer) -> None:

@@ -70,6 +70,7 @@ class Profile:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self.device = backend.kind
         self._steps: list[_Step] = []
         self._current = _Step(backend.compiles())
         self._fallbacks: dict[Line, Counter[str]] = defaultdict(Counter)
@@ -104,12 +105,12 @@ class Profile:
                 self._current.waits.add((Line.of_user(caller), _WAITS.get(name, f"`{name}`")))
             if new:
                 self._fallbacks[Line.of_user(caller)].update(new)
-        name = "cpu" if name == "to" and self._backend.kind != "cpu" and result.is_cpu else name
-        if name in _WAITS and args[0].device.type == self._backend.kind and self._would_wait(caller):
+        name = "cpu" if name == "to" and self.device != "cpu" and result.is_cpu else name
+        if name in _WAITS and args[0].device.type == self.device and self._would_wait(caller):
             self._current.waits.add((Line.of_user(caller), _WAITS[name]))
 
     def _would_wait(self, caller: FrameType) -> bool:
-        if self._backend.kind != "cpu":
+        if self.device != "cpu":
             return True
         # Libraries keep counters and indices on the CPU on purpose, so there only the user's calls count.
         while caller.f_back and caller.f_code.co_filename.endswith(_DISPATCH_FILES):
@@ -120,7 +121,10 @@ class Profile:
         self._current.data_seconds += seconds
         self._data_line = self._data_line or Line.of_user(sys._getframe())
 
-    def end_step(self) -> None:
+    def end_step(self, device: str) -> None:
+        if device != self.device:
+            self._current = _Step(self._backend.compiles())
+            return
         step, now, compiles = self._current, time.perf_counter(), self._backend.compiles()
         step.compiled = compiles > step.compiles_before
         step.seconds, self._step_began = now - self._step_began, now
@@ -180,7 +184,7 @@ class Profile:
 
     def _wait_findings(self) -> list[Finding]:
         counts = Counter(wait for step in (*self._steps, self._current) for wait in step.waits)
-        verb = "waits for the device" if self._backend.kind != "cpu" else "would wait for an accelerator"
+        verb = "waits for the device" if self.device != "cpu" else "would wait for an accelerator"
         by_line = {line: (what, count) for (line, what), count in counts.most_common()[::-1]}
         # An occasional wait, for a log line, costs nothing worth reporting.
         return [
@@ -202,7 +206,7 @@ class Profile:
 
     def __repr__(self) -> str:
         compiled = self.compiled_steps
-        parts = [f"Profile of {self.steps} steps on {self._backend.kind}."]
+        parts = [f"Profile of {self.steps} steps on {self.device}."]
         if self._backend.lazy:
             shown = ", ".join(map(str, compiled[:12])) + ", ..." * (len(compiled) > 12)
             parts.append(

@@ -25,8 +25,10 @@ def begin_if_asked(backend: Backend) -> None:
         return
     if not asked.isdigit() or not int(asked):
         raise ValueError(f"KIT_MAX_STEPS must be a whole number of at least 1, not {asked!r}.")
-    # The Accelerator that trains is usually the last one created.
     if _profile:
+        # The last Accelerator is usually the one that trains, unless it only serves to compare with the CPU.
+        if backend.kind == "cpu" and _profile.device != "cpu":
+            return
         _profile.__exit__()
     _profile, _max_steps = Profile(backend).__enter__(), int(asked)
     atexit.register(finish)

@@ -9,7 +9,9 @@ import selectors
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from kit.errors import KitError
@@ -18,6 +20,12 @@ from kit.pytorch import messages
 _POLL_SECONDS = 0.05
 # How long the main process may take to print and save when a peer has failed or stopped first.
 _GRACE_SECONDS = 2.0
+# How long an interrupted worker may take to finish its step and write a snapshot.
+_STOP_SECONDS = 60.0
+
+
+class _Terminated(BaseException):
+    pass
 
 
 class WorkerTraceback(Exception):
@@ -74,10 +82,46 @@ def _kill(worker: subprocess.Popen[bytes]) -> None:
         os.killpg(worker.pid, signal.SIGKILL)
 
 
+def _await(
+    workers: list[subprocess.Popen[bytes]], selector: selectors.BaseSelector, deadline: float
+) -> list[int | None]:
+    """The workers' exit codes; None for those that had to be killed."""
+    while None in (codes := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
+        if any(codes):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        _relay_output(selector, _POLL_SECONDS)
+    for worker in workers:
+        _kill(worker)
+    while _relay_output(selector, 0):
+        pass
+    return codes
+
+
+@contextlib.contextmanager
+def _deferring_termination() -> Iterator[None]:
+    """Turn SIGTERM into an exception inside the block, and let it take its usual course afterwards."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def on_signal(*_: object) -> None:
+        raise _Terminated
+
+    usual = signal.signal(signal.SIGTERM, on_signal)
+    try:
+        yield
+    except _Terminated:
+        signal.signal(signal.SIGTERM, usual)
+        signal.raise_signal(signal.SIGTERM)
+        raise KitError("`launch` was stopped by SIGTERM.") from None
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
 def run_workers(folder: Path, count: int, environment: dict[str, str]) -> None:
     """Return when all workers have succeeded; otherwise raise the first failure."""
     workers = []
-    with contextlib.ExitStack() as cleanup:
+    with _deferring_termination(), contextlib.ExitStack() as cleanup:
         selector = cleanup.enter_context(selectors.DefaultSelector())
         for rank in range(count):
             worker = cleanup.enter_context(_start(folder, rank, count, environment))
@@ -85,15 +129,14 @@ def run_workers(folder: Path, count: int, environment: dict[str, str]) -> None:
             workers.append(worker)
             for stream in ("stdout", "stderr"):
                 selector.register(getattr(worker, stream), selectors.EVENT_READ, _Relay(rank, stream))
-        deadline = float("inf")
-        while None in (codes := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
-            if any(codes):
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            _relay_output(selector, _POLL_SECONDS)
-        for worker in workers:
-            _kill(worker)
-        while _relay_output(selector, 0):
-            pass
+        try:
+            codes = _await(workers, selector, float("inf"))
+        except (KeyboardInterrupt, _Terminated) as stop:
+            # Passed on, so that a Trainer can save. A second interrupt leaves this block, which kills them.
+            for worker in workers:
+                worker.send_signal(signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+            _await(workers, selector, time.monotonic() + _STOP_SECONDS)
+            raise
     if any(codes) or not (folder / messages.RESULT).exists():
         raise _first_failure(folder, codes)
 

@@ -69,6 +69,8 @@ def _train(folder: Path, rank: int) -> None:
 
 def main(folder: Path) -> int:
     _end_with_parent(folder)
+    # A parent that was started in the background passes on its deafness to interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     rank = int(os.environ["RANK"])
     try:
         _train(folder, rank)

@@ -130,7 +130,8 @@ class XlaBackend:
             return tensor
         # A new tensor, because one that is marked as split cannot be marked again.
         whole = torch.cat([tensor])
-        spmd.mark_sharding(whole, self._mesh, (None,) * tensor.ndim)
+        # `mark_sharding` would also import jax, which takes seconds and draws from NumPy's generator.
+        torch_xla._XLAC._xla_mark_sharding(whole, self._mesh.get_op_sharding((None,) * tensor.ndim))
         return whole
 
     def tune(self, optimizer: Optimizer) -> None:

@@ -1,5 +1,6 @@
 """What only XLA does, on eight cores."""
 
+import sys
 import warnings
 
 import pytest
@@ -91,6 +92,11 @@ def case_syncing_or_a_second_accelerator_does_not_change_dropout():
     assert not torch.equal(*expected)
     for between in (Accelerator.sync, Accelerator.state_dict, lambda acc: Accelerator(seed=None)):
         torch.testing.assert_close(masks(between), expected)
+
+
+def case_reading_results_does_not_import_jax():
+    Accelerator().predict(make_model(), make_data()[0], BATCH)
+    assert "jax" not in sys.modules
 
 
 def case_an_optimizer_that_cannot_be_mended_is_an_error():
