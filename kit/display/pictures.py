@@ -27,7 +27,9 @@ _DRAWN_DPI, _SHOWN_DPI = 144, 96
 def new_figure(width: float, height: float) -> Figure:
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(width, height), facecolor="white", layout="none")
+    figure = Figure(figsize=(width, height), facecolor="white")
+    figure.set_layout_engine("none")  # Whatever the user's rcParams ask for.
+    return figure
 
 
 def to_png(figure: Figure) -> bytes:
