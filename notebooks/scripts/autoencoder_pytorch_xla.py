@@ -1,0 +1,299 @@
+# ---
+# jupyter:
+#   kit: {device: xla, cores: 1, accelerator: tpu}
+# ---
+
+# %% [markdown]
+# # What does an accelerator change for an autoencoder? (PyTorch)
+#
+# An autoencoder squeezes a picture into a short code and rebuilds it. The question comes from an earlier
+# experiment on Colab's CPU: a fully connected autoencoder took 90 minutes for 100 epochs and reconstructed
+# poorly, and a convolutional one took 50 minutes and did better. Here you time both kinds on the CPU and on
+# your accelerator, compare them at the same code size, blend two pictures, and remove noise.
+#
+# Choose a TPU or GPU runtime and run all cells: that trains for 100 epochs on CIFAR-10 (Krizhevsky, Nair and
+# Hinton), and an early cell estimates how long it will take. Without an accelerator the same code makes a
+# quick run on a sample of MNIST (LeCun, Cortes and Burges). **The stored outputs are from such a quick run,
+# on a CPU.** `docs/autoencoders.md` records a run on photographs.
+#
+# ## Set-up
+
+# %%
+import kit
+from kit.display import Dashboard, blend_slider, noise_slider, settings_form, show_images
+
+kit.setup("torch")
+hardware = settings_form(accelerator="auto", precision="auto")
+
+# %%
+import os
+import time
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+from kit.pytorch import Accelerator
+
+acc = Accelerator(hardware.accelerator, hardware.precision, seed=0)
+print(acc)
+
+# %% [markdown]
+# ## Settings
+#
+# The batch size is global: several cores share each batch. After a change in a form, run the cells below it.
+
+# %%
+full = acc.accelerated or os.environ.get("KIT_FULL") == "1"
+print("Full run on CIFAR-10." if full else "No accelerator: a quick run on the MNIST sample.")
+settings = settings_form(
+    epochs=100 if acc.accelerated else 12 if full else 2,
+    batch_size=256 if acc.accelerated else 64,
+    learning_rate=0.001,
+    noise=0.2 if full else 0.4,
+)
+
+# %% [markdown]
+# ## Data
+#
+# The pictures are their own targets, so the labels serve only as captions. A tenth of the training split is
+# kept for validation. The rest is cut to whole batches, because XLA compiles again for each new shape.
+# Training pictures stay bytes, a quarter of the size, until `acc.batches` has them on the device.
+
+
+# %%
+def as_floats(images):
+    return images.transpose(0, 3, 1, 2).astype(np.float32) / 255
+
+
+data = kit.data.load("cifar10") if full else kit.data.load("mnist", sample=True)
+held_out = len(data.x_train) // 10
+steps_per_epoch = (len(data.x_train) - held_out) // settings.batch_size
+x_train = data.x_train[: steps_per_epoch * settings.batch_size]
+x_val, x_test = as_floats(data.x_train[-held_out:]), as_floats(data.x_test)
+height, width, channels = data.x_train.shape[1:]
+print(data)
+print(f"{len(x_train):,} to train on, {len(x_val):,} to validate on; pixels from 0 to 1")
+show_images(x_test, data.y_test, class_names=data.class_names)
+
+# %% [markdown]
+# ## Two models, one code size
+#
+# The convolutional encoder halves the picture twice and keeps four numbers at each place: 196 numbers for
+# 28×28×1, and 256 for 32×32×3. The fully connected one gets a code of just that size.
+
+# %%
+CODE_CHANNELS = 4
+pixels, code_size = height * width * channels, (height // 4) * (width // 4) * CODE_CHANNELS
+
+
+def fully_connected():
+    encoder = nn.Sequential(nn.Flatten(), nn.Linear(pixels, 512), nn.ReLU(), nn.Linear(512, code_size))
+    decoder = nn.Sequential(
+        nn.Linear(code_size, 512),
+        nn.ReLU(),
+        nn.Linear(512, pixels),
+        nn.Unflatten(1, (channels, height, width)),
+    )
+    return nn.Sequential(encoder, decoder)
+
+
+# %%
+def convolutional():
+    encoder = nn.Sequential(
+        nn.Conv2d(channels, 16, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(32, CODE_CHANNELS, 3, padding=1),
+    )
+    decoder = nn.Sequential(
+        nn.Conv2d(CODE_CHANNELS, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.ConvTranspose2d(32, 16, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.ConvTranspose2d(16, channels, 4, stride=2, padding=1),
+    )
+    return nn.Sequential(encoder, decoder)
+
+
+kinds = {"fully connected": fully_connected, "convolutional": convolutional}
+for name, build in kinds.items():
+    count = sum(weights.numel() for weights in build().parameters())
+    print(f"{name}: {count:,} parameters, {pixels:,} values -> a code of {code_size}")
+
+# %% [markdown]
+# The convolutional model has far fewer weights, because it uses the same ones at every place in the picture.
+#
+# ## Time an epoch
+#
+# One function serves every device. XLA compiles during the first two steps, so they are timed apart as a
+# warm-up; run the cell again and it finds them compiled. `acc.wait()` makes the clock wait for the device.
+
+
+# %%
+def start(build, acc):
+    model = build()
+    return acc.prepare(model, torch.optim.Adam(model.parameters(), settings.learning_rate))
+
+
+def train_steps(model, optimizer, images, acc, noise=0.0):
+    """Train on each batch once, and yield its loss without fetching it from the device."""
+    for clean in acc.batches(images, settings.batch_size, shuffle=True):
+        inputs = (clean + noise * torch.randn_like(clean)).clamp(0, 1) if noise else clean
+        optimizer.zero_grad()
+        with acc.autocast():
+            loss = nn.functional.mse_loss(model(inputs).float(), clean)
+        acc.backward(loss)
+        acc.step(optimizer)
+        yield loss.detach()
+
+
+def time_an_epoch(build, acc):
+    model, optimizer = start(build, acc)
+    seconds = []
+    for images in (x_train[: 2 * settings.batch_size], x_train):
+        began = time.perf_counter()
+        list(train_steps(model, optimizer, images, acc))
+        acc.wait()
+        seconds.append(time.perf_counter() - began)
+    return seconds
+
+
+# %% tags=["nbval-ignore-output"]
+cpu = Accelerator("cpu", seed=None)
+for device in [cpu] if acc.device.type == "cpu" else [cpu, acc]:
+    print(device)
+    for name, build in kinds.items():
+        warm_up, epoch = time_an_epoch(build, device)
+        hundred = 100 * epoch / 60
+        print(f"  {name:<16} warm-up {warm_up:5.2f} s   epoch {epoch:6.2f} s   100 epochs {hundred:5.1f} min")
+
+# %% [markdown]
+# The last column multiplies one epoch by 100 and leaves validation out. Divide the CPU's time by the
+# accelerator's to see its gain for each model. If only a CPU is named, no accelerator was measured.
+#
+# ## Train
+#
+# The losses stay on the device until the epoch ends: reading one at every step would make a TPU wait.
+# XLA has kept the programs that it compiled above, so these two runs start without that delay.
+
+
+# %%
+def predict(model, inputs):
+    return acc.predict(model, inputs, batch_size=256).numpy()
+
+
+def mse(images, originals):
+    return float(np.mean(np.square(images - originals), dtype=np.float64))
+
+
+def add_noise(images):
+    noise = np.random.default_rng(0).standard_normal(images.shape, dtype=np.float32)
+    return (images + settings.noise * noise).clip(0, 1)
+
+
+# %%
+def train(build, title, noise=0.0):
+    acc.manual_seed(0)
+    model, optimizer = start(build, acc)
+    val_inputs = add_noise(x_val) if noise else x_val
+    with Dashboard(settings.epochs * steps_per_epoch, title) as board:
+        for epoch in range(1, settings.epochs + 1):
+            losses = []
+            for loss in train_steps(model, optimizer, x_train, acc, noise):
+                losses.append(loss)
+                board.advance(settings.batch_size)
+            val_loss = mse(predict(model, val_inputs), x_val)
+            board.log(epoch=epoch, loss=torch.stack(losses).mean().item(), val_loss=val_loss)
+    return model
+
+
+models = {name: train(build, name) for name, build in kinds.items()}
+
+# %% [markdown]
+# The training loss is a mean over its epoch; the validation loss is taken at the end. While a model learns
+# fast, the second can therefore be the lower.
+#
+# ## Result
+#
+# MSE is the mean squared error of pixels from 0 to 1. PSNR is the same figure in decibels, where 3 dB more
+# means half the error. A model that ignores its input can do no better than the mean picture.
+
+
+# %%
+def compare(versions):
+    """Print the error of each version of the test pictures, and show a few."""
+    errors = {name: mse(images, x_test) for name, images in versions.items()}
+    for name, error in errors.items():
+        print(f"{name:<20} MSE {error:.5f}   PSNR {-10 * np.log10(error):.2f} dB")
+    show_images({"original": x_test} | {name: images.clip(0, 1) for name, images in versions.items()})
+    return errors
+
+
+mean_image = np.broadcast_to(as_floats(x_train.mean(0, keepdims=True)), x_test.shape)
+rebuilt = {name: predict(model, x_test) for name, model in models.items()}
+errors = compare({"mean image": mean_image} | rebuilt)
+
+# %% [markdown]
+# Compare edges and fine detail. The ranking holds for these two models after this much training: if a curve
+# above is still falling, more epochs would change its figure. Those epochs are what a faster device buys.
+#
+# ## Blend two pictures
+#
+# Mix the codes of two pictures and decode the mixture. If the result looks like a plain fade of the pixels,
+# the code describes each place in the picture and not the object in it. Try `"fully connected"` too.
+
+# %%
+encoder, decoder = models["convolutional"]
+blend_slider(x_val[0], x_val[1], partial(predict, encoder), partial(predict, decoder))
+
+# %% [markdown]
+# ## Remove noise
+#
+# A fresh convolutional model now gets noisy pictures and is scored against the clean ones. The noise is
+# drawn on the device, anew for each batch.
+
+# %%
+denoiser = train(convolutional, "denoiser", settings.noise)
+noisy = add_noise(x_test)
+noise_errors = compare(
+    {
+        "with noise": noisy,
+        "trained on clean": predict(models["convolutional"], noisy),
+        "trained on noise": predict(denoiser, noisy),
+    }
+)
+
+# %% [markdown]
+# A narrow code drops some noise by itself, so the model that was trained on clean pictures is the fair rival.
+# The slider goes up to twice the noise that the denoiser was trained on.
+
+# %%
+noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise)
+
+# %% [markdown]
+# ## Check
+#
+# Both models must beat the mean picture, the denoiser must beat its input, and saved weights must give the
+# same pictures again.
+
+# %%
+assert all(errors[name] < errors["mean image"] for name in models)
+assert noise_errors["trained on noise"] < noise_errors["with noise"]
+
+acc.save(models["convolutional"].state_dict(), "result/autoencoder.pth")
+reloaded = convolutional()
+reloaded.load_state_dict(torch.load("result/autoencoder.pth"))
+np.testing.assert_allclose(predict(reloaded, x_test), rebuilt["convolutional"], atol=1e-5)
+print("All checks passed.")
+
+# %% [markdown]
+# ## Next
+#
+# - Set `CODE_CHANNELS` to 1 or 16, and see which model gains more from a longer code.
+# - On an accelerator, raise the batch size and time an epoch again. Small batches can leave it waiting.
+#
+# The twin, [autoencoder_keras_tpu](autoencoder_keras_tpu.ipynb), has the same layers and parameter
+# counts. Its figures differ, as the two frameworks start from different random weights.
