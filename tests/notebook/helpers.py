@@ -6,6 +6,7 @@ import venv
 from pathlib import Path
 
 import nbformat
+from jupyter_core.paths import jupyter_path
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -36,6 +37,9 @@ def python_without_kit(folder, *, lacking=()):
             hidden = ours or entry.name.split("-")[0] in (*lacking, "__pycache__")
             if not hidden and not (packages / entry.name).exists():
                 (packages / entry.name).symlink_to(entry)
+    (folder / "share" / "jupyter").mkdir(parents=True)
+    templates = next(filter(os.path.isdir, jupyter_path("nbconvert")))
+    (folder / "share" / "jupyter" / "nbconvert").symlink_to(templates)
     return folder / "bin" / "python"
 
 
