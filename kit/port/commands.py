@@ -13,8 +13,8 @@ from kit.port import port_file
 def port(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="kit port",
-        description="Rewrite PyTorch GPU code, old torch_xla code or old Keras TPU code so that it runs today. "
-        "Shows a diff and what is left to do. The input is neither changed nor run.",
+        description="Rewrite PyTorch GPU code, old torch_xla code or old Keras TPU code so that it runs "
+        "today. Shows a diff and what is left to do. The input is neither changed nor run.",
     )
     parser.add_argument("file", metavar="FILE", help="a .ipynb or .py file")
     parser.add_argument("-o", "--output", metavar="OUT", help="write the result here")

@@ -52,14 +52,15 @@ class Edits:
         return is_free
 
     def replace(self, node: Node, *parts: Part) -> None:
-        if self._claim(node):
+        if parts != (self._tree.text(node),) and self._claim(node):
             self._add(node, self._tree.cell(node).span(node), parts)
 
     def replace_test(self, node: Node, *parts: Part) -> None:
         """Put a comparison in the node's place, in brackets where it would otherwise bind wrongly."""
         tight = (cst.Comparison, cst.ComparisonTarget, cst.BinaryOperation, cst.UnaryOperation, cst.Attribute)
         is_tight = isinstance(self._tree.parents[node], tight) and not getattr(node, "lpar", ())
-        self.replace(node, *(("(", *parts, ")") if is_tight else parts))
+        if parts != (self._tree.text(node),):
+            self.replace(node, *(("(", *parts, ")") if is_tight else parts))
 
     def replace_lines(self, statement: Node, lines: Sequence[str]) -> None:
         if not lines:

@@ -1,6 +1,6 @@
 """Run a family's rules until they have nothing left to do, then its checks on the result.
 
-Ending at a fixed point is what makes a second port change nothing. Checking the result, not the input, is what
+Ending at a fixed point makes a second port change nothing. Checking the result, and not the input,
 leaves no CUDA-only or removed call without a finding, whichever rule declined it.
 """
 

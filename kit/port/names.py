@@ -94,7 +94,9 @@ class Names(Tree):
         return self._variables[scope, name]
 
     def variable(self, name: cst.Name) -> Variable:
-        scope = self._scope(name)
+        parent = self.parents[name]
+        is_parameter = isinstance(parent, cst.Param) and parent.name is name
+        scope = self.parents[self.parents[parent]] if is_parameter else self._scope(name)
         while scope and (scope, name.value) not in self._variables:
             scope = self._scope(scope)
             while isinstance(scope, cst.ClassDef):

@@ -20,7 +20,7 @@ _USE_SET_UP = (
 def check(program: Program) -> None:
     for cell in program.cells:
         if cell.error:
-            message = f"This code was left as it is, because it does not parse: {cell.error.reason}. Mend it and port again."
+            message = f"This was left because it does not parse: {cell.error.reason}. Mend it and port again."
             program.remarks.append(Remark(cell, cell.error.line, "todo", "syntax", message))
         elif cell.magic:
             program.report_text(cell, _OLD_INSTALL, "todo", "old-install", _USE_SET_UP)

@@ -6,12 +6,14 @@ Where a loop does both, the move itself shards the batch.
 
 from __future__ import annotations
 
+import re
+
 import libcst as cst
 
 from kit.port.gpu.loops import BatchUse, sources
 from kit.port.gpu.program import GpuProgram
 from kit.port.kinds import Kind
-from kit.port.syntax import Node, is_called, is_name, method, receiver, root, statements, walk
+from kit.port.syntax import Node, argument, is_called, is_name, method, receiver, root, statements, walk
 
 SUMMARY = "batches are split over all cores; the batch size stays the total"
 
@@ -33,11 +35,13 @@ def rewrite(program: GpuProgram) -> None:
                 prepared.add(loop)
             elif program.kinds(source) & Kind.LOADER or is_called(source, _LOADER_NAME):
                 guessed.add(loop)
+    training = {program.enclosing(call, cst.For) for call in program.acc_calls("backward")}
     has_own_collate = any(is_name(given.keyword, "collate_fn") for given in program.every(cst.Arg))
     for move in program.moves:
         loops = [outer for outer in program.ancestors(move) if isinstance(outer, cst.For)]
         is_open = method(move) == "to" and not prepared.intersection(loops)
-        if is_open and _is_batch(program, move, guessed.intersection(loops)):
+        is_hand_made = bool(loops) and loops[0] in training and _is_data(program, receiver(move))
+        if is_open and (is_hand_made or _is_batch(program, move, guessed.intersection(loops))):
             _shard(program, move, has_own_collate)
     for loop in guessed:
         _end_graph(program, cst.ensure_type(loop, cst.For))
@@ -57,6 +61,23 @@ def _is_batch(program: GpuProgram, move: cst.Call, loops: set[Node]) -> bool:
     function = program.enclosing(move, cst.FunctionDef)
     makes_batches = function is not None and is_called(function.name, r"^(get|next|sample|make)_?batch$")
     return start.value in bound or makes_batches
+
+
+def _is_data(program: GpuProgram, node: Node, depth: int = 0) -> bool:
+    """Rows cut from an array or made from a list, and so without a history that `shard` would lose."""
+    if isinstance(node, cst.Name) and depth == 0:
+        values = [value for value, _ in program.variable(node).bindings[-10:]]
+        parts = [
+            [e.value for e in value.elements] if isinstance(value, cst.Tuple) else [value] for value in values
+        ]
+        return any(all(_is_data(program, part, 1) for part in row) for row in parts)
+    if isinstance(node, cst.Subscript):
+        bindings = program.variable(node.value).bindings[-10:] if isinstance(node.value, cst.Name) else []
+        return bool(bindings) and not any(
+            program.kinds(getattr(v, "func", v)) & Kind.MODEL for v, _ in bindings
+        )
+    is_made = re.fullmatch(r"torch\.(from_numpy|tensor|as_tensor|\w*Tensor)", program.called(node))
+    return isinstance(node, cst.Call) and bool(is_made) and not argument(node, None, "requires_grad")
 
 
 def _shard(program: GpuProgram, move: cst.Call, has_own_collate: bool) -> None:

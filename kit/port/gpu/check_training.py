@@ -10,13 +10,15 @@ from kit.port.gpu.program import OPTIMIZER_NAME, GpuProgram
 from kit.port.gpu.step import is_inside_optimizer
 from kit.port.gpu.unscale import is_unscaled
 from kit.port.kinds import Kind
+from kit.port.names import Variable
 from kit.port.spellings import CLIPS, named_device
-from kit.port.syntax import Node, argument, is_called, is_name, label, receiver, words
+from kit.port.syntax import Node, argument, is_called, label, leaves, method, receiver, walk, words
 
 
 def check(program: GpuProgram) -> None:
     _check_steps(program)
     _check_placement(program)
+    _check_optimized_models(program)
     _check_files(program)
     acc = program.acc
     for clip in program.calls(*CLIPS) if program.may_scale_loss else ():
@@ -88,15 +90,18 @@ def _check_placement(program: GpuProgram) -> None:
     acc, steps = program.acc, program.acc_calls("step")
     prepared = program.acc_calls("prepare")
     in_loops = [call for call in prepared if program.kinds(argument(call, 0)) is Kind.LOADER]
-    models = [call for call in prepared if program.kinds(argument(call, 0)) is not Kind.LOADER]
-    placed = [given for given in program.every(cst.Arg) if is_name(given.keyword, "device")]
+    models = [
+        call for call in prepared if program.kinds(argument(call, 0)) not in (Kind.LOADER, Kind.OPTIMIZER)
+    ]
     if steps and not models:
-        is_moved = any(program.kinds(receiver(move)) != Kind.BATCH for move in program.moves) or placed
+        # Weights may also be plain tensors that are made on the device.
+        has_modules = program.methods("parameters", "named_parameters")
         program.report(
             steps[0],
-            "warning" if is_moved and not program.methods("parameters") else "todo",
+            "todo" if has_modules else "warning",
             "no-model",
-            f"No model is seen to reach the device, so this may train on the CPU. Add `model = {acc}.prepare(model)`.",
+            f"No model is seen to reach the device, so this may train on the CPU. "
+            f"Add `model = {acc}.prepare(model)`.",
         )
     if steps and not (in_loops or program.acc_calls("shard", "batches")):
         program.report(
@@ -131,13 +136,57 @@ def _check_placement(program: GpuProgram) -> None:
             )
 
 
+def _check_optimized_models(program: GpuProgram) -> None:
+    """One program may train several models, and have left one of them on the CPU."""
+    stays: dict[Variable, bool] = {}
+    for call in program.methods("parameters"):
+        model = receiver(call)
+        if isinstance(model, cst.Name) and program.kinds(program.passed_to(call)) is Kind.OPTIMIZER:
+            if (variable := program.variable(model)) not in stays:
+                stays[variable] = _never_moves(program, variable)
+            if stays[variable]:
+                program.report(
+                    call,
+                    "warning",
+                    "cpu-model",
+                    "This model is never moved, so it trains on the CPU, as it did before. "
+                    f"To change that, use `{program.acc}.prepare` on it and on its loader.",
+                )
+
+
+def _never_moves(program: GpuProgram, model: Variable) -> bool:
+    made = [value for value, _ in model.bindings]
+    is_plain = all(
+        isinstance(v, cst.Call) and not isinstance(program.kinds.definition(v.func), cst.FunctionDef)
+        for v in made
+    )
+    is_placed = any(label(node) in ("prepare", "to", "device") for value in made for node in walk(value))
+    is_handed_on = any(
+        program.passed_to(read)
+        or isinstance(program.parents[read], cst.Element)
+        or method(program.method_on(read)) == "to"
+        for read in model.reads
+    )
+    return bool(made) and is_plain and not (is_placed or is_handed_on)
+
+
 def _doubtful_tests(program: GpuProgram, node: Node) -> list[Node]:
     """Tests around the node that speak of the hardware, but not in terms that follow the Accelerator."""
     return [
         test
         for test, _ in program.conditions(node)
-        if _is_about_hardware(test) and not _follows(program, test)
+        if (_is_about_hardware(test) or _guards_only_moves(program, test)) and not _follows(program, test)
     ]
+
+
+def _guards_only_moves(program: GpuProgram, test: Node) -> bool:
+    choice = program.parents[test]
+    if not isinstance(choice, cst.If) or choice.orelse or not label(test):
+        return False
+    values = [getattr(leaf, "value", None) for leaf in leaves(choice)]
+    return all(
+        isinstance(v, cst.Call) and (program.is_move(v) or program.is_acc(v, "prepare")) for v in values
+    )
 
 
 def _is_about_hardware(test: Node) -> bool:

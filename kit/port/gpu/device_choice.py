@@ -55,6 +55,9 @@ def _is_device_setting(program: GpuProgram, node: Node) -> bool:
     parent = program.parents[node]
     if isinstance(parent, cst.Comparison | cst.ComparisonTarget):
         return False
+    if program.called(node).endswith("current_accelerator"):
+        # It has no index, so programs go on to build f"{accelerator}:0" from it.
+        return is_called(only_target(parent), DEVICE_NAME) or isinstance(parent, cst.Return)
     if _is_object(program, node):
         return True
     if isinstance(parent, cst.Assign | cst.AnnAssign):

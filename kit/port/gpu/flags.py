@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import libcst as cst
 
 from kit.port.gpu.program import GpuProgram
@@ -32,7 +34,7 @@ Truth = tuple[bool, bool]
 
 
 def rewrite(program: GpuProgram) -> None:
-    questions = program.calls(*AVAILABLE)
+    questions = dict.fromkeys(program.calls(*AVAILABLE))
     flags = _flags(program, questions)
     named = (*program.every(cst.Name), *program.every(cst.Attribute), *program.every(cst.Subscript))
     mentions = [
@@ -48,12 +50,15 @@ def rewrite(program: GpuProgram) -> None:
     for node in (*questions, *reads):
         test = _widest(program, node, flags)
         is_tested = isinstance(program.parents[test], cst.If | cst.IfExp | cst.Assert | cst.BooleanOperation)
-        is_kept = node in questions and not is_print(program.statement(node))
+        is_shown = is_print(program.statement(node)) or program.is_statement(test)
+        is_kept = node in questions and not is_shown
+        if _is_number(program, node) and not _guards_a_move(program, test):
+            continue
         if (is_tested or is_kept) and not (node in questions and guards_only_cuda_calls(program, test)):
             _replace(program, test, _truth(program, test, flags))
 
 
-def _flags(program: GpuProgram, questions: list[cst.Call]) -> set[str]:
+def _flags(program: GpuProgram, questions: Iterable[cst.Call]) -> set[str]:
     """Names that sound like a flag, and stand in a test over something that is done for the GPU."""
     types = [node for node, name in program.uses_under("torch.cuda") if CUDA_TENSOR.match(name)]
     guarded = (*program.moves, *program.gpu_spellings, *types, *program.acc_calls("prepare"))
@@ -83,6 +88,17 @@ def _is_settled(program: GpuProgram, flag: Node, flags: set[str]) -> bool:
     )
 
 
+def _is_number(program: GpuProgram, flag: Node) -> bool:
+    """`args.gpu is not None` also guards uses of the number, which would fail without one."""
+    test = program.parents[flag]
+    return isinstance(test, cst.Comparison) and not is_name(test.comparisons[0].comparator, "True", "False")
+
+
+def _guards_a_move(program: GpuProgram, test: Node) -> bool:
+    calls = [node for node in walk(program.statement(test)) if isinstance(node, cst.Call)]
+    return any(program.is_move(call) or CUDA_TENSOR.match(program.called(call)) for call in calls)
+
+
 def _widest(program: GpuProgram, node: Node, flags: set[str]) -> Node:
     while _truth(program, program.parents[node], flags):
         node = program.parents[node]
@@ -97,6 +113,8 @@ def _truth(program: GpuProgram, node: Node, flags: set[str]) -> Truth | None:
     if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not):
         inner = _truth(program, node.expression, flags)
         return inner and (not inner[0], not inner[1])
+    if isinstance(node, cst.IfExp) and is_name(node.body, "True") and is_name(node.orelse, "False"):
+        return _truth(program, node.test, flags)
     if isinstance(node, cst.BooleanOperation):
         left, right = _truth(program, node.left, flags), _truth(program, node.right, flags)
         combine = all if isinstance(node.operator, cst.And) else any

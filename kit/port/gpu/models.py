@@ -7,6 +7,9 @@ SUMMARY = "models are moved by prepare, which keeps tied weights and earlier opt
 
 
 def rewrite(program: GpuProgram) -> None:
+    for call in program.acc_calls("prepare"):
+        if len(call.args) == 1 and program.is_acc(call.args[0].value, "prepare"):
+            program.edit.replace(call, call.args[0].value)
     for move in program.moves:
         model = receiver(move)
         if program.is_acc(model, "prepare"):

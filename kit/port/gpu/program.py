@@ -1,4 +1,4 @@
-"""What the GPU rules know about a program: its Accelerator, and which values are models, loaders or devices."""
+"""What the GPU rules know: the Accelerator's name, and which values are models, loaders or devices."""
 
 from __future__ import annotations
 
@@ -114,7 +114,10 @@ class GpuProgram(Program):
         if self.is_acc(call, "shard") or (self.is_acc(call, "prepare") and self.kinds(first) is Kind.LOADER):
             return Kind.OTHER
         if self.is_acc(call, "prepare"):
-            return Kind.MODEL if len(call.args) == 1 else None
+            is_optimizer = self.kinds(first) is Kind.OPTIMIZER
+            return None if len(call.args) != 1 else Kind.OPTIMIZER if is_optimizer else Kind.MODEL
+        if method(call) in ("items", "values") and self.kinds(receiver(call)) & Kind.BATCH:
+            return Kind.BATCH
         passes_on = (
             "torch.device",
             "torch.compile",
@@ -246,9 +249,7 @@ def own_trainer(program: Program) -> Node | None:
 def applies(program: Program) -> bool:
     if program.uses(ACCELERATOR, "kit.pytorch.launch"):
         return program.holder_of(ACCELERATOR) is not None
-    if own_trainer(program) or not program.uses(
-        "torch", *(entry.meaning for entry in program.imported("torch"))
-    ):
+    if own_trainer(program) or not (program.imported("torch", "torchvision") or program.uses("torch")):
         return False
     asks_for_cuda = any(program.uses_under("torch.cuda", "torch.accelerator")) or program.methods("cuda")
     devices = [argument(call, 0, "device") for call in program.methods("to")]

@@ -4,7 +4,7 @@ import libcst as cst
 
 from kit.port.gpu.program import GpuProgram
 from kit.port.spellings import SCALERS
-from kit.port.syntax import argument, is_name, method, only_target, receiver
+from kit.port.syntax import argument, method, only_target, receiver
 
 SUMMARY = "the Accelerator scales the loss, where fp16 needs that, in place of GradScaler"
 
@@ -17,10 +17,9 @@ def rewrite(program: GpuProgram) -> None:
         target = only_target(statement := program.parents[call])
         if isinstance(target, cst.Name) and _is_unused(program, target):
             program.edit.remove(statement)
-        elif not (is_name(argument(call, None, "enabled"), "False") and ".cuda." not in program.called(call)):
+        elif torch := program.module_name("torch"):
             # It is still passed around or saved. Switched off, it answers every call and does nothing.
-            if torch := program.module_name("torch"):
-                program.edit.replace(call, f"{torch}.amp.GradScaler(enabled=False)")
+            program.edit.replace(call, f"{torch}.amp.GradScaler(enabled=False)")
 
 
 def _is_unused(program: GpuProgram, name: cst.Name) -> bool:

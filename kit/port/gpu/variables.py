@@ -4,7 +4,7 @@ import libcst as cst
 
 from kit.port.gpu.program import RESHAPES, GpuProgram
 from kit.port.kinds import Kind
-from kit.port.syntax import Node, argument, is_name, label, method, receiver
+from kit.port.syntax import Node, argument, is_name, label, method, only_target, receiver
 
 SUMMARY = "Variable is gone: tensors have done its work since PyTorch 0.4"
 
@@ -20,7 +20,11 @@ def rewrite(program: GpuProgram) -> None:
         parts = [*program.edit.operand(tensor), ".detach()" * (not _has_no_history(program, tensor))]
         if wants_gradient and not is_name(wants_gradient, "False"):
             parts[-1:] = [".detach().requires_grad_(", wants_gradient, ")"]
-        program.edit.replace(call, *parts)
+        target = only_target(program.parents[call])
+        if target and target.deep_equals(tensor) and not parts[-1]:
+            program.edit.remove(program.parents[call])
+        else:
+            program.edit.replace(call, *parts)
 
 
 def _has_no_history(program: GpuProgram, node: Node) -> bool:

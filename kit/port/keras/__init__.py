@@ -6,6 +6,7 @@ from kit.port.keras import (
     check_tensorflow,
     connection,
     fit,
+    housekeeping,
     imports,
     local_tpu,
     optimizers,
@@ -25,7 +26,7 @@ __all__ = [
     "needs_tensorflow",
 ]
 
-RULES = (tpu_model, connection, precision, optimizers, imports, arguments, fit)
+RULES = (tpu_model, connection, precision, optimizers, housekeeping, imports, arguments, fit)
 CHECKS = (check_names,)
 TENSORFLOW_RULES = (local_tpu,)
 TENSORFLOW_CHECKS = (check_tensorflow,)

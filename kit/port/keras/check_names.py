@@ -10,7 +10,7 @@ from kit.port.keras.program import KerasProgram
 from kit.port.keras.spellings import CONNECT, RESOLVER, STRATEGY, in_keras_3, is_gone
 from kit.port.kinds import Kind
 from kit.port.program import Program
-from kit.port.syntax import argument, is_name, label, method, receiver, string
+from kit.port.syntax import argument, dotted, is_name, is_print, label, method, only_target, receiver, string
 
 _TENSORFLOW_1 = re.compile(
     r"tensorflow\.(contrib|app|flags|logging|gfile|layers|estimator|python_io|(Interactive)?Session|ConfigProto"
@@ -24,6 +24,18 @@ _METHODS = {
     "predict_proba": "Use `runtime.predict(model, x)`.",
     "reset_states": "Call `reset_state()` on each stateful layer.",
 }
+
+
+_TESTS = (
+    cst.If,
+    cst.IfExp,
+    cst.Assert,
+    cst.BooleanOperation,
+    cst.UnaryOperation,
+    cst.Comparison,
+    cst.Element,
+    cst.Return,
+)
 
 
 def check_removed(program: Program) -> None:
@@ -78,6 +90,19 @@ def check(program: KerasProgram) -> None:
             program.report(
                 node, "todo", "strategy", f"This is now the kit's runtime, which has no `{label(node)}`."
             )
+    for test in program.every(cst.Comparison):
+        flag = (
+            only_target(program.statement(test)) if dotted(test.left) == f"{program.runtime}.device" else None
+        )
+        for read in program.variable(flag).reads if isinstance(flag, cst.Name) else ():
+            if not isinstance(program.parents[read], _TESTS) and not is_print(program.statement(read)):
+                program.report(
+                    read,
+                    "todo",
+                    "resolver",
+                    f"`{read.value}` now only says whether there is a TPU, which has no "
+                    "resolver or address any more. Remove this use.",
+                )
     _check_models(program)
     _check_files(program)
 

@@ -35,7 +35,8 @@ def check(program: Program) -> None:
             "todo",
             "needs-tensorflow",
             f"{reason}, so this needs TensorFlow's own TPU support (the tensorflow-tpu "
-            "package), which neither Colab nor Kaggle has. Write it with Keras 3 layers, `keras.ops` and `fit`, and port again.",
+            "package), which neither Colab nor Kaggle has. "
+            "Write it with Keras 3 layers, `keras.ops` and `fit`, and port again.",
         )
     for call in program.calls(*filter(RESOLVER.match, program.references)):
         if program.enclosing(call, cst.Try):
@@ -50,14 +51,18 @@ def check(program: Program) -> None:
 
 
 def _reasons(program: Program) -> Iterator[tuple[Node, str]]:
-    for name, nodes in program.references.items():
-        if (_OWN_TRAINING.match(name) and not program.attribute_of(nodes[0])) or name.startswith(
-            "transformers.TF"
-        ):
-            yield nodes[0], f"{name} runs only on TensorFlow"
-    for call in program.methods("run", "experimental_run_v2", "experimental_distribute_dataset"):
+    for node, name in program.uses_under(*filter(_OWN_TRAINING.match, program.references)):
+        yield node, f"{name} runs only on TensorFlow"
+    for call in program.methods(
+        "run", "experimental_run", "experimental_run_v2", "experimental_distribute_dataset"
+    ):
         if "strategy" in words(call.func).lower():
             yield call, "The training loop is written for a tf.distribute strategy"
+    if not any(map(in_keras_3, (entry.full for entry in program.imports))) and not program.uses(
+        "tensorflow.keras"
+    ):
+        for call in program.calls(*filter(RESOLVER.match, program.references)):
+            yield call, "The TPU is used without Keras"
     operations = {
         node: name
         for node, name in program.uses_under("tensorflow", "keras.backend")

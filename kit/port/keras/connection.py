@@ -31,7 +31,8 @@ class _Connection:
         # What each name that held a resolver, an address or a strategy holds from now on.
         self._successors: dict[Variable, tuple[str, str]] = {}
         self._seeds: list[Node] = [*program.calls_like(CONNECT)]
-        is_tpu = f'{program.runtime}.device == "tpu"'
+        # None, not False: programs also ask `if tpu is None`.
+        is_tpu = f'{program.runtime}.device == "tpu" or None'
         addresses = [
             node for node in program.every(cst.SimpleString) if OLD_ADDRESS.fullmatch(node.raw_value)
         ]

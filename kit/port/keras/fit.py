@@ -1,9 +1,11 @@
 from __future__ import annotations
 
+import json
+
 import libcst as cst
 
 from kit.port.keras.program import KerasProgram
-from kit.port.syntax import argument, is_name, label, method, receiver
+from kit.port.syntax import argument, is_name, label, method, receiver, string
 
 SUMMARY = (
     "fit, evaluate and predict go through the runtime, which takes any number of rows on any number of cores"
@@ -37,9 +39,15 @@ def rewrite(program: KerasProgram) -> None:
         wrapper = _evaluate_wrapper(program, call) if name == "evaluate" else ("", "")
         if wrapper and _name_arguments(program, call):
             program.edit.replace(call.func, f"{program.runtime}.{name}")
-            program.edit.replace(call.args[0], model, ", ", call.args[0])
+            program.edit.replace(call.args[0], model, _comma(program, call), call.args[0])
             if any(wrapper):
                 program.edit.replace(call, wrapper[0], call, wrapper[1])
+
+
+def _comma(program: KerasProgram, call: cst.Call) -> str:
+    cell, first = program.cell(call), call.args[0]
+    is_on_own_line = isinstance(call.whitespace_before_args, cst.ParenthesizedWhitespace)
+    return f",{cell.newline}{cell.indent_of(first)}" if is_on_own_line else ", "
 
 
 def _name_arguments(program: KerasProgram, call: cst.Call) -> bool:
@@ -62,9 +70,22 @@ def _evaluate_wrapper(program: KerasProgram, call: cst.Call) -> tuple[str, str] 
         return "", ""
     if program.is_statement(call):
         return "print(", ")"  # Keras showed a progress bar, and the runtime shows nothing
-    has_metrics = {
-        argument(c, None, "metrics") is not None for c in program.methods("compile") if not program.called(c)
-    }
-    if has_metrics == {True}:
-        return "list(", ".values())"
-    return None
+    compiles = [found for found in program.methods("compile") if not program.called(found)]
+    choices = {_metric_names(found) for found in compiles}
+    names = choices.pop() if len(choices) == 1 else None
+    if names is None:
+        return None
+    # By name, because the dict is not in the list's order.
+    return ("list(map(", f".get, {json.dumps(['loss', *names])}))") if names else ("", '["loss"]')
+
+
+def _metric_names(call: cst.Call) -> tuple[str, ...] | None:
+    """The metrics of a `compile`, if all are given by name and there is one loss."""
+    metrics = argument(call, None, "metrics")
+    has_more = argument(call, 2, "weighted_metrics") or any(given.star for given in call.args)
+    if has_more or isinstance(argument(call, 1, "loss"), cst.List | cst.Dict):
+        return None
+    if not isinstance(metrics, cst.List):
+        return None if metrics else ()
+    names = tuple(filter(None, (string(element.value) for element in metrics.elements)))
+    return names if len(names) == len(metrics.elements) and all(map(str.islower, names)) else None

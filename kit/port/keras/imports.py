@@ -28,8 +28,15 @@ def rewrite(program: KerasProgram) -> None:
     for entry in program.imports:
         by_statement.setdefault(program.parents[entry.node], []).append(entry)
     for statement, entries in by_statement.items():
-        if any(_new_home(program, entry) != entry.full for entry in entries):
+        if dead := [entry for entry in entries if _is_dead(program, entry)]:
+            program.edit.drop_import(dead[0].node)
+        elif any(_new_home(program, entry) != entry.full for entry in entries):
             _rewrite_import(program, statement, entries)
+
+
+def _is_dead(program: KerasProgram, entry: Import) -> bool:
+    is_missing = is_gone(entry.full) or (in_keras_3(entry.full) and entry.full.endswith("_utils"))
+    return bool(is_missing) and not program.is_used(entry.name, program.variable_of(entry))
 
 
 def _new_home(program: KerasProgram, entry: Import) -> str:
@@ -48,9 +55,9 @@ def _rewrite_import(program: KerasProgram, statement: cst.CSTNode, entries: list
     keeps_names = all(
         home[2] == entry.full.rpartition(".")[2] for home, entry in zip(homes, entries, strict=True)
     )
-    if isinstance(statement, cst.ImportFrom) and statement.module and keeps_names:
-        if len({home[0] for home in homes}) == 1 and homes[0][0]:
-            return program.edit.replace(statement.module, homes[0][0])
+    is_one_home = len({home[0] for home in homes}) == 1 and homes[0][0]
+    if isinstance(statement, cst.ImportFrom) and statement.module and keeps_names and is_one_home:
+        return program.edit.replace(statement.module, homes[0][0])
     lines = []
     for (module, _, name), entry in zip(homes, entries, strict=True):
         if isinstance(statement, cst.Import) and not entry.node.asname:

@@ -15,6 +15,7 @@ _MOVED = {
     r"\.layers\.(core|convolutional|pooling|normalization|recurrent|embeddings|merge|wrappers|noise"
     r"|advanced_activations|experimental\.preprocessing)\b": ".layers",
     r"\.utils\.(np_utils|vis_utils|data_utils|generic_utils)\b": ".utils",
+    r"\.engine\.(\w+\.)?(?=(Layer|InputSpec|Input|Model)$)": ".",
     r"\.optimizers\.(legacy|experimental)\b": ".optimizers",
     r"\.mixed_precision\.experimental\b": ".mixed_precision",
     r"\.Convolution([123]D)$": r".Conv\1",

@@ -6,7 +6,7 @@ import re
 
 import libcst as cst
 
-from kit.port.syntax import argument, is_called, is_name, only_target, words
+from kit.port.syntax import Node, argument, is_called, is_name, only_target, walk, words
 from kit.port.xla.program import DATA_PARALLEL, LAUNCH, LOADERS, XM, XR, XlaProgram
 
 _METRIC = r"(?i)(^|[_ ])(acc|accuracy|auc|score|f1|metric|val(id)?_loss)($|[_ ])"
@@ -47,13 +47,31 @@ def check(program: XlaProgram) -> None:
         _check_metrics(program)
 
 
+def _launched(program: XlaProgram) -> set[Node]:
+    """The functions that the launched ones lead to."""
+    pending: list[Node | None] = [argument(call, 0, "fn") for call in program.calls(LAUNCH)]
+    found: set[Node] = set()
+    seen = set()
+    for name in pending:
+        if isinstance(name, cst.Name) and (variable := program.variable(name)) not in seen:
+            seen.add(variable)
+            for definition, _ in variable.bindings:
+                if isinstance(definition, cst.FunctionDef | cst.ClassDef):
+                    found.add(definition)
+                    pending += [node.func for node in walk(definition) if isinstance(node, cst.Call)]
+    return found
+
+
 def _check_metrics(program: XlaProgram) -> None:
+    launched = _launched(program)
     for assign in program.every(cst.Assign):
-        is_computed = isinstance(assign.value, cst.Call | cst.BinaryOperation)
+        is_computed = isinstance(assign.value, cst.Call | cst.BinaryOperation) and "inf" not in words(
+            assign.value
+        )
         if (
             is_computed
             and is_called(only_target(assign), _METRIC)
-            and program.enclosing(assign, cst.FunctionDef)
+            and launched.intersection(program.ancestors(assign))
         ):
             program.report(
                 assign,

@@ -10,7 +10,7 @@ from kit.port.xla.program import DATA_PARALLEL, SPAWN, XM, XlaProgram
 
 REMOVED = (
     *(f"{XM}.{name}" for name in ("xrt_world_size", "get_ordinal", "parse_xla_device", "TrainStepMetrics")),
-    *("torch_xla_py", "torch_xla.experimental.pjrt", "torch_xla.core.functions", "torch_xla.amp.GradScaler"),
+    *("torch_xla_py", "torch_xla.experimental.pjrt", "torch_xla.amp.GradScaler"),
     *("torch_xla.utils.gcsfs", "torch_xla.utils.tf_record_reader", "torch_xla.utils.cached_dataset"),
     *("torch_xla.distributed.xla_dist", "torch_xla.distributed.cluster", "cloud_tpu_client"),
 )
@@ -64,17 +64,14 @@ def check(program: XlaProgram) -> None:
                 "bf16",
                 'This rounds tensors that still say float32. Use `torch.autocast("xla")`.',
             )
-        elif string(node) in ("GPU", "gpu", "CPU") and is_called(
-            only_target(program.parents[node]), "^(device|accelerator)$"
-        ):
-            if not any(program.conditions(node)):
-                program.report(
-                    node,
-                    "todo",
-                    "switch",
-                    "This switch turns the TPU code off, so a TPU runtime would train on "
-                    "its CPU. Set it to the TPU.",
-                )
+        elif _is_switch(program, node):
+            program.report(
+                node,
+                "todo",
+                "switch",
+                "This switch turns the TPU code off, so a TPU runtime would train on its CPU. "
+                "Set it to the TPU.",
+            )
     for node, message in cuda_uses(program):
         is_harmless = is_under(
             program.qualified(node), "torch.backends", "torch.cuda.manual_seed", "torch.cuda.manual_seed_all"
@@ -94,3 +91,8 @@ def check(program: XlaProgram) -> None:
             "This needs a runtime with torch_xla, such as Kaggle's TPU. Where TorchTPU has "
             "replaced it, use `kit.pytorch.Accelerator`, which runs on both.",
         )
+
+
+def _is_switch(program: XlaProgram, node: cst.SimpleString) -> bool:
+    is_setting = is_called(only_target(program.parents[node]), "^(device|accelerator)$")
+    return is_setting and string(node) in ("GPU", "gpu", "CPU") and not any(program.conditions(node))

@@ -43,6 +43,8 @@ class XlaProgram(Program):
         imports = self.variable(start).imports if isinstance(start, cst.Name) else []
         if not imports:
             return None
+        if any(added == module for _, added in self._added):
+            return None  # next round, when it is known whether that import serves here too
         first = self.order[imports[0].node]
         for entry in self.imports:
             is_near = self.block(self.parents[entry.node]) is self.block(self.parents[imports[0].node])
@@ -53,8 +55,9 @@ class XlaProgram(Program):
                 return entry.name
         name = self.module_name(module) or self.free_name(_SHORT_NAMES.get(module, module))
         for entry in imports:
-            if (statement := self.parents[entry.node], module) not in self._added:
-                self._added.add((statement, module))
+            statement = self.parents[entry.node]
+            if (self.block(statement), module) not in self._added:
+                self._added.add((self.block(statement), module))
                 self.edit.insert(statement, f"import {module}" + f" as {name}" * (name != module), after=True)
         return name
 
