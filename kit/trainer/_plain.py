@@ -35,7 +35,7 @@ def _empty_like(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _encode(value: Any, where: str) -> Any:
-    if isinstance(value, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(value):
         return {_TAG: "uninitialized"}
     if type(value) in _AS_THEY_ARE or isinstance(value, torch.Tensor):
         return value

@@ -57,7 +57,9 @@ class Summary:
         self._unread: list[tuple[Any, Any]] = []
 
     def add(self, value: Any, weight: Any = 1) -> None:
-        if self._unread or _on_device(value) or (type(weight) is not int and _on_device(weight)):
+        if type(value) is torch.Tensor and type(weight) is int and value.is_cpu and not self._unread:
+            self._count(value.item(), weight)  # The usual case on a CPU, kept short.
+        elif self._unread or _on_device(value) or _on_device(weight):
             self._unread.append((_held(value), _held(weight)))
             if len(self._unread) >= _MOST_UNREAD:
                 _read([self])

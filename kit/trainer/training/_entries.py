@@ -16,6 +16,7 @@ from kit.trainer.training.trigger import (
     Trigger,
     TriggerFunction,
     TriggerLike,
+    always,
     get_trigger,
     restore_trigger,
     trigger_state,
@@ -80,7 +81,9 @@ def make_entry(
         trigger = extension.take_trigger(trigger)
     if priority is None:
         priority = getattr(extension, "priority", PRIORITY_READER)
-    entry = Entry(name, extension, get_trigger(trigger), priority, call_before_training)
+    # Most extensions run each iteration, and asking an IntervalTrigger about that would only cost time.
+    ask = always if trigger == EACH_ITERATION else get_trigger(trigger)
+    entry = Entry(name, extension, ask, priority, call_before_training)
     with suppress(AttributeError):  # A bound method takes no attributes, and needs none.
         extension.name = name
     return entry
@@ -92,7 +95,11 @@ def in_running_order(entries: Iterable[Entry]) -> list[Entry]:
     uses = Counter(id(entry.trigger) for entry in ordered)
     shared: dict[int, SharedTrigger] = {}
     for entry in ordered:
-        if uses[id(entry.trigger)] > 1 and not isinstance(entry.trigger, Trigger):
+        if (
+            uses[id(entry.trigger)] > 1
+            and entry.trigger is not always
+            and not isinstance(entry.trigger, Trigger)
+        ):
             entry.is_due = shared.setdefault(id(entry.trigger), SharedTrigger(entry.trigger))
     return ordered
 

@@ -16,6 +16,7 @@ from kit.trainer.iterators.loader import LoaderIterator
 from kit.trainer.iterators.serial import SerialIterator
 
 _CPU = torch.device("cpu")
+_ARGUMENTS = (tuple, Collated)
 
 
 def by_name(given: Any, what: str) -> dict[str, Any]:
@@ -37,13 +38,20 @@ def device_of(model: Any) -> torch.device | None:
     return next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
 
 
+def is_on(place: torch.device | None, device: torch.device) -> bool:
+    """None, as for a model without weights, is anywhere; and "cuda" is any of "cuda:0" and the rest."""
+    if place is None:
+        return True
+    return place.type == device.type and (place.index == device.index or None in (place.index, device.index))
+
+
 def plain_accelerator(device: torch.device) -> Accelerator:
     """One that changes no result: float32, and the generators as the program seeded them."""
     return Accelerator(device, "fp32", seed=None)
 
 
 def call_with(function: Callable[..., Any], batch: Any) -> Any:
-    if isinstance(batch, tuple | Collated):
+    if isinstance(batch, _ARGUMENTS):
         return function(*batch)
     return function(**batch) if isinstance(batch, Mapping) else function(batch)
 
@@ -53,7 +61,7 @@ class Feeder:
         self.accelerator = accelerator
         self.plain = plain
         self._split = accelerator.device_count > 1
-        self._moves = self._split or accelerator.device.type != "cpu"
+        self.moves = self._split or accelerator.device.type != "cpu"
 
     @classmethod
     def on(cls, device: Device, model: Any) -> Feeder:
@@ -87,7 +95,7 @@ class Feeder:
     def place(self, rows: int, batch: Any, converter: Converter) -> Any:
         """This process's part of the batch, on the device."""
         # In a migrated program a converter may leave some tensors on the CPU on purpose.
-        if not self._moves or (self.plain and not self._split and converter is not concat_examples):
+        if not self.moves or (self.plain and not self._split and converter is not concat_examples):
             return batch
         mine = self.accelerator.shard(tuple(batch) if isinstance(batch, Collated) else batch)
         if self.accelerator.process_count > 1 and self.accelerator.batch_rows != rows:

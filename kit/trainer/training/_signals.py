@@ -36,6 +36,10 @@ class HeldSignals:
             self._release()
         else:
             self.received = number
+            # A SIGTERM for the whole process group ends a DataLoader's workers, at which torch would raise.
+            child_ended = getattr(signal, "SIGCHLD", None)
+            if child_ended and number == signal.SIGTERM and callable(signal.getsignal(child_ended)):
+                self._handlers.setdefault(child_ended, signal.signal(child_ended, lambda *_: None))
 
     def _release(self) -> None:
         while self._handlers:

@@ -25,6 +25,7 @@ from kit.trainer.training._signals import HeldSignals
 from kit.trainer.training.extensions.evaluator import Evaluator
 from kit.trainer.training.extensions.snapshots import Snapshot, snapshot_for_resuming
 from kit.trainer.training.trigger import (
+    CountingTrigger,
     TriggerFunction,
     TriggerLike,
     get_trigger,
@@ -163,6 +164,9 @@ class Trainer:
             self._agree(signals)
         if self._waiting is not None:
             first = [entry for entry in entries if entry.name in self._waiting]
+            for entry in entries:
+                if isinstance(entry.trigger, CountingTrigger) and entry not in first:
+                    entry.trigger.join(self)
         else:
             first = [entry for entry in entries if entry.call_before_training and self.is_before_training]
         self._give_turns(first, forced=self.is_before_training)

@@ -25,7 +25,8 @@ class Trigger:
 
     def __call__(self, trainer: Trainer) -> bool:
         # A trigger that only reads the clock needs no updater.
-        iteration = trainer.updater.iteration if hasattr(trainer, "updater") else None
+        updater = getattr(trainer, "updater", None)
+        iteration = None if updater is None else updater.iteration
         if iteration is None or iteration != self._decided_at:
             self._fired = bool(self._decide(trainer))
             self._decided_at = iteration
@@ -63,6 +64,11 @@ class CountingTrigger(Trigger):
     def _progress(self, trainer: Trainer) -> float:
         return trainer.updater.epoch_detail if self.unit == "epoch" else trainer.updater.iteration
 
+    def join(self, trainer: Trainer) -> None:
+        """If new to a resumed run, do not fire for the points that the run passed without this trigger."""
+        if self._decided_at is None:
+            self._count = self._progress(trainer)
+
     def _crossed(self, before: float, now: float) -> bool:
         raise NotImplementedError
 
@@ -96,6 +102,10 @@ class IntervalTrigger(CountingTrigger):
 
     def get_training_length(self) -> tuple[float, str]:
         return self.period, self.unit
+
+
+def always(trainer: Trainer) -> bool:
+    return True
 
 
 def _never(trainer: Trainer) -> bool:

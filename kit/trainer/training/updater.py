@@ -88,7 +88,8 @@ class StandardUpdater(Updater):
         self._optimizers, self._models = by_name(optimizer, "optimizer"), by_name(model, "model")
         self._check_arguments()
         self.converter, self.loss_func = converter, loss_func
-        self.accumulate, self.clip_norm = require_count("accumulate", accumulate), clip_norm
+        # Private, because a migrated subclass may well have a `clip_norm` of its own.
+        self._batches_per_step, self._clip_norm = require_count("accumulate", accumulate), clip_norm
         self.iteration = 0
         self._began_at: float | None = None
 
@@ -155,8 +156,9 @@ class StandardUpdater(Updater):
 
     def next_batch(self, name: str = "main") -> Any:
         """For your own `update_core`: the next batch, converted, split over the cores and on the device."""
-        rows, batch = self._feeder.take(self.get_iterator(name), self.converter, self.device)
-        return self._feeder.place(rows, batch, self.converter)
+        feeder, converter = self._feeder, self.converter
+        rows, batch = feeder.take(self.get_iterator(name), converter, self.device)
+        return feeder.place(rows, batch, converter) if feeder.moves else batch
 
     def update(self) -> None:
         update_core = self.update_core
@@ -178,21 +180,23 @@ class StandardUpdater(Updater):
             _parts.average_over_processes(reporter.get_current_reporter().observation, self.accelerator)
 
     def update_core(self) -> None:
-        optimizer, model = named(self._optimizers, "main", "optimizer"), named(self._models, "main", "model")
+        optimizer, model = self._optimizers.get("main"), self._models.get("main")
+        if optimizer is None or model is None:
+            raise KeyError('Name one model and its optimizer "main", or override `update_core`.')
         if not getattr(model, "training", True):
             model.train()
         optimizer.zero_grad()
-        if self.accumulate == 1:
+        if self._batches_per_step == 1:
             self._add_gradients(model, self.next_batch())
         else:
             self._accumulate_gradients(model)
-        self.accelerator.step(optimizer, self.clip_norm)
+        self.accelerator.step(optimizer, self._clip_norm)
 
     def _add_gradients(self, model: Any, batch: Any, share: float = 1, part: int = 0) -> None:
         acc = self.accelerator
         function = model if self.loss_func is None else self.loss_func
         if acc.process_count > 1:
-            with _parts.own_dropout(self.iteration * self.accumulate + part), acc.autocast():
+            with _parts.own_dropout(self.iteration * self._batches_per_step + part), acc.autocast():
                 loss = call_with(function, batch)
             if reporter.is_reporting():
                 _parts.average_over_processes(reporter.get_current_reporter().observation, acc)
@@ -210,7 +214,7 @@ class StandardUpdater(Updater):
     def _accumulate_gradients(self, model: Any) -> None:
         iterator, feeder = self._iterators["main"], self._feeder
         self._began_at = iterator.epoch_detail
-        batches = [feeder.take(iterator, self.converter, self.device) for _ in range(self.accumulate)]
+        batches = [feeder.take(iterator, self.converter, self.device) for _ in range(self._batches_per_step)]
         total = sum(rows for rows, _ in batches)
         active = reporter.get_current_reporter() if reporter.is_reporting() else None
         reported: list[tuple[float, dict[str, Any]]] = []
@@ -251,4 +255,4 @@ class StandardUpdater(Updater):
         for name, optimizer in self._optimizers.items():
             _matching.load_optimizer(optimizer, state["optimizers"][name])
         self.iteration = state["iteration"]
-        self._began_at = state["began_at"] if self.accumulate > 1 else None
+        self._began_at = state["began_at"] if self._batches_per_step > 1 else None

@@ -22,7 +22,7 @@ from kit.trainer.dataset.convert import Converter, Device, as_device, concat_exa
 from kit.trainer.iterators.loader import LoaderIterator, as_iterator
 from kit.trainer.iterators.serial import SerialIterator
 from kit.trainer.summary import DictSummary, merged
-from kit.trainer.training._feeder import Feeder, by_name, call_with, device_of, named
+from kit.trainer.training._feeder import Feeder, by_name, call_with, device_of, is_on, named
 from kit.trainer.training._parts import own_rows
 from kit.trainer.training.extension import EACH_EPOCH, PRIORITY_WRITER, Extension
 from kit.trainer.training.extensions._predictions import Predictions
@@ -75,7 +75,7 @@ class Evaluator(Extension):
         self._targets = by_name(target, "target")
         self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
         self.device = as_device(device)
-        self.metrics = dict(metrics or {})
+        self._metrics = dict(metrics or {})
         self._accelerator = device if isinstance(device, Accelerator) else None
         self._progress_bar = progress_bar
         self._feeder: Feeder | None = None
@@ -110,13 +110,17 @@ class Evaluator(Extension):
         asked = self.device
         wanted = asked or next(filter(None, map(device_of, self._models())), None)
         training = getattr(getattr(trainer, "updater", None), "_feeder", None)
-        if asked is None and isinstance(training, Feeder) and wanted in (None, training.accelerator.device):
-            feeder = training
+        if (
+            self._accelerator is None
+            and isinstance(training, Feeder)
+            and is_on(wanted, training.accelerator.device)
+        ):
+            feeder = Feeder(training.accelerator, plain=training.plain or asked is not None)
         else:
             feeder = Feeder.on(self._accelerator or wanted, None)
         trained = [*trainer.updater.get_all_models().values()] if trainer else []
         for model in self._models():
-            if asked is not None and device_of(model) not in (None, feeder.accelerator.device):
+            if asked is not None and not is_on(device_of(model), feeder.accelerator.device):
                 if any(model is other for other in trained):
                     raise ValueError(
                         f"The model trains on {device_of(model)}, so it cannot be evaluated on {asked}. "
@@ -169,11 +173,11 @@ class Evaluator(Extension):
             for rows, batch in self._batches(feeder, stack):
                 observation: dict[str, Any] = {}
                 # Scores rounded to bf16 tie, which changes any metric that ranks them.
-                precision = nullcontext() if self.metrics else feeder.accelerator.autocast()
+                precision = nullcontext() if self._metrics or feeder.plain else feeder.accelerator.autocast()
                 function = self.get_target("main") if self.eval_func is None else self.eval_func
                 with torch.no_grad(), precision, reporter.report_scope(observation):
                     output = call_with(function, batch)
-                if self.metrics:
+                if self._metrics:
                     reported = (v for key, v in observation.items() if key.rpartition("/")[2] == "prediction")
                     predictions.add(next(reported, output), batch, max(rows, 1))
                 feeder.accelerator.sync()
@@ -181,8 +185,8 @@ class Evaluator(Extension):
                 if rows:
                     summary.add(observation, weight=rows)
         result = merged(current_group().gather_objects(summary.state_dict())).compute_mean()
-        if self.metrics and (columns := predictions.whole()):
-            for name, metric in self.metrics.items():
+        if self._metrics and (columns := predictions.whole()):
+            for name, metric in self._metrics.items():
                 result[f"{self._prefix()}main/{name}"] = float(metric(*columns))
         return result
 

@@ -71,7 +71,7 @@ class FailOnNonNumber(Extension):
 
     def __call__(self, trainer: Trainer) -> None:
         updater = trainer.updater
-        names = {
+        names: dict[torch.Tensor, str] = {
             parameter: f"{owner}/{name}"
             for owner, model in updater.get_all_models().items()
             if isinstance(model, torch.nn.Module)

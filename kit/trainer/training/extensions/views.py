@@ -189,7 +189,7 @@ class ProgressBar(Extension):
     def _open(self, trainer: Trainer) -> Dashboard:
         updater: Any = trainer.updater
         iterator = updater.get_iterator("main") if hasattr(updater, "get_iterator") else None
-        self._examples = (getattr(iterator, "batch_size", 0) or 0) * getattr(updater, "accumulate", 1)
+        self._examples = (getattr(iterator, "batch_size", 0) or 0) * getattr(updater, "_batches_per_step", 1)
         self._trainer, self._iteration = trainer, updater.iteration - 1
         total, compiles = self._total_iterations(trainer), trainer.accelerator.device.type in ("xla", "tpu")
         self._board = Dashboard(total, initial_step=self._iteration, compiles=compiles, out=self._out)
