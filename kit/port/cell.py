@@ -18,6 +18,8 @@ from kit.port import limits, magics
 _LAYOUT = re.compile(
     r"whitespace|lines|comma|semicolon|[lr](par|bracket|brace)$|header|footer|dot$|equal|colon|operator"
 )
+_DEFINITIONS = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
+_COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 _TOO_DEEP = f"it is nested more than {limits.NESTING} levels deep"
 
 
@@ -36,6 +38,8 @@ class Cell:
         self.error: Unreadable | None = None
         self.nodes: list[cst.CSTNode] = []
         self.parents: dict[cst.CSTNode, cst.CSTNode] = {}
+        # The function, class or comprehension in which each node's names are looked up first.
+        self.scopes: dict[cst.CSTNode, cst.CSTNode | None] = {}
         ends = list(magics.LINE_END.finditer(text))
         self.newline = ends[0][0] if ends else "\n"
         self.line_starts = [0, *(end.end() for end in ends)]
@@ -62,8 +66,11 @@ class Cell:
             if depth > 2 * limits.NESTING:  # libcst has about two nodes for each of Python's
                 raise Unreadable(1, _TOO_DEEP)
             self.nodes.append(node)
+            scope, kind = self.scopes.get(node), type(node)
+            body = getattr(node, "body", None) if kind in _DEFINITIONS else None
             for child in reversed(list(children(node))):
                 self.parents[child] = node
+                self.scopes[child] = node if child is body or kind in _COMPREHENSIONS else scope
                 stack.append((child, depth + 1))
         self.tree = tree
 

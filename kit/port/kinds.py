@@ -193,7 +193,7 @@ class Kinds:
     @cached_property
     def _returns(self) -> dict[Node | None, list[Binding]]:
         found: dict[Node | None, list[Binding]] = defaultdict(list)
-        for statement in (*self._names.every(cst.Return), *self._names.every(cst.Yield)):
+        for statement in self._names.every_of(cst.Return, cst.Yield):
             value = statement if isinstance(statement, cst.Yield) else statement.value
             if value:
                 found[self._names.enclosing(statement, cst.FunctionDef)].append(Binding(value))

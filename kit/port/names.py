@@ -68,9 +68,10 @@ class Names(Tree):
         self._variables: dict[tuple[Node | None, str], Variable] = defaultdict(Variable)
         self._written: set[Node] = set()
         self._qualified: dict[Node, str] = {}
+        self._scopes = {node: scope for cell in cells for node, scope in cell.scopes.items()}
         self._shared = {
-            (self._scope(statement), item.name.value)
-            for statement in (*self.every(cst.Global), *self.every(cst.Nonlocal))
+            (self._scopes[statement], item.name.value)
+            for statement in self.every_of(cst.Global, cst.Nonlocal)
             for item in statement.names
         }
         self._bind_imports()
@@ -80,27 +81,19 @@ class Names(Tree):
         for name in filter(self.is_read, self.every(cst.Name)):
             self.variable(name).reads.append(name)
 
-    def _scope(self, node: Node) -> Node | None:
-        for outer in self.ancestors(node):
-            is_definition = isinstance(outer, cst.FunctionDef | cst.Lambda | cst.ClassDef)
-            if (is_definition and node is getattr(outer, "body", None)) or isinstance(outer, cst.BaseComp):
-                return outer
-            node = outer
-        return None
-
     def _declare(self, name: str, scope: Node | None) -> Variable:
         while scope and (scope, name) in self._shared:
-            scope = self._scope(scope)
+            scope = self._scopes[scope]
         return self._variables[scope, name]
 
     def variable(self, name: cst.Name) -> Variable:
         parent = self.parents[name]
-        is_parameter = isinstance(parent, cst.Param) and parent.name is name
-        scope = self.parents[self.parents[parent]] if is_parameter else self._scope(name)
+        is_parameter = type(parent) is cst.Param and parent.name is name
+        scope = self.parents[self.parents[parent]] if is_parameter else self._scopes[name]
         while scope and (scope, name.value) not in self._variables:
-            scope = self._scope(scope)
+            scope = self._scopes[scope]
             while isinstance(scope, cst.ClassDef):
-                scope = self._scope(scope)
+                scope = self._scopes[scope]
         return self._variables[scope, name.value]
 
     def _bind_imports(self) -> None:
@@ -112,7 +105,7 @@ class Names(Tree):
             if alias.asname:
                 name, meaning = dotted(alias.asname.name), full
             self.imports.append(imported := Import(alias, name, meaning, full))
-            variable = self._declare(name, self._scope(alias))
+            variable = self._declare(name, self._scopes[alias])
             variable.imports.append(imported)
             variable.meanings.append((self.order[alias], meaning))
 
@@ -120,15 +113,15 @@ class Names(Tree):
         for assign in self.every(cst.Assign):
             for target in assign.targets:
                 self._bind(target.target, assign.value)
-        for annotated in (*self.every(cst.AnnAssign), *self.every(cst.NamedExpr)):
+        for annotated in self.every_of(cst.AnnAssign, cst.NamedExpr):
             if annotated.value:
                 self._bind(annotated.target, annotated.value)
-        for loop in (*self.every(cst.For), *self.every(cst.CompFor)):
+        for loop in self.every_of(cst.For, cst.CompFor):
             self._bind(loop.target, loop.iter, (EACH,))
         for item in self.every(cst.WithItem):
             if item.asname:
                 self._bind(item.asname.name, item.item)
-        for definition in (*self.every(cst.FunctionDef), *self.every(cst.ClassDef)):
+        for definition in self.every_of(cst.FunctionDef, cst.ClassDef):
             self._bind(definition.name, definition)
         for parameter in self.every(cst.Param):
             self._written.add(parameter.name)
@@ -141,7 +134,7 @@ class Names(Tree):
             for index, element in enumerate(target.elements):
                 self._bind(element.value, value, (*path, index))
             return
-        scope = self._scope(value if isinstance(value, cst.FunctionDef | cst.ClassDef) else target)
+        scope = self._scopes[value if isinstance(value, cst.FunctionDef | cst.ClassDef) else target]
         if isinstance(target, cst.Name):
             variable = self._declare(target.value, scope)
             variable.bindings.append(Binding(value, path))
@@ -152,13 +145,14 @@ class Names(Tree):
 
     def is_read(self, node: Node) -> bool:
         parent = self.parents[node]
-        if isinstance(parent, cst.Attribute) and parent.attr is node:
+        # `type(...) is`, here and below, because isinstance on libcst's abstract classes is slow.
+        if type(parent) is cst.Attribute and parent.attr is node:
             return False
-        if node in self._written or (isinstance(parent, cst.Arg) and parent.keyword is node):
+        if node in self._written or (type(parent) is cst.Arg and parent.keyword is node):
             return False
-        while isinstance(parent, cst.Attribute | cst.AsName):
+        while type(parent) in (cst.Attribute, cst.AsName):
             parent = self.parents[parent]
-        return not isinstance(parent, cst.ImportAlias | cst.ImportFrom)
+        return type(parent) not in (cst.ImportAlias, cst.ImportFrom)
 
     def qualified(self, node: Node | None) -> str:
         """ "torch.cuda.amp" for `amp` after `from torch.cuda import amp`; empty if not imported."""
@@ -190,7 +184,10 @@ class Names(Tree):
     def references(self) -> dict[str, list[cst.BaseExpression]]:
         """Every name and attribute chain that stands for something imported, and each chain's beginnings."""
         found: dict[str, list[cst.BaseExpression]] = defaultdict(list)
+        starts = {entry.name for entry in self.imports} | set(_CUSTOMARY)
         for name in self.every(cst.Name):
+            if name.value not in starts and not self.attribute_of(name):
+                continue
             node: cst.BaseExpression | None = name
             while node and (meaning := self.qualified(node)):
                 found[meaning].append(node)
@@ -226,7 +223,7 @@ class Names(Tree):
         return bool(variable.reads) or name in self.unseen_words
 
     def variable_of(self, imported: Import) -> Variable:
-        return self._declare(imported.name, self._scope(imported.node))
+        return self._declare(imported.name, self._scopes[imported.node])
 
     @cached_property
     def _taken(self) -> set[str]:

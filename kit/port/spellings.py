@@ -66,9 +66,9 @@ def _template(node: Node | None) -> str:
     return ""
 
 
-def gpu_spellings(names: Names) -> list[cst.BaseExpression]:
+def gpu_spellings(names: Names) -> list[Node]:
     """The widest expressions that name a GPU."""
-    texts = (*names.every(cst.SimpleString), *names.every(cst.FormattedStringText))
+    texts = names.every_of(cst.SimpleString, cst.FormattedStringText)
     seeds = [
         *(text for text in texts if "cuda" in text.value),
         *names.calls("torch.accelerator.current_accelerator"),
@@ -78,7 +78,7 @@ def gpu_spellings(names: Names) -> list[cst.BaseExpression]:
         around = [seed, *names.ancestors(seed)]
         spelled = [node for node in around if named_device(names, node) == "cuda"]
         if spelled and names.is_inside(seed, spelled[-1]) and _is_part_of_name(names, seed, spelled[0]):
-            found.append(cst.ensure_type(spelled[-1], cst.BaseExpression))
+            found.append(spelled[-1])
     return list(dict.fromkeys(found))
 
 

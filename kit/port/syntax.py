@@ -47,11 +47,11 @@ def subscript_key(node: cst.Subscript) -> cst.BaseExpression | None:
 
 def label(node: Node | None) -> str:
     """What a value is called: "device" for `device`, `self.device` and `config["device"]`."""
-    if isinstance(node, cst.Name):
+    if type(node) is cst.Name:
         return node.value
-    if isinstance(node, cst.Attribute):
+    if type(node) is cst.Attribute:
         return node.attr.value
-    if isinstance(node, cst.Subscript):
+    if type(node) is cst.Subscript:
         return string(subscript_key(node)) or ""
     return ""
 

@@ -35,6 +35,10 @@ class Tree:
     def every(self, kind: type[N]) -> list[N]:
         return self._by_type[kind]
 
+    def every_of(self, *kinds: type[Node]) -> list[Any]:
+        """For kinds that share the fields that the caller needs."""
+        return [node for kind in kinds for node in self._by_type[kind]]
+
     def methods(self, *names: str) -> list[cst.Call]:
         """Calls of the form `anything.name(...)`."""
         return [call for name in names for call in self._by_method[name]]
@@ -98,7 +102,7 @@ class Tree:
 
     def attribute_of(self, node: Node) -> cst.Attribute | None:
         parent = self.parents[node]
-        return parent if isinstance(parent, cst.Attribute) and parent.value is node else None
+        return parent if type(parent) is cst.Attribute and parent.value is node else None
 
     def method_on(self, node: Node) -> cst.Call | None:
         """The call `node.anything(...)`."""

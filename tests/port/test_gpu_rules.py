@@ -45,6 +45,11 @@ REWRITES = [
     ("y = torch.autograd.Variable(a + b, volatile=True)", "y = (a + b).detach()"),
     ("y = torch.autograd.Variable(torch.ones(2))", "y = torch.ones(2)"),
     ("total += loss.data[0] + row.data[0]", "total += loss.item() + row.data[0]"),
+    ("hits = (a == b).sum()\nn = hits.data[0]", "hits = (a == b).sum()\nn = hits.item()"),
+    (
+        "def put(a, d):\n    return a.to(d)\nput(net, device)\nput(x, device)",
+        "def put(a, d):\n    return a.to(d)\nput(acc.prepare(net), device)\nput(x, device)",
+    ),
     # Batches
     ("for x in loader:\n    x.cuda()", "for x in acc.prepare(loader):\n    x.to(acc.device)"),
     (
@@ -103,6 +108,11 @@ REWRITES = [
     ("@torch.inference_mode()\ndef f(): pass", "@torch.no_grad()\ndef f(): pass"),
     ("torch.save(f=path, obj=state)", "acc.save(state, path)"),
     ("ckpt = torch.load(p, device)", 'ckpt = torch.load(p, "cpu")'),
+    ("ckpt = torch.load(p, lambda s, _: s.cuda())", 'ckpt = torch.load(p, "cpu")'),
+    (
+        "a.sc = torch.amp.GradScaler()\na.sc.step(o)",
+        "a.sc = torch.amp.GradScaler(enabled=False)\nacc.step(o)",
+    ),
     ("def f():\n    torch.cuda.empty_cache()", "def f():\n    pass"),
     ("f(); torch.cuda.empty_cache()", "f(); pass"),
     ("print(torch.cuda.get_device_name(0))", "print(str(acc))"),

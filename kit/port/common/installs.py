@@ -36,10 +36,10 @@ def rewrite(program: Program) -> None:
 
 def commands(program: Program) -> Iterator[tuple[Node, str]]:
     """Each statement that only runs one shell command, and that command."""
-    found = [(statement, text) for statement, text in program.magics() if isinstance(statement, cst.Expr)]
+    found: list[tuple[Node, str]] = [magic for magic in program.magics() if isinstance(magic[0], cst.Expr)]
     for call in filter(program.is_statement, program.calls(*SHELL_CALLS)):
-        if command := argument(call, 0):
-            texts = [n.value if type(n) is cst.FormattedStringText else string(n) for n in walk(command)]
+        if given := argument(call, 0):
+            texts = [n.value if type(n) is cst.FormattedStringText else string(n) for n in walk(given)]
             found.append((program.parents[call], " ".join(filter(None, texts))))
     for statement, text in found:
         command = " ".join(text.replace("\\\n", " ").replace("\\\r\n", " ").lstrip("!% ").split())

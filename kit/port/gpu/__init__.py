@@ -7,6 +7,7 @@ from kit.port.gpu import (
     batches,
     bf16_numpy,
     check_leftovers,
+    check_placement,
     check_training,
     check_unported,
     data_parallel,
@@ -62,5 +63,5 @@ RULES = (
     old_scalars,
     batches,
 )
-CHECKS = (check_leftovers, check_training)
+CHECKS = (check_leftovers, check_placement, check_training)
 UNPORTED_CHECKS = (check_unported,)

@@ -13,7 +13,18 @@ import libcst as cst
 from kit.port.gpu.loops import BatchUse, sources
 from kit.port.gpu.program import GpuProgram
 from kit.port.kinds import Kind
-from kit.port.syntax import Node, argument, is_called, is_name, method, receiver, root, statements, walk
+from kit.port.syntax import (
+    Node,
+    argument,
+    is_called,
+    is_name,
+    method,
+    receiver,
+    root,
+    statements,
+    walk,
+    words,
+)
 
 SUMMARY = "batches are split over all cores; the batch size stays the total"
 
@@ -25,7 +36,7 @@ def rewrite(program: GpuProgram) -> None:
         return  # until the other rules have settled what is a device, and how moves are spelled
     use = BatchUse(program)
     prepared: set[Node] = set()
-    guessed: set[Node] = set()
+    guessed: set[cst.For] = set()
     for loop in program.every(cst.For):
         for source, target in sources(program, loop.iter, loop.target):
             if program.is_acc(source, "prepare", "batches"):
@@ -44,10 +55,10 @@ def rewrite(program: GpuProgram) -> None:
         if is_open and (is_hand_made or _is_batch(program, move, guessed.intersection(loops))):
             _shard(program, move, has_own_collate)
     for loop in guessed:
-        _end_graph(program, cst.ensure_type(loop, cst.For))
+        _end_graph(program, loop)
 
 
-def _is_batch(program: GpuProgram, move: cst.Call, loops: set[Node]) -> bool:
+def _is_batch(program: GpuProgram, move: cst.Call, loops: set[cst.For]) -> bool:
     """Splitting changes no value, so a guess is enough here."""
     value = receiver(move)
     start = root(value)
@@ -55,9 +66,7 @@ def _is_batch(program: GpuProgram, move: cst.Call, loops: set[Node]) -> bool:
         return False
     if program.kinds(value) & Kind.BATCH:
         return True
-    bound = {
-        name.value for loop in loops for name in walk(getattr(loop, "target", loop)) if type(name) is cst.Name
-    }
+    bound = {name.value for loop in loops for name in walk(loop.target) if type(name) is cst.Name}
     function = program.enclosing(move, cst.FunctionDef)
     makes_batches = function is not None and is_called(function.name, r"^(get|next|sample|make)_?batch$")
     return start.value in bound or makes_batches
@@ -90,7 +99,9 @@ def _shard(program: GpuProgram, move: cst.Call, has_own_collate: bool) -> None:
 def _end_graph(program: GpuProgram, loop: cst.For) -> None:
     """Without a step or a prepared loader, XLA would build one graph over the whole loop."""
     calls = [node for node in walk(loop.body) if isinstance(node, cst.Call)]
-    shards = any(program.is_acc(call, "shard") for call in calls)
+    # A wrapper that yields moved batches may do its moving in a helper.
+    is_wrapper = any(type(node) is cst.Yield for node in walk(loop.body)) and "device" in words(loop.body)
+    shards = is_wrapper or any(program.is_acc(call, "shard") for call in calls)
     ends = any(program.is_acc(call, "sync") for call in calls)
     steps = any(program.is_acc(getattr(inner, "value", None), "step") for inner in statements(loop.body))
     if shards and not (ends or steps):

@@ -87,8 +87,8 @@ def cuda_uses(program: Program) -> Iterator[tuple[Node, str]]:
     for call in program.methods("cuda"):
         if not program.called(call):
             yield call, "`.cuda` needs a CUDA device."
-    for node in gpu_spellings(program):
-        yield node, "This names a CUDA device."
+    for spelling in gpu_spellings(program):
+        yield spelling, "This names a CUDA device."
     for node in program.every(cst.SimpleString):
         if (string(node) or "").startswith("torch.cuda."):
             yield node, "This names a CUDA tensor type."

@@ -1,24 +1,21 @@
-"""Report where the ported program would not train, or not on the accelerator, or not on all of its cores."""
+"""Report where the ported program would not step, save or load as it should."""
 
 from __future__ import annotations
 
-import re
-
 import libcst as cst
 
+from kit.port.gpu.load import targets_device
+from kit.port.gpu.old_scalars import first_elements
 from kit.port.gpu.program import OPTIMIZER_NAME, GpuProgram
 from kit.port.gpu.step import is_inside_optimizer
 from kit.port.gpu.unscale import is_unscaled
 from kit.port.kinds import Kind
-from kit.port.names import Variable
-from kit.port.spellings import CLIPS, named_device
-from kit.port.syntax import Node, argument, is_called, label, leaves, method, receiver, walk, words
+from kit.port.spellings import CLIPS
+from kit.port.syntax import argument, is_called, receiver
 
 
 def check(program: GpuProgram) -> None:
     _check_steps(program)
-    _check_placement(program)
-    _check_optimized_models(program)
     _check_files(program)
     acc = program.acc
     for clip in program.calls(*CLIPS) if program.may_scale_loss else ():
@@ -32,6 +29,13 @@ def check(program: GpuProgram) -> None:
             )
     for node in program.uses("torch.inference_mode"):
         program.report(node, "todo", "inference-mode", "This fails on XLA. Use `torch.no_grad()`.")
+    for element, _ in first_elements(program):
+        program.report(
+            element,
+            "warning",
+            "old-scalar",
+            "If this tensor is a single number, `.data[0]` fails. Use `.item()`.",
+        )
     for call in program.methods("half"):
         program.report(
             call, "warning", "fp16", f"TPUs have no fp16. Use `.bfloat16()` or `{acc}.autocast()`."
@@ -86,125 +90,6 @@ def _check_steps(program: GpuProgram) -> None:
         )
 
 
-def _check_placement(program: GpuProgram) -> None:
-    acc, steps = program.acc, program.acc_calls("step")
-    prepared = program.acc_calls("prepare")
-    in_loops = [call for call in prepared if program.kinds(argument(call, 0)) is Kind.LOADER]
-    models = [
-        call for call in prepared if program.kinds(argument(call, 0)) not in (Kind.LOADER, Kind.OPTIMIZER)
-    ]
-    if steps and not models:
-        # Weights may also be plain tensors that are made on the device.
-        has_modules = program.methods("parameters", "named_parameters")
-        program.report(
-            steps[0],
-            "todo" if has_modules else "warning",
-            "no-model",
-            f"No model is seen to reach the device, so this may train on the CPU. "
-            f"Add `model = {acc}.prepare(model)`.",
-        )
-    if steps and not (in_loops or program.acc_calls("shard", "batches")):
-        program.report(
-            steps[0],
-            "warning",
-            "not-sharded",
-            "No batch is split, so every TPU core would do the same work. "
-            f"Move each batch with `{acc}.shard(batch)`.",
-        )
-    moved_always = any(not _doubtful_tests(program, call) for call in models)
-    for node in (*program.moves, *([] if moved_always else models)):
-        for test in _doubtful_tests(program, node):
-            program.report(
-                test,
-                "todo",
-                "guard",
-                "This test decides whether the device is used, and may leave training on "
-                f'the CPU. Remove it, or write `{acc}.device.type != "cpu"`.',
-            )
-    for call in program.methods("to"):
-        device = argument(call, 0, "device")
-        if (
-            program.kinds(device) & Kind.CPU
-            and program.kinds(device) is not Kind.CPU
-            and program.is_model(receiver(call))
-        ):
-            program.report(
-                call,
-                "warning",
-                "either-device",
-                f"This is sometimes the CPU. For training use `{acc}.prepare(model)`.",
-            )
-
-
-def _check_optimized_models(program: GpuProgram) -> None:
-    """One program may train several models, and have left one of them on the CPU."""
-    stays: dict[Variable, bool] = {}
-    for call in program.methods("parameters"):
-        model = receiver(call)
-        if isinstance(model, cst.Name) and program.kinds(program.passed_to(call)) is Kind.OPTIMIZER:
-            if (variable := program.variable(model)) not in stays:
-                stays[variable] = _never_moves(program, variable)
-            if stays[variable]:
-                program.report(
-                    call,
-                    "warning",
-                    "cpu-model",
-                    "This model is never moved, so it trains on the CPU, as it did before. "
-                    f"To change that, use `{program.acc}.prepare` on it and on its loader.",
-                )
-
-
-def _never_moves(program: GpuProgram, model: Variable) -> bool:
-    made = [value for value, _ in model.bindings]
-    is_plain = all(
-        isinstance(v, cst.Call) and not isinstance(program.kinds.definition(v.func), cst.FunctionDef)
-        for v in made
-    )
-    is_placed = any(label(node) in ("prepare", "to", "device") for value in made for node in walk(value))
-    is_handed_on = any(
-        program.passed_to(read)
-        or isinstance(program.parents[read], cst.Element)
-        or method(program.method_on(read)) == "to"
-        for read in model.reads
-    )
-    return bool(made) and is_plain and not (is_placed or is_handed_on)
-
-
-def _doubtful_tests(program: GpuProgram, node: Node) -> list[Node]:
-    """Tests around the node that speak of the hardware, but not in terms that follow the Accelerator."""
-    return [
-        test
-        for test, _ in program.conditions(node)
-        if (_is_about_hardware(test) or _guards_only_moves(program, test)) and not _follows(program, test)
-    ]
-
-
-def _guards_only_moves(program: GpuProgram, test: Node) -> bool:
-    choice = program.parents[test]
-    if not isinstance(choice, cst.If) or choice.orelse or not label(test):
-        return False
-    values = [getattr(leaf, "value", None) for leaf in leaves(choice)]
-    return all(
-        isinstance(v, cst.Call) and (program.is_move(v) or program.is_acc(v, "prepare")) for v in values
-    )
-
-
-def _is_about_hardware(test: Node) -> bool:
-    return bool(re.search(r"(?i)cuda|gpu", words(test)))
-
-
-def _follows(program: GpuProgram, test: Node) -> bool:
-    if isinstance(test, cst.BooleanOperation):
-        return all(
-            not _is_about_hardware(side) or _follows(program, side) for side in (test.left, test.right)
-        )
-    if isinstance(test, cst.UnaryOperation | cst.Comparison):
-        return _follows(program, test.left if isinstance(test, cst.Comparison) else test.expression)
-    variable = program.variable(test) if isinstance(test, cst.Name) else program.fields.get(label(test))
-    values = [value for value, _ in variable.bindings[-20:]] if variable else []
-    return bool(values) and all(program.acc in words(value).split() for value in values)
-
-
 def _check_files(program: GpuProgram) -> None:
     for call in program.calls("torch.save"):
         program.report(
@@ -216,14 +101,13 @@ def _check_files(program: GpuProgram) -> None:
         )
     for call in program.calls("torch.load"):
         place = argument(call, 1, "map_location")
-        if place and (program.kinds(place) & Kind.DEVICE or is_called(place, "device")):
-            if named_device(program, place) != "cpu":
-                program.report(
-                    call,
-                    "todo",
-                    "load",
-                    'torch.load cannot target a TPU. Use `map_location="cpu"`, then move what it gives.',
-                )
+        if place and targets_device(program, place):
+            program.report(
+                call,
+                "todo",
+                "load",
+                'torch.load cannot target a TPU. Use `map_location="cpu"`, then move what it gives.',
+            )
         elif place is None:
             program.report(
                 call,

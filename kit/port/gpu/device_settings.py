@@ -11,7 +11,7 @@ SUMMARY = "a device from the command line or a configuration file gives way to t
 
 
 def rewrite(program: GpuProgram) -> None:
-    for node in (*program.every(cst.Attribute), *program.every(cst.Subscript), *program.every(cst.Name)):
+    for node in program.every_of(cst.Attribute, cst.Subscript, cst.Name):
         if (
             label(node).lower() != "device"
             or not program.is_read(node)

@@ -36,7 +36,7 @@ Truth = tuple[bool, bool]
 def rewrite(program: GpuProgram) -> None:
     questions = dict.fromkeys(program.calls(*AVAILABLE))
     flags = _flags(program, questions)
-    named = (*program.every(cst.Name), *program.every(cst.Attribute), *program.every(cst.Subscript))
+    named = program.every_of(cst.Name, cst.Attribute, cst.Subscript)
     mentions = [
         node for node in named if label(node) in flags and not program.qualified(node).startswith("torch")
     ]
@@ -44,10 +44,16 @@ def rewrite(program: GpuProgram) -> None:
         statement = program.parents[node]
         statement = program.parents[statement] if isinstance(statement, cst.AssignTarget) else statement
         value = getattr(statement, "value", None)
-        if only_target(statement) is node and value and is_name(value, "True", "False"):
-            _replace(program, value, _truth(program, node, flags))
+        if (
+            (target := only_target(statement))
+            and target is node
+            and value
+            and is_name(value, "True", "False")
+        ):
+            _replace(program, value, _truth(program, target, flags))
     reads = [node for node in mentions if program.is_read(node) and not _is_settled(program, node, flags)]
-    for node in (*questions, *reads):
+    tested: list[Node] = [*questions, *reads]
+    for node in tested:
         test = _widest(program, node, flags)
         is_tested = isinstance(program.parents[test], cst.If | cst.IfExp | cst.Assert | cst.BooleanOperation)
         is_shown = is_print(program.statement(node)) or program.is_statement(test)

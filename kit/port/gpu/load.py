@@ -4,8 +4,7 @@ import libcst as cst
 
 from kit.port.gpu.program import GpuProgram
 from kit.port.kinds import Kind
-from kit.port.spellings import named_device
-from kit.port.syntax import Node, argument, is_called, method, only_target
+from kit.port.syntax import Node, argument, is_called, method, only_target, walk
 
 SUMMARY = "checkpoints are read onto the CPU, since torch.load cannot target a TPU"
 
@@ -15,9 +14,7 @@ _STATE_NAME = r"check_?point|ckpt|state|weights|_dict$|^sd$"
 def rewrite(program: GpuProgram) -> None:
     for call in program.calls("torch.load"):
         place = argument(call, 1, "map_location")
-        if place and not program.kinds(place) & Kind.DEVICE and not is_called(place, "device"):
-            continue
-        if named_device(program, place) == "cpu" or any(given.star for given in call.args):
+        if (place and not targets_device(program, place)) or any(given.star for given in call.args):
             continue
         target = only_target(program.parents[call])
         is_moved = program.is_move(program.method_on(call)) or program.is_acc(
@@ -28,6 +25,16 @@ def rewrite(program: GpuProgram) -> None:
         elif not (is_moved or _is_state(program, call) or _holds_state(program, target)):
             continue
         program.edit.set_argument(call, 1, "map_location", '"cpu"')
+
+
+def targets_device(program: GpuProgram, place: Node) -> bool:
+    """Whether a `map_location` is the training device, or a function that moves each storage there."""
+    values = (
+        [value for value, _ in program.variable(place).bindings[-5:]] if type(place) is cst.Name else [place]
+    )
+    moves = any(type(node) is cst.Call and program.is_move(node) for value in values for node in walk(value))
+    kinds = program.kinds(place)
+    return moves or bool(kinds & Kind.DEVICE) or (kinds is not Kind.CPU and is_called(place, "device"))
 
 
 def _is_state(program: GpuProgram, node: Node) -> bool:

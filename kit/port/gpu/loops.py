@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import re
+
 import libcst as cst
 
 from kit.port.gpu.program import RESHAPES, GpuProgram
 from kit.port.kinds import Kind, wrapped_iterable
 from kit.port.names import Variable
-from kit.port.syntax import Node, argument, is_name, label, method, only_target, statements, walk
+from kit.port.syntax import (
+    Node,
+    argument,
+    branches,
+    is_name,
+    label,
+    method,
+    only_target,
+    statements,
+    walk,
+    words,
+)
 
 _SAME_ANYWHERE = ("size", "shape", "dim", "ndim", "dtype", "numel", "keys", "cpu", "tolist", "item")
 _PARTS = ("items", "values", "data", "get", "pop")
@@ -56,6 +69,13 @@ def _names(target: Node) -> list[cst.Name] | None:
     return [n for n in nodes if isinstance(n, cst.Name)] if all(isinstance(n, plain) for n in nodes) else None
 
 
+def _is_gpu_branch(choice: cst.If) -> bool:
+    """`if use_gpu: x = x.to(device)`. Its other side is taken only on the CPU."""
+    return not isinstance(choice.orelse, cst.If) and bool(
+        re.search("(?i)cuda|gpu|device", words(choice.test))
+    )
+
+
 class BatchUse:
     """Follows a loop's batch through its body, until each part of it has been moved."""
 
@@ -76,8 +96,10 @@ class BatchUse:
         program = self._program
         for statement in statements(block):
             self._derived: set[Variable] = set()
-            if isinstance(statement, cst.With) or self._is_gpu_branch(statement):
-                inner = [node.body for node in (statement, getattr(statement, "orelse", None)) if node]
+            if isinstance(statement, cst.With) or (
+                isinstance(statement, cst.If) and _is_gpu_branch(statement)
+            ):
+                inner = branches(statement) if isinstance(statement, cst.If) else [statement.body]
                 before, first = set(self._on_host), self._check(inner[0])
                 after, self._on_host = self._on_host, before
                 if not (first and all(map(self._check, inner[1:]))):
@@ -92,13 +114,6 @@ class BatchUse:
             rebound = {program.variable(name) for name in _names(only_target(statement) or statement) or ()}
             self._on_host -= rebound - self._derived
         return True
-
-    def _is_gpu_branch(self, statement: Node) -> bool:
-        """`if use_gpu: x = x.to(device)`. Its other side is taken only on the CPU."""
-        if not isinstance(statement, cst.If) or isinstance(statement.orelse, cst.If):
-            return False
-        names = [node for node in walk(statement.test) if isinstance(node, cst.Name)]
-        return any(word in name.value.lower() for name in names for word in ("cuda", "gpu", "device"))
 
     def _is_harmless(self, node: Node) -> bool:
         program = self._program
@@ -130,7 +145,7 @@ class BatchUse:
         if variable not in self._leaks:
             program = self._program
             self._leaks[variable] = any(
-                not program.enclosing(read, cst.For) and not program.enclosing(read, cst.BaseComp)
+                not any(isinstance(outer, cst.For | cst.BaseComp) for outer in program.ancestors(read))
                 for read in variable.reads
             )
         return self._leaks[variable]

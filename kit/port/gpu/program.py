@@ -90,7 +90,7 @@ class GpuProgram(Program):
         return Kinds(self, self._recognise)
 
     @cached_property
-    def gpu_spellings(self) -> list[cst.BaseExpression]:
+    def gpu_spellings(self) -> list[Node]:
         return gpu_spellings(self)
 
     def is_acc(self, node: Node | None, *methods: str) -> bool:
@@ -188,7 +188,11 @@ class GpuProgram(Program):
 
     def is_scaler(self, node: Node | None) -> bool:
         """scikit-learn's scalers often share the name, but none of the methods that are asked about."""
-        return bool(self.kinds(node) & Kind.SCALER) or self.may_be(node, Kind.SCALER, "scaler$")
+        field = self.fields.get(label(node)) if isinstance(node, cst.Attribute) else None
+        values = [node, *(value for value, _ in field.bindings[-5:])] if field else [node]
+        return any(self.kinds(value) & Kind.SCALER for value in values) or self.may_be(
+            node, Kind.SCALER, "scaler$"
+        )
 
     @cached_property
     def _used_as_models(self) -> set[str]:

@@ -5,7 +5,7 @@ import libcst as cst
 from kit.port.gpu.program import GpuProgram
 from kit.port.names import Variable
 from kit.port.spellings import CUDA_TENSOR
-from kit.port.syntax import Node, method, only_target, receiver, string
+from kit.port.syntax import Node, argument, method, only_target, receiver, string
 
 SUMMARY = "CUDA tensor types become plain ones, moved to the device"
 
@@ -39,7 +39,9 @@ def _alias(program: GpuProgram, node: Node) -> Variable | None:
 
 def _is_rewritable(program: GpuProgram, node: Node) -> bool:
     cast = program.passed_to(node)
-    return bool(program.call_of(node) or (cast and method(cast) == "type" and len(cast.args) == 1))
+    if call := program.call_of(node):
+        return argument(call, None, "device") is None
+    return cast is not None and method(cast) == "type" and len(cast.args) == 1
 
 
 def _rewrite_use(program: GpuProgram, node: Node, plain: str) -> None:

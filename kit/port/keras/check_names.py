@@ -151,7 +151,9 @@ def _check_models(program: KerasProgram) -> None:
 
 
 def _check_files(program: KerasProgram) -> None:
-    endings = dict.fromkeys(program.methods("save_weights"), (".weights.h5",))
+    endings: dict[cst.Call, tuple[str, ...]] = dict.fromkeys(
+        program.methods("save_weights"), (".weights.h5",)
+    )
     endings |= {
         call: (".keras", ".h5", ".hdf5")
         for call in program.methods("save")

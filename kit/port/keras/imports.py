@@ -27,11 +27,11 @@ def rewrite(program: KerasProgram) -> None:
     by_statement: dict[cst.CSTNode, list[Import]] = {}
     for entry in program.imports:
         by_statement.setdefault(program.parents[entry.node], []).append(entry)
-    for statement, entries in by_statement.items():
+    for line, entries in by_statement.items():
         if dead := [entry for entry in entries if _is_dead(program, entry)]:
             program.edit.drop_import(dead[0].node)
         elif any(_new_home(program, entry) != entry.full for entry in entries):
-            _rewrite_import(program, statement, entries)
+            _rewrite_import(program, line, entries)
 
 
 def _is_dead(program: KerasProgram, entry: Import) -> bool:
