@@ -9,9 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kit._atomic import atomic_path
-from kit.notebook.files import read_notebook
 from kit.port import limits
-from kit.port import notebook as notebooks
 from kit.port.cell import Cell
 from kit.port.engine import Outcome, port_cells
 from kit.port.magics import LINE_END
@@ -63,6 +61,10 @@ def port_source(source: str, *, name: str = "script.py") -> Result:
 
 
 def _port_notebook(file: Path, raw: bytes) -> Result:
+    # Importing nbformat can take longer than porting a script.
+    from kit.notebook.files import read_notebook
+    from kit.port import notebook as notebooks
+
     notebook = read_notebook(file)
     notebooks.require_python(notebook, file.name)
     entries = notebooks.own_cells(notebook)
