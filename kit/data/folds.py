@@ -205,4 +205,5 @@ def _join(folds: tuple[Fold, ...], results: list[dict[str, np.ndarray]], rows: i
         np.add.at(count, fold.validation, 1)
     out_of_fold = np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
     tests = [result["test"] for result in results if "test" in result]
-    return CrossValidation(out_of_fold, np.mean(tests, axis=0, dtype=np.float64) if tests else None, folds)
+    test = np.asarray(np.mean(tests, axis=0, dtype=np.float64)) if tests else None
+    return CrossValidation(out_of_fold, test, folds)

@@ -23,15 +23,28 @@ _MOST_BATCH_BYTES = 1 << 20
 _BATCH_HOOKS = [f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")]
 
 
-def steps_for_fit(model: Any, x: Any, options: dict[str, Any], callbacks: list[Any], device: str) -> int:
-    has_convolutions = any(len(weight.shape) > 2 for weight in model.weights)
+def workable_steps(model: Any, device: str) -> int:
+    """The number that the model was compiled with, unless that would do harm here."""
+    return 1 if _loops_badly(model, device) else int(model.steps_per_execution)
+
+
+def _loops_badly(model: Any, device: str) -> bool:
     if keras.backend.backend() == "jax":
-        if has_convolutions and device == "cpu":
-            return 1  # inside a compiled loop XLA's CPU convolutions are some 25 times slower
-    elif device != "tpu" and model.distribute_strategy.num_replicas_in_sync > 1:
-        return 1  # Keras's loop of several steps fails under MirroredStrategy
-    chosen = int(model.steps_per_execution)
-    if chosen > 1 or has_convolutions or not model.built or model.run_eagerly:
+        # Inside a compiled loop XLA's CPU convolutions are some 25 times slower.
+        return device == "cpu" and _has_convolutions(model)
+    # Keras's loop of several steps fails under MirroredStrategy.
+    return device != "tpu" and model.distribute_strategy.num_replicas_in_sync > 1
+
+
+def _has_convolutions(model: Any) -> bool:
+    return any(len(weight.shape) > 2 for weight in model.weights)
+
+
+def steps_for_fit(model: Any, x: Any, options: dict[str, Any], callbacks: list[Any], device: str) -> int:
+    chosen = workable_steps(model, device)
+    if chosen > 1 or _loops_badly(model, device) or _has_convolutions(model):
+        return chosen
+    if not (model.built and model.compiled) or model.run_eagerly:
         return chosen
     # A step limit would be rounded up to whole groups, and a callback would miss batches.
     if options.get("steps_per_epoch") or options.get("validation_steps") or any(map(_watches, callbacks)):

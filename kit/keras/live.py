@@ -17,7 +17,8 @@ class DashboardCallback(keras.callbacks.Callback):
         super().__init__()
         self._title = title
         self._board: Dashboard | None = None
-        self._start_epoch()
+        self._steps = self._rows = self._batch_rows = 0
+        self._in_step = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.close(KeyboardInterrupt)  # a plain Model.fit that failed has left it open
@@ -27,7 +28,7 @@ class DashboardCallback(keras.callbacks.Callback):
             steps = self.params.get("steps")
             total = steps and steps * self.params["epochs"]
             self._board = Dashboard(total, self._title, initial_step=epoch * (steps or 0))
-        self._start_epoch()
+        self._steps = self._rows = self._batch_rows = 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if batch and self._board:
@@ -53,10 +54,6 @@ class DashboardCallback(keras.callbacks.Callback):
         board, self._board = self._board, None
         if board:
             board.close(finished=error_type is None)
-
-    def _start_epoch(self) -> None:
-        self._steps = self._rows = self._batch_rows = 0
-        self._in_step = False
 
     def _rows_so_far(self) -> int:
         """Keras weights the loss by rows, so its count holds for any kind of data. Waits for the device."""

@@ -134,7 +134,7 @@ class _Function(ModelFunction):
             self._record(state)
             outputs, state = self.compiled(tuple(map(list, state)), batches)
             self._record(state)
-        # Keras searches lists for layers each time it stores them, a quarter of a small model's step.
+        # Keras searches lists for layers each time it stores them, which it does at every step.
         return outputs, tuple(map(deque, state))
 
     def _record(self, state: Any) -> None:

@@ -108,7 +108,9 @@ class _Function(ModelFunction):
     """Makes the replicas together compute what one device would on the whole batch."""
 
     def __call__(self, batches: Any) -> Any:
-        model = self.model
+        model, loss = self.model, self.model._compile_loss
+        if not self._is_split and (loss is None or (loss.built and not loss.metrics)):
+            return self.compiled(batches)
         # Only during the step: a checkpoint that said `synchronized` would not open under JAX.
         with ExitStack() as changes:
             changes.enter_context(
@@ -119,9 +121,12 @@ class _Function(ModelFunction):
             return self.compiled(batches)
 
     @cached_property
+    def _is_split(self) -> bool:
+        return bool(self.model.distribute_strategy.num_replicas_in_sync > 1)
+
+    @cached_property
     def _batch_normalizations(self) -> list[Any]:
-        is_split = self.model.distribute_strategy.num_replicas_in_sync > 1
-        layers = self.model._flatten_layers() if is_split else []
+        layers = self.model._flatten_layers() if self._is_split else []
         return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -64,9 +64,7 @@ class Runtime:
         given = options.get("callbacks") or []
         callbacks = _leaves(getattr(given, "callbacks", given))
         with self._running(model, options), ExitStack() as stack:
-            if model.compiled:
-                steps = steps_for_fit(model, x, options, callbacks, self.device)
-                stack.enter_context(grouped(model, steps))
+            stack.enter_context(grouped(model, steps_for_fit(model, x, options, callbacks, self.device)))
             for callback in callbacks:
                 if isinstance(callback, DashboardCallback):
                     options.setdefault("verbose", 0)
@@ -79,7 +77,7 @@ class Runtime:
         """The loss and metrics by name, with every row counted once. Takes `model.evaluate`'s arguments."""
         options = {"verbose": 0, **_named(model, "evaluate", arguments, options), "return_dict": True}
         _refuse_empty(x, "evaluate")
-        with self._running(model, options):
+        with self._running(model, options), self._as_compiled(model):
             return dict(model.evaluate(x, y, **options))
 
     def predict(self, model: Any, x: Any, *arguments: Any, **options: Any) -> Any:
@@ -91,9 +89,14 @@ class Runtime:
         if _is_empty(x):  # Keras needs a row to learn the outputs' shapes
             x = keras.tree.map_structure(lambda part: np.zeros((1, *part.shape[1:]), part.dtype), x)
             rows = slice(0)
-        with self._running(model, options):
+        with self._running(model, options), self._as_compiled(model):
             outputs = model.predict(x, **options)
         return keras.tree.map_structure(lambda output: _widened(output[rows]), outputs)
+
+    def _as_compiled(self, model: Any) -> AbstractContextManager[None]:
+        from kit.keras.grouping import grouped, workable_steps
+
+        return grouped(model, workable_steps(model, self.device))
 
     @contextmanager
     def _running(self, model: Any, options: dict[str, Any]) -> Iterator[None]:

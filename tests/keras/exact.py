@@ -82,7 +82,10 @@ def case_a_summed_loss_and_several_steps_to_a_call():
         loss = keras.losses.SparseCategoricalCrossentropy(reduction="sum")
         return classifier(loss=loss, steps_per_execution=2)
 
-    assert_trains_alike(make, X[:19], Y[:19], batch_size=7)
+    model, plain = assert_trains_alike(make, X[:19], Y[:19], batch_size=7)
+    with one_device():
+        assert_close(runtime.predict(model, X[:19], batch_size=7), np.asarray(plain(X[:19])))
+    assert model.steps_per_execution == 2
 
 
 def case_evaluate_and_predict_take_any_rows():
@@ -101,9 +104,14 @@ def case_evaluate_and_predict_take_any_rows():
 
 
 def case_several_inputs_and_outputs():
+    class Penalty(layers.Layer):
+        def call(self, rows):
+            self.add_loss(keras.ops.mean(rows**2))  # NaN on a device without rows
+            return rows
+
     def make():
         inputs = {"a": keras.Input((2,), name="a"), "b": keras.Input((3,), name="b")}
-        joined = layers.Dense(4, activity_regularizer="l2")(layers.Concatenate()(list(inputs.values())))
+        joined = Penalty()(layers.Dense(4)(layers.Concatenate()(list(inputs.values()))))
         model = keras.Model(inputs, {name: layers.Dense(1, name=name)(joined) for name in ("p", "q")})
         model.compile("sgd", {"p": "mse", "q": "mae"})
         return model
@@ -165,7 +173,7 @@ def case_failures_leave_the_weights():
         model = classifier()
     before = model.get_weights()
     for call in (runtime.fit, runtime.evaluate):
-        with pytest.raises(ValueError, match="shape"):
+        with pytest.raises((ValueError, RuntimeError), match="shape"):  # by Keras's version
             call(model, X[:, :4], Y, verbose=0)
     with pytest.raises(ValueError, match="shape"):
         runtime.predict(model, X[:, :4])
