@@ -276,6 +276,10 @@ if BY_HAND:
 # all cores with no sampler and no second process.
 
 # %%
+if not importlib.util.find_spec("libcst"):  # the parser that the porter uses
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "libcst"], check=True)
+    importlib.invalidate_caches()
+
 ported = kit.port.port_source(GPU_PROGRAM, name="program.py")
 print(ported)
 
