@@ -269,7 +269,7 @@ class Accelerator:
 
     def manual_seed(self, seed: int) -> None:
         """Seed torch again, say for the next fold. Unlike `torch.manual_seed`, it also reaches XLA."""
-        self._randomness.seed_torch(seed)
+        self._randomness.seed_torch(int(seed))
 
     def state_dict(self) -> dict[str, Any]:
         """The random generators and the loss scaler. Under `launch` every process must call it."""

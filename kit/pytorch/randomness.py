@@ -61,7 +61,9 @@ class Randomness:
         # Host generators agree across processes, so that all build the same model and the same splits.
         torch.default_generator.manual_seed(seed)
         self.shuffler.manual_seed(seed)
-        self._backend.seed(seed % 2**62 + self._group.rank)
+        # As a DataLoader's `worker_init_fn` this runs in a fork, which must not touch the device.
+        if torch.utils.data.get_worker_info() is None:
+            self._backend.seed(seed % 2**62 + self._group.rank)
 
     @contextmanager
     def apart(self) -> Iterator[None]:

@@ -179,6 +179,18 @@ def case_the_seed_decides_dropout():
     assert difference(run(1), run(2)) > 0
 
 
+def case_manual_seed_serves_as_a_worker_init_fn():
+    acc = exact()
+    loader = DataLoader(
+        [0],
+        collate_fn=lambda _: torch.initial_seed(),
+        num_workers=1,
+        worker_init_fn=acc.manual_seed,
+        timeout=120,
+    )
+    assert list(loader) == [0]
+
+
 def case_resuming_from_a_file_is_exact():
     def run(acc, model, optimizer, epochs):
         for _ in range(epochs):
