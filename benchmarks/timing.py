@@ -1,0 +1,34 @@
+"""Time contenders in turn, and print ratios within a round, so that a noisy machine affects all alike."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+Contenders = Mapping[str, Callable[[], object]]
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    gc.collect()
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def interleave(contenders: Contenders, rounds: int) -> dict[str, list[float]]:
+    """Each contender's seconds in each round, after an untimed one. The order reverses every round."""
+    for work in contenders.values():
+        work()
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            seconds[name].append(seconds_of(contenders[name]))
+    return seconds
+
+
+def print_ratio(measure: str, above: Sequence[float], below: Sequence[float], detail: str = "") -> None:
+    ratios = [first / second for first, second in zip(above, below, strict=True)]
+    median, low, high = (f"{ratio:.3g}" for ratio in (statistics.median(ratios), min(ratios), max(ratios)))
+    print(f"| {measure} | {median}× | {low}–{high} | {detail} |", flush=True)
