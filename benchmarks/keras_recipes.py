@@ -28,18 +28,23 @@ def classic_cnn() -> Any:
     return _with_rmsprop(_from_bytes(*convolutions, layers.MaxPooling2D(2), layers.Dropout(0.25), *head))
 
 
-def fast_cnn(steps: int) -> Any:
-    def block(layer: Any) -> list[Any]:
-        return [layer, layers.BatchNormalization(momentum=0.9, epsilon=1e-5), layers.ReLU()]
+class RiseAndFall(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
 
-    body = []
-    for filters, kernel, stride in ((16, 6, 2), (32, 4, 2), (64, 3, 1)):
-        body += block(layers.Conv2D(filters, kernel, stride, use_bias=False))
-    model = _from_bytes(*body, layers.Flatten(), *block(layers.Dense(128, use_bias=False)))
-    rising = steps // 5
-    schedule = keras.optimizers.schedules.CosineDecay(
-        0.0, steps - rising, warmup_target=0.01, warmup_steps=rising
-    )
-    adamw = keras.optimizers.AdamW(schedule, weight_decay=0.2, beta_1=0.8, beta_2=0.99)
+    def __call__(self, step: Any) -> Any:
+        done = keras.ops.cast(step + 1, "float32") / self.steps
+        return 0.012 * keras.ops.minimum(done / 0.2, (1 - done) / 0.8)
+
+
+def fast_cnn(steps: int) -> Any:
+    def block(layer: Any, *shape: int) -> list[Any]:
+        start = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
+        weights = layer(*shape, use_bias=False, kernel_initializer=start)
+        return [weights, layers.BatchNormalization(momentum=0.9, epsilon=1e-5), layers.ReLU()]
+
+    features = *block(layers.Conv2D, 16, 6, 2), *block(layers.Conv2D, 32, 4, 2), *block(layers.Conv2D, 64, 3)
+    model = _from_bytes(*features, layers.Flatten(), *block(layers.Dense, 128))
+    adamw = keras.optimizers.AdamW(RiseAndFall(steps), weight_decay=0.2, beta_1=0.8, beta_2=0.99)
     model.compile(adamw, keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.2))
     return model

@@ -17,7 +17,7 @@ import numpy as np
 import kit
 from benchmarks.timing import print_ratio, seconds_of
 
-GOAL, SEEDS, BATCH = 0.99, range(5), 128
+GOAL, SEEDS, BATCH = 0.99, range(5), 192
 Progress = list[tuple[float, float]]  # training seconds so far, and test accuracy
 
 
@@ -33,7 +33,7 @@ def fast_in_torch(data: Any, seed: int) -> Progress:
     fused = acc.device.type in ("cpu", "cuda")
     adamw = torch.optim.AdamW(model.parameters(), betas=(0.8, 0.99), weight_decay=0.2, fused=fused)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        adamw, 0.01, len(batches), pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
+        adamw, 0.012, len(batches), pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
     )
     seconds = seconds_of(lambda: kit_epoch(acc, model, adamw, batches, 0.2, schedule.step))
     return [(seconds, accuracy(acc, model, data.x_test, data.y_test))]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +78,9 @@ def contenders(
 
     # On a TPU each wants its own launcher, and would not share this process.
     usable = _PEERS if device.type in ("cpu", "cuda") else {}
+    if usable:
+        # Some peers move to XLA on merely finding it installed.
+        sys.modules["torch_xla"] = None  # type: ignore[assignment]
     return {
         name: functools.partial(run, epoch)
         for name, (module, epoch) in usable.items()

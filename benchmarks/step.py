@@ -18,7 +18,7 @@ from benchmarks.torch_recipes import kit_epoch, plain_epoch, slices
 from kit.pytorch import Accelerator
 from kit.trainer import iterators, report, training
 
-BATCH, STEPS, ROUNDS = 64, 1000, 21
+BATCH, STEPS, ROUNDS = 64, 1000, 15
 
 
 def make_data(steps: int) -> TensorDataset:
@@ -80,7 +80,7 @@ def main() -> None:
         "Trainer": lambda: run_trainer(acc, loader),
         **peers.contenders(lambda: make_mlp(acc), loader, acc.device),
     }
-    _compare("all on one DataLoader", on_loader, ROUNDS // 2)
+    _compare("all on one DataLoader", on_loader, ROUNDS)
 
 
 if __name__ == "__main__":
