@@ -26,6 +26,10 @@ def main() -> None:
         "kit": lambda: kit_epoch(acc, ours, our_optimizer, batches),
     }
     seconds = interleave(contenders, ROUNDS)
+    # At its full rate RMSprop's accuracy jumps by a point from epoch to epoch, so both end on a slow one.
+    for each, train in zip((optimizer, our_optimizer), contenders.values(), strict=True):
+        each.param_groups[0]["lr"] /= 10
+        train()
     scores = [accuracy(plain, trained, data.x_test, data.y_test) for trained in (ours, model)]
     detail = f"accuracy on the sample {scores[0]:.1%} against {scores[1]:.1%}"
     print_ratio(

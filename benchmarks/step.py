@@ -41,6 +41,10 @@ class Classifier(nn.Module):
         return loss
 
 
+class Examples(TensorDataset):
+    """The same rows, but as a subclass, which the kit has to read one by one as the other libraries do."""
+
+
 def run_accelerator(acc: Accelerator, batches: Any, epochs: int = 1) -> None:
     model, optimizer = acc.prepare(*make_mlp(acc))
     for _ in range(epochs):
@@ -68,6 +72,7 @@ def main() -> None:
     torch.set_num_threads(1)
     acc, data = Accelerator(precision="fp32"), make_data(STEPS)
     loader = DataLoader(data, BATCH, shuffle=True)
+    row_by_row = DataLoader(Examples(*data.tensors), BATCH, shuffle=True)
     on_tensors: dict[str, Callable[[], object]] = {
         "plain": lambda: plain_epoch(*make_mlp(acc), slices(data.tensors[0], data.tensors[1], BATCH), acc),
         "Accelerator": lambda: run_accelerator(acc, acc.batches(data, BATCH, shuffle=True)),
@@ -78,6 +83,8 @@ def main() -> None:
         "plain": lambda: plain_epoch(*make_mlp(acc), loader, acc),
         "Accelerator": lambda: run_accelerator(acc, acc.prepare(loader)),
         "Trainer": lambda: run_trainer(acc, loader),
+        "Accelerator, row by row": lambda: run_accelerator(acc, acc.prepare(row_by_row)),
+        "Trainer, row by row": lambda: run_trainer(acc, row_by_row),
         **peers.contenders(lambda: make_mlp(acc), loader, acc.device),
     }
     _compare("all on one DataLoader", on_loader, ROUNDS)

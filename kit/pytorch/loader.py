@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
 
 from kit.pytorch.feed import Feed
 
@@ -20,6 +28,24 @@ _KEPT_OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
+
+
+class _WholeBatches(TensorDataset):
+    def __getitems__(self, indices: list[int]) -> list[torch.Tensor]:
+        rows = torch.as_tensor(indices)
+        return [tensor[rows].contiguous() for tensor in self.tensors]
+
+
+def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The loader's batches. From a plain TensorDataset they are sliced whole, not stacked row by row."""
+    # Exact types only: a subclass may transform its examples.
+    is_plain = type(loader) is DataLoader and type(loader.dataset) is TensorDataset
+    if is_plain and loader.collate_fn is default_collate and is_indexed(loader) and not loader.num_workers:
+        tensors = loader.dataset.tensors  # type: ignore[attr-defined]
+        if all(tensor.layout is torch.strided for tensor in tensors):
+            loader = copy.copy(loader)
+            vars(loader).update(dataset=_WholeBatches(*tensors), collate_fn=list)
+    return iter(loader)
 
 
 def load_indices(loader: DataLoader[Any], batches: list[list[int]]) -> DataLoader[Any]:
@@ -45,7 +71,9 @@ class PreparedLoader:
             self._global_batches = BatchSampler(self._whole, loader.batch_size, loader.drop_last)
         # Refilled for each epoch, so that persistent workers survive.
         self._my_batches: list[list[int]] = []
-        splits_indices = is_indexed(loader) and (feed.group.size > 1 or self._whole is not None)
+        # An epoch's indices are listed in advance, which an endless sampler does not allow.
+        has_end = isinstance(loader.sampler, Sized) and isinstance(loader.batch_sampler, Sized)
+        splits_indices = has_end and is_indexed(loader) and (feed.group.size > 1 or self._whole is not None)
         self._mine = load_indices(loader, self._my_batches) if splits_indices else None
 
     def __getattr__(self, name: str) -> Any:
@@ -58,7 +86,7 @@ class PreparedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         if self._mine is None:
-            return self._feed.serve(map(self._feed.cut, self.original))
+            return self._feed.serve(map(self._feed.cut, iterate(self.original)))
         return self._load_my_share(self._mine)
 
     def _load_my_share(self, mine: DataLoader[Any]) -> Iterator[Any]:
@@ -73,4 +101,4 @@ class PreparedLoader:
         batches = feed.group.broadcast([list(batch) for batch in self._global_batches])
         self._my_batches[:] = [batch[feed.my_rows(len(batch))] for batch in batches]
         with feed.randomness.apart():
-            yield from feed.serve(zip(map(len, batches), map(feed.place, mine), strict=True))
+            yield from feed.serve(zip(map(len, batches), map(feed.place, iterate(mine)), strict=True))

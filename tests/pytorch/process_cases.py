@@ -1,5 +1,6 @@
 """What must hold in every one of several processes. Each case takes the launched Accelerator."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -83,6 +84,14 @@ def case_every_example_is_served_once_and_reshuffled(acc):
         second = acc.gather(torch.cat(list(batches))).tolist()
         assert sorted(first) == sorted(second) == list(range(10))
         assert first != second
+
+
+def case_an_endless_sampler_is_split_batch_by_batch(acc):
+    loader = acc.prepare(DataLoader(range(5), 4, sampler=itertools.cycle(range(5))))
+    assert [acc.gather(batch).tolist() for batch in itertools.islice(loader, 2)] == [
+        [0, 1, 2, 3],
+        [4, 0, 1, 2],
+    ]
 
 
 def case_means_count_every_example_once(acc):

@@ -89,6 +89,19 @@ def test_a_stream_is_batched_in_its_own_order():
     assert [batch.tolist() for batch in Accelerator().batches(Counting(), 2)] == [[0, 1], [2, 3], [4]]
 
 
+def test_a_loader_of_tensors_gives_its_own_batches_without_reading_single_rows(monkeypatch):
+    acc = Accelerator()
+    loader = DataLoader(
+        TensorDataset(torch.rand(11, 4, 3).transpose(1, 2), torch.arange(11)), 4, shuffle=True
+    )
+    torch.manual_seed(3)
+    expected = list(loader), torch.rand(())
+    monkeypatch.delattr(TensorDataset, "__getitem__")
+    torch.manual_seed(3)
+    served = list(acc.prepare(loader)), torch.rand(())
+    torch.testing.assert_close(served, expected, atol=0, rtol=0, check_stride=True)
+
+
 def test_a_distributed_sampler_is_undone_and_reshuffles():
     loader = DataLoader(range(9), 4, sampler=DistributedSampler(range(9), num_replicas=2, rank=1))
     prepared = Accelerator().prepare(loader)

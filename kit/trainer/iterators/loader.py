@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from kit.errors import KitError
-from kit.pytorch.loader import PreparedLoader
+from kit.pytorch.loader import PreparedLoader, iterate
 from kit.pytorch.nested import count_rows
 from kit.pytorch.randomness import host_state, set_host_state
 from kit.trainer.dataset.convert import Collated
@@ -125,7 +125,7 @@ class LoaderIterator(Iterator):
         return self._skip_to_position()
 
     def _skip_to_position(self) -> collections.abc.Iterator[Any]:
-        batches = iter(self.loader)
+        batches = iterate(self.loader)
         collections.deque(itertools.islice(batches, self.current_position), maxlen=0)
         if self._is_stream:
             self._ahead = next(batches, _END)
