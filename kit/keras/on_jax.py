@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections import deque
@@ -86,6 +87,11 @@ def _is_cuda(device: Any) -> bool:
     return "cuda" in device.client.platform_version.lower()
 
 
+def _is_on_several_cpus() -> bool:
+    distribution = keras.distribution.distribution()
+    return distribution is not None and distribution.device_mesh.devices.flat[0].startswith("cpu")
+
+
 def _find_devices(device: str) -> list[Any]:
     if device in ("auto", "xla") and find_tpu():
         device = "tpu"
@@ -108,6 +114,9 @@ def _find_devices(device: str) -> list[Any]:
 
 def _cpu_cores(wanted: int | None) -> list[Any]:
     if wanted:
+        if wanted > 1:
+            # A collective blocks a thread for each device, and by default XLA has none to spare.
+            os.environ.setdefault("PJRT_NPROC", str(max(2 * wanted, os.cpu_count() or 1)))
         with suppress(RuntimeError):  # JAX has started, perhaps with enough devices
             jax.config.update("jax_num_cpu_devices", wanted)
     devices = jax.local_devices(backend="cpu")
@@ -134,6 +143,9 @@ class _Function(ModelFunction):
             self._record(state)
             outputs, state = self.compiled(tuple(map(list, state)), batches)
             self._record(state)
+        if _is_on_several_cpus():
+            # Queued steps take the threads that the running one's collectives wait for, and XLA aborts.
+            jax.block_until_ready((outputs, state))
         # Keras searches lists for layers each time it stores them, which it does at every step.
         return outputs, tuple(map(deque, state))
 
