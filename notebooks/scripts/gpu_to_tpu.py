@@ -82,6 +82,7 @@ x, y = torch.tensor(data.x_train).float() / 255, torch.tensor(data.y_train).long
 train_set, valid_set = torch.utils.data.random_split(TensorDataset(x, y), [0.8, 0.2], torch.manual_seed(0))
 Path("result").mkdir(exist_ok=True)
 print(f"{'Full' if FULL else 'Quick'} run: {len(train_set)} digits to train on, {len(valid_set)} to validate")
+kit.display.show_images(data.x_train, data.y_train)
 
 # %% [markdown]
 # To compare the versions of the program, we load each one's saved weights on the CPU and count its right
@@ -113,7 +114,7 @@ def accuracy_of(weights):
 # 2021 had one: `import torch_xla.core.xla_model as xm`. Since then the questions about cores have moved to
 # `torch_xla.runtime`, and the everyday calls to `torch_xla` itself.
 
-# %% tags=["nbval-ignore-output"]
+# %%
 BY_HAND = importlib.util.find_spec("torch_xla") is not None
 if BY_HAND:
     if not find_tpu():
@@ -136,7 +137,7 @@ else:
 # The steps by hand use one core. The first line keeps the others available for the end of this notebook,
 # since XLA cannot join its cores once it has been used.
 
-# %% tags=["nbval-ignore-output"]
+# %%
 import warnings
 
 if BY_HAND:
@@ -159,7 +160,7 @@ if BY_HAND:
 # and ends the recording, in 2021 as today. To end it without a step, `xm.mark_step()` is now
 # `torch_xla.sync()`.
 
-# %% tags=["nbval-ignore-output"]
+# %%
 from contextlib import nullcontext
 
 
@@ -192,7 +193,7 @@ if BY_HAND:
 # eight bits of precision, so sums stop growing and small updates vanish. Autocast computes the layers in
 # bf16 and leaves the weights in float32.
 
-# %% tags=["nbval-ignore-output"]
+# %%
 import subprocess
 import sys
 
@@ -215,7 +216,7 @@ if BY_HAND:
 # and for validation. In 2021 it was told `xm.xrt_world_size()` and `xm.get_ordinal()`. Both were removed in
 # torch_xla 2.7. The sampler does the shuffling, so `shuffle=True` has to leave the loader.
 
-# %% tags=["nbval-ignore-output"]
+# %%
 from torch.utils.data import DataLoader, DistributedSampler
 
 if BY_HAND:
@@ -235,7 +236,7 @@ if BY_HAND:
 # rows, so the counts are added up over all of them before dividing. Here there is one process;
 # `torch_xla.launch`, which replaces `xmp.spawn(..., nprocs=8)`, would run this loop once on each core.
 
-# %% tags=["nbval-ignore-output"]
+# %%
 if BY_HAND:
     for epoch in range(EPOCHS):
         train_sampler.set_epoch(epoch)
@@ -261,7 +262,7 @@ if BY_HAND:
 # The file is an ordinary checkpoint. Load it on the CPU and then move the model: `map_location` cannot be a
 # TPU.
 
-# %% tags=["nbval-ignore-output"]
+# %%
 if BY_HAND:
     xm.save(model.state_dict(), "result/by_hand.pt")
     weights = torch.load("result/by_hand.pt")
@@ -287,7 +288,7 @@ print(ported)
 # The summary says whether anything is left to do by hand. The program stays in float32, as it was written:
 # a program that uses CUDA's autocast gets bf16 on a TPU. Now we run the original and the ported program.
 
-# %% tags=["nbval-ignore-output"]
+# %%
 run(ported.text, "result/ported.pt")
 run(GPU_PROGRAM, "result/original.pt")
 if BY_HAND:

@@ -18,6 +18,7 @@
 import kit
 
 kit.setup("torch")
+
 # %%
 import os
 from pathlib import Path

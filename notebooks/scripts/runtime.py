@@ -22,17 +22,20 @@
 # ## Set up
 #
 # `kit.setup` installs only what this machine lacks, which on a healthy image is nothing. It replaces the
-# `env-setup.py` download that old tutorials begin with. The `Accelerator` then picks the best device.
+# `env-setup.py` download that old tutorials begin with. The `Accelerator` then picks the best device, or
+# the one that you choose in the form.
 
 # %%
 import kit
 
 kit.setup("torch")
+choice = kit.display.settings_form(accelerator="auto")
 
+# %%
 import torch
 from kit.pytorch import Accelerator
 
-acc = Accelerator(seed=0)
+acc = Accelerator(choice.accelerator, seed=0)
 print(acc)
 
 # %% [markdown]

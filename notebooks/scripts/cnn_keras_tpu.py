@@ -1,0 +1,233 @@
+# ---
+# jupyter:
+#   kit: {device: xla, cores: 8, accelerator: tpu}
+# ---
+
+# %% [markdown]
+# # How soon does a CNN read 99% of digits? Keras on a TPU
+#
+# You will train the classic MNIST network on every core of your accelerator, look at its mistakes, save
+# it, and then beat its time with a better recipe.
+#
+# **Choose a runtime, then run all cells.** On Colab: Runtime → Change runtime type. On Kaggle:
+# Settings → Accelerator. A TPU, a GPU and a CPU all run the same code.
+#
+# The stored outputs are a quick run on JAX, with two cores of an AMD EPYC standing in for eight TPU
+# cores. It takes about two minutes, and its speeds say nothing about a TPU.
+
+# %% [markdown]
+# ## Set-up
+#
+# Neither platform has a TPU build of TensorFlow, so Keras reaches a TPU through JAX. The back end is fixed
+# when Keras is imported, which is why `kit.keras.setup` comes first.
+
+# %%
+import kit
+
+kit.setup("keras")
+choice = kit.display.settings_form(accelerator="auto", precision="auto")
+
+# %%
+SEED = 0
+runtime = kit.keras.setup(device=choice.accelerator, precision=choice.precision, seed=SEED)
+print(runtime)
+
+import os
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers
+
+# %% [markdown]
+# ## Settings
+#
+# The batch size is global: eight cores each take an eighth of it, so the result does not depend on how
+# many there are. Without an accelerator the numbers shrink and the code stays the same.
+
+# %%
+FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
+LEARNING_RATE = 1e-3
+print("Full run on all of MNIST." if FULL else "Quick run on a sample, since there is no accelerator.")
+settings = kit.display.settings_form(epochs=12 if FULL else 3, batch_size=1024 if FULL else 64)
+
+# %% [markdown]
+# ## Data
+#
+# A twentieth of the training images is set aside to watch progress. The test images wait until the end.
+
+# %%
+data = kit.data.load("mnist", sample=not FULL)
+held_out, kept = np.split(
+    np.random.default_rng(SEED).permutation(len(data.x_train)), [len(data.x_train) // 20]
+)
+x_train, y_train = data.x_train[kept], data.y_train[kept]
+x_val, y_val = data.x_train[held_out], data.y_train[held_out]
+print(data.source)
+print(f"{len(x_train):,} training, {len(x_val):,} validation and {len(data.x_test):,} test images")
+print(f"Each is {x_train.shape[1:]}, {x_train.dtype}, from {x_train.min()} to {x_train.max()}")
+kit.display.show_images(x_train, y_train)
+
+# %% [markdown]
+# ## Model
+#
+# Two convolutions, a pooling and two dense layers. A model made inside `runtime.scope()` has a copy on
+# every core. Its first layer turns bytes into floats from 0 to 1, so that happens on the device.
+
+
+# %%
+def make_classic():
+    with runtime.scope():
+        model = keras.Sequential(
+            [
+                *(keras.Input((28, 28, 1), dtype="uint8"), layers.Rescaling(1 / 255)),
+                layers.Conv2D(32, 3, activation="relu"),
+                layers.Conv2D(64, 3, activation="relu"),
+                *(layers.MaxPooling2D(2), layers.Dropout(0.25), layers.Flatten()),
+                *(layers.Dense(128, activation="relu"), layers.Dropout(0.5)),
+                layers.Dense(10, dtype="float32"),  # scores in half precision would tie
+            ]
+        )
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.RMSprop(LEARNING_RATE), loss, metrics=["accuracy"])
+    return model
+
+
+model = make_classic()
+print(f"{model.count_params():,} parameters")
+
+# %% [markdown]
+# ## Training
+#
+# `runtime.fit` takes the arguments of `model.fit`. The difference is the last batch of each epoch: on
+# several cores, plain Keras fails on one that does not divide evenly among them.
+
+# %%
+began = time.perf_counter()
+history = runtime.fit(
+    model,
+    x_train,
+    y_train,
+    batch_size=settings.batch_size,
+    epochs=settings.epochs,
+    validation_data=(x_val, y_val),
+    callbacks=[kit.keras.dashboard("Classic CNN")],
+)
+classic_seconds = time.perf_counter() - began
+
+# %% [markdown]
+# The training loss can lie above the validation loss: dropout is on for the first and off for the second.
+#
+# ## Result
+#
+# `runtime.predict` returns a row for every image, in order, however unevenly they divide among the cores.
+
+
+# %%
+def accuracy_of(scores, labels):
+    return float((scores.argmax(1) == labels).mean())
+
+
+scores = runtime.predict(model, data.x_test, settings.batch_size)
+accuracy = accuracy_of(scores, data.y_test)
+baseline = np.bincount(data.y_test).max() / len(data.y_test)
+print(f"Test accuracy: {accuracy:.2%}. Always guessing the commonest digit: {baseline:.2%}")
+kit.display.browse_mistakes(data.x_test, data.y_test, scores)
+
+# %% [markdown]
+# Look for digits that you would misread too, and for pairs that the network confuses again and again.
+#
+# ## Check
+#
+# Keras's weight files do not depend on the back end or on the number of cores.
+
+# %%
+Path("result").mkdir(exist_ok=True)
+model.save_weights("result/cnn.weights.h5")
+reloaded = make_classic()
+with runtime.scope():
+    reloaded.optimizer.build(reloaded.trainable_variables)  # the file holds the optimizer's state too
+    reloaded.load_weights("result/cnn.weights.h5")
+first = data.x_test[: settings.batch_size]
+np.testing.assert_allclose(runtime.predict(reloaded, first, len(first)), scores[: len(first)], atol=1e-4)
+goal = 0.985 if FULL and settings.epochs >= 12 else 0.93 if settings.epochs >= 3 else baseline
+assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
+print("The accuracy is as expected, and the reloaded weights predict the same.")
+
+# %% [markdown]
+# ## Batch size
+#
+# A TPU needs large batches to fill its matrix units: in 2018 this network was reported three times slower
+# than on a GPU at batch 128, and twice as fast at 1024. Here is your device. Each new shape compiles
+# once, so a first pass goes untimed.
+
+# %%
+scratch = make_classic()
+for batch_size in (128, 1024):
+    for rows in (1024, 20480 if runtime.accelerated else 1024):
+        began = time.perf_counter()
+        runtime.fit(scratch, x_train[:rows], y_train[:rows], batch_size, verbose=0)
+    print(f"Batch {batch_size}: {rows / (time.perf_counter() - began):,.0f} examples/s")
+
+# %% [markdown]
+# ## A faster recipe
+#
+# The classic network spends most of its arithmetic on one full-size convolution, and needs twelve epochs.
+# Strides shrink the image at once. BatchNorm, a learning rate that rises and falls, and smoothed labels
+# let a single epoch do. These settings were chosen on a validation split.
+
+
+# %%
+def block(layer, *shape):
+    # PyTorch's starting weights, and a momentum that lets BatchNorm's statistics settle within one epoch.
+    start = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
+    weights = layer(*shape, use_bias=False, kernel_initializer=start)
+    return weights, layers.BatchNormalization(momentum=0.9, epsilon=1e-5), layers.ReLU()
+
+
+keras.utils.set_random_seed(SEED)
+with runtime.scope():
+    fast = keras.Sequential(
+        [
+            *(keras.Input((28, 28, 1), dtype="uint8"), layers.Rescaling(1 / 255)),
+            *block(layers.Conv2D, 16, 6, 2),
+            *block(layers.Conv2D, 32, 4, 2),
+            *block(layers.Conv2D, 64, 3),
+            layers.Flatten(),
+            *block(layers.Dense, 128),
+            layers.Dense(10, dtype="float32"),
+        ]
+    )
+print(f"{sum(int(np.prod(weight.shape)) for weight in fast.trainable_weights):,} parameters")
+
+# %%
+steps = len(x_train) // 192
+
+
+class RiseAndFall(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        done = keras.ops.cast(step + 1, "float32") / steps
+        return 0.012 * keras.ops.minimum(done / 0.2, (1 - done) / 0.8)
+
+
+with runtime.scope():
+    adamw = keras.optimizers.AdamW(RiseAndFall(), weight_decay=0.2, beta_1=0.8, beta_2=0.99)
+    fast.compile(adamw, keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.2))
+one_hot = np.eye(10, dtype="float32")[y_train]
+began = time.perf_counter()
+runtime.fit(fast, x_train[: steps * 192], one_hot[: steps * 192], batch_size=192, verbose=0)
+fast_seconds = time.perf_counter() - began
+fast_accuracy = accuracy_of(runtime.predict(fast, data.x_test, 1024), data.y_test)
+print(f"Classic recipe: {accuracy:.2%} in {classic_seconds:.1f} s, compilation included")
+print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
+assert fast_accuracy >= (0.985 if FULL else 0.85)  # on the sample, one epoch is only 24 steps
+
+# %% [markdown]
+# ## Next
+#
+# - Add `keras.callbacks.EarlyStopping(patience=2)` to the callbacks and raise the epochs. The validation
+#   loss that it watches counts every image exactly once.
+# - Load `"fashion-mnist"` in a full run. The same network finds it much harder, so lower the goals.
+#
+# The twin, [cnn_pytorch_xla](cnn_pytorch_xla.ipynb), trains the same networks with PyTorch.

@@ -1,0 +1,227 @@
+# ---
+# jupyter:
+#   kit: {device: xla, cores: 8, accelerator: tpu}
+# ---
+
+# %% [markdown]
+# # How soon does a CNN read 99% of digits? PyTorch on XLA
+#
+# You will train the classic MNIST network on every core of your accelerator, look at its mistakes, save
+# it, and then beat its time with a better recipe.
+#
+# **Choose a runtime, then run all cells.** On Colab: Runtime → Change runtime type. On Kaggle:
+# Settings → Accelerator. A TPU, a GPU and a CPU all run the same code.
+#
+# The stored outputs are a quick run on XLA, with two cores of an AMD EPYC standing in for eight TPU
+# cores. It takes about two minutes, and its speeds say nothing about a TPU.
+
+# %% [markdown]
+# ## Set-up
+#
+# The `Accelerator` finds the device. On a TPU with eight cores it uses them all from this one process.
+# `channels_last` is a memory layout that speeds convolutions up on a CPU or GPU.
+
+# %%
+import kit
+
+kit.setup("torch")
+choice = kit.display.settings_form(accelerator="auto", precision="auto")
+
+# %%
+import os
+import time
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from kit.pytorch import Accelerator
+
+SEED = 0
+acc = Accelerator(choice.accelerator, choice.precision, SEED, channels_last=True)
+print(acc)
+
+# %% [markdown]
+# ## Settings
+#
+# The batch size is global: eight cores each take an eighth of it, so the result does not depend on how
+# many there are. Without an accelerator the numbers shrink and the code stays the same.
+
+# %%
+FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
+LEARNING_RATE = 1e-3
+print("Full run on all of MNIST." if FULL else "Quick run on a sample, since there is no accelerator.")
+settings = kit.display.settings_form(epochs=12 if FULL else 3, batch_size=1024 if FULL else 64)
+
+# %% [markdown]
+# ## Data
+#
+# A twentieth of the training images is set aside to watch progress. The test images wait until the end.
+
+# %%
+data = kit.data.load("mnist", sample=not FULL)
+held_out, kept = np.split(
+    np.random.default_rng(SEED).permutation(len(data.x_train)), [len(data.x_train) // 20]
+)
+x_train, y_train = data.x_train[kept], data.y_train[kept]
+x_val, y_val = data.x_train[held_out], data.y_train[held_out]
+print(data.source)
+print(f"{len(x_train):,} training, {len(x_val):,} validation and {len(data.x_test):,} test images")
+print(f"Each is {x_train.shape[1:]}, {x_train.dtype}, from {x_train.min()} to {x_train.max()}")
+kit.display.show_images(x_train, y_train)
+
+# %% [markdown]
+# ## Model
+#
+# Two convolutions, a pooling and two dense layers. `acc.prepare` moves the model and keeps the optimizer
+# attached to it; after a plain `.to("xla")`, an optimizer made earlier would silently train nothing.
+
+
+# %%
+def make_classic():
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 32, 3), nn.ReLU()),
+        *(nn.Conv2d(32, 64, 3), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten()),
+        *(nn.Linear(9216, 128), nn.ReLU(), nn.Dropout(0.5)),
+        nn.Linear(128, 10),
+    )
+    # alpha=0.9 is Keras's default; PyTorch's 0.99 makes the first steps three times as large.
+    return acc.prepare(model, torch.optim.RMSprop(model.parameters(), LEARNING_RATE, alpha=0.9, eps=1e-7))
+
+
+model, optimizer = make_classic()
+print(f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters")
+
+# %% [markdown]
+# ## Training
+#
+# `acc.batches` sends the images as bytes and turns them into floats from 0 to 1 on the device. XLA only
+# records operations, and `acc.step` runs a whole step as one compiled program. Reading a value makes the
+# host wait, so the loss is added up on the device and read once an epoch.
+
+
+# %%
+def train_epoch(model, optimizer, batches, after_step=lambda rows: None, smoothing=0.0):
+    total = torch.zeros((), device=acc.device)
+    for x, y in batches:
+        optimizer.zero_grad()
+        with acc.autocast():
+            loss = F.cross_entropy(model(x), y, label_smoothing=smoothing)
+        acc.backward(loss)
+        total += loss.detach() * len(y)
+        acc.step(optimizer)
+        after_step(len(y))
+    return total.item()  # the one wait for the device
+
+
+def accuracy_of(scores, labels):
+    return float((scores.argmax(1).numpy() == labels).mean())
+
+
+# %%
+batches = acc.batches((x_train, y_train), settings.batch_size, shuffle=True)
+began = time.perf_counter()
+with kit.display.Dashboard(settings.epochs * len(batches), "Classic CNN") as board:
+    for epoch in range(1, settings.epochs + 1):
+        loss = train_epoch(model, optimizer, batches, board.advance) / len(x_train)
+        scores = acc.predict(model, x_val, settings.batch_size)
+        val_loss = F.cross_entropy(scores, torch.as_tensor(y_val).long()).item()
+        board.log(epoch=epoch, loss=loss, val_loss=val_loss, val_accuracy=accuracy_of(scores, y_val))
+classic_seconds = time.perf_counter() - began
+
+# %% [markdown]
+# The training loss can lie above the validation loss: dropout is on for the first and off for the second.
+#
+# ## Result
+#
+# `acc.predict` returns a row for every image, in order, however unevenly they divide among the cores.
+
+# %%
+scores = acc.predict(model, data.x_test, settings.batch_size)
+accuracy = accuracy_of(scores, data.y_test)
+baseline = np.bincount(data.y_test).max() / len(data.y_test)
+print(f"Test accuracy: {accuracy:.2%}. Always guessing the commonest digit: {baseline:.2%}")
+kit.display.browse_mistakes(data.x_test, data.y_test, scores)
+
+# %% [markdown]
+# Look for digits that you would misread too, and for pairs that the network confuses again and again.
+#
+# ## Check
+#
+# `acc.save` writes CPU tensors, so plain `torch.load` opens the file on a machine without torch_xla.
+
+# %%
+acc.save(model.state_dict(), "result/cnn.pth")
+reloaded, _ = make_classic()
+reloaded.load_state_dict(torch.load("result/cnn.pth"))
+first = data.x_test[: settings.batch_size]
+torch.testing.assert_close(acc.predict(reloaded, first, settings.batch_size), scores[: len(first)])
+goal = 0.985 if FULL and settings.epochs >= 12 else 0.93 if settings.epochs >= 3 else baseline
+assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
+print("The accuracy is as expected, and the reloaded weights predict the same.")
+
+# %% [markdown]
+# ## Batch size
+#
+# A TPU needs large batches to fill its matrix units: in 2018 this network was reported three times slower
+# than on a GPU at batch 128, and twice as fast at 1024. Here is your device. Each new shape compiles
+# once, so a first pass goes untimed.
+
+# %%
+scratch = make_classic()
+for batch_size in (128, 1024):
+    for rows in (1024, 20480 if acc.accelerated else 1024):
+        began = time.perf_counter()
+        train_epoch(*scratch, acc.batches((x_train[:rows], y_train[:rows]), batch_size))
+    print(f"Batch {batch_size}: {rows / (time.perf_counter() - began):,.0f} examples/s")
+
+# %% [markdown]
+# ## A faster recipe
+#
+# The classic network spends most of its arithmetic on one full-size convolution, and needs twelve epochs.
+# Strides shrink the image at once. BatchNorm, a learning rate that rises and falls, and smoothed labels
+# let a single epoch do. These settings were chosen on a validation split.
+
+
+# %%
+def block(layer, norm):
+    return layer, norm, nn.ReLU(inplace=True)
+
+
+acc.manual_seed(SEED)
+fast = nn.Sequential(
+    *block(nn.Conv2d(1, 16, 6, stride=2, bias=False), nn.BatchNorm2d(16)),
+    *block(nn.Conv2d(16, 32, 4, stride=2, bias=False), nn.BatchNorm2d(32)),
+    *block(nn.Conv2d(32, 64, 3, bias=False), nn.BatchNorm2d(64)),
+    nn.Flatten(),
+    *block(nn.Linear(576, 128, bias=False), nn.BatchNorm1d(128)),
+    nn.Linear(128, 10),
+)
+print(f"{sum(parameter.numel() for parameter in fast.parameters()):,} parameters")
+
+# %%
+batches = acc.batches((x_train, y_train), 192, shuffle=True, drop_last=True)
+fused = acc.device.type in ("cpu", "cuda")  # XLA's compiler fuses the update by itself
+adamw = torch.optim.AdamW(fast.parameters(), betas=(0.8, 0.99), weight_decay=0.2, fused=fused)
+schedule = torch.optim.lr_scheduler.OneCycleLR(
+    adamw, 0.012, len(batches), pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
+)
+began = time.perf_counter()
+train_epoch(*acc.prepare(fast, adamw), batches, lambda rows: schedule.step(), smoothing=0.2)
+fast_seconds = time.perf_counter() - began
+fast_accuracy = accuracy_of(acc.predict(fast, data.x_test), data.y_test)
+print(f"Classic recipe: {accuracy:.2%} in {classic_seconds:.1f} s, compilation included")
+print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
+assert fast_accuracy >= (0.985 if FULL else 0.85)  # on the sample, one epoch is only 24 steps
+
+# %% [markdown]
+# ## Next
+#
+# - Put `print(loss)` into the loop, run one epoch inside `with acc.profile() as report:` and print the
+#   report. It names the line, and says what to write instead.
+# - On Kaggle's two GPUs this notebook uses one. Put the model and the loop into a function `train(acc)`,
+#   and `kit.pytorch.launch(train)` runs it on both.
+#
+# The twin, [cnn_keras_tpu](cnn_keras_tpu.ipynb), trains the same networks with Keras.
