@@ -224,6 +224,9 @@ print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation in
 assert fast_accuracy >= (0.985 if FULL else 0.85)  # on the sample, one epoch is only 24 steps
 
 # %% [markdown]
+# On the sample one epoch is too short, and the classic recipe stays ahead. On all of MNIST the fast one
+# passes 99% too; `docs/benchmarks.md` has the measurements.
+#
 # ## Next
 #
 # - Add `keras.callbacks.EarlyStopping(patience=2)` to the callbacks and raise the epochs. The validation

@@ -217,6 +217,9 @@ print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation in
 assert fast_accuracy >= (0.985 if FULL else 0.85)  # on the sample, one epoch is only 24 steps
 
 # %% [markdown]
+# On the sample one epoch is too short, and the classic recipe stays ahead. On all of MNIST the fast one
+# passes 99% too; `docs/benchmarks.md` has the measurements.
+#
 # ## Next
 #
 # - Put `print(loss)` into the loop, run one epoch inside `with acc.profile() as report:` and print the
