@@ -205,6 +205,7 @@ class Accelerator:
         if hasattr(optimizer, "param_groups") and hasattr(optimizer, "state"):
             moving.follow_model(optimizer, self.device, self._models)
             moving.require_on_device(optimizer, self.device)
+            self._backend.tune(optimizer)
             if self._replicas:
                 self._replicas.require_watched(moving.parameters_of(optimizer))
         self._stepped_after[optimizer] = 0

@@ -87,6 +87,9 @@ class EagerBackend:
             self._module.manual_seed(seed)
 
     def get_rng_state(self) -> Any:
+        if self.kind == "tpu" and (generic := getattr(torch.accelerator, "random", None)):
+            # From torch 2.13 on, TorchTPU raises if its own getter is called from outside torch.
+            return generic.get_rng_state()
         return self._module.get_rng_state(self.device) if self.accelerated else None
 
     def set_rng_state(self, state: Any) -> None:

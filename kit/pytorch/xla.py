@@ -135,7 +135,13 @@ class XlaBackend:
         return whole
 
     def tune(self, optimizer: Optimizer) -> None:
-        """The compiler fuses the update by itself."""
+        """XLA has no fused kernels, which a GPU's checkpoint may ask for. Its compiler fuses by itself."""
+        for group in optimizer.param_groups:
+            if group.get("fused"):
+                group["fused"] = None
+                for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+                    if "step" in state:
+                        state["step"] = state["step"].cpu()
 
     def sync(self) -> None:
         # A sync also changes the seed. Undoing that keeps dropout the same wherever a run logs or saves.

@@ -1,5 +1,6 @@
 """What only XLA does, on eight cores."""
 
+import copy
 import sys
 import warnings
 
@@ -11,7 +12,7 @@ from kit.errors import KitError
 from kit.pytorch import Accelerator, launch, launch_per_core
 from kit.pytorch.nested import to_cpu
 from tests.pytorch.any_device_cases import found, profile
-from tests.pytorch.problem import BATCH, make_data, make_model, make_optimizer, take_step
+from tests.pytorch.problem import BATCH, difference, make_data, make_model, make_optimizer, take_step
 
 
 def counters():
@@ -97,6 +98,21 @@ def case_syncing_or_a_second_accelerator_does_not_change_dropout():
 def case_reading_results_does_not_import_jax():
     Accelerator().predict(make_model(), make_data()[0], BATCH)
     assert "jax" not in sys.modules
+
+
+def case_a_checkpoint_of_a_fused_optimizer_resumes_without_waits():
+    data, on_cpu, acc = make_data(BATCH), make_model(), Accelerator()
+    fused = torch.optim.Adam(on_cpu.parameters(), fused=True)
+    take_step(Accelerator("cpu", "fp32"), on_cpu, fused, *data)
+    model = acc.prepare(copy.deepcopy(on_cpu))
+    optimizer = acc.prepare(torch.optim.Adam(model.parameters()))
+    optimizer.load_state_dict(copy.deepcopy(fused.state_dict()))
+    for _ in range(2):
+        before = counters().waits
+        take_step(acc, model, optimizer, *acc.shard(data))
+        take_step(Accelerator("cpu", "fp32"), on_cpu, fused, *data)
+    assert counters().waits == before
+    assert difference(model, on_cpu) < 1e-5
 
 
 def case_an_optimizer_that_cannot_be_mended_is_an_error():
