@@ -47,6 +47,7 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
         cell.outputs, cell.execution_count = [], None
     reader, writer = os.pipe()
     native_errors = Relay(os.fdopen(reader, "rb"), sys.stderr)
+    native_errors.start()
     cell, where = new_code_cell(), "Starting the kernel"
     try:
         with os.fdopen(writer, "wb") as pipe, _kernel(notebook, environment, folder, pipe) as client:

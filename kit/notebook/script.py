@@ -45,7 +45,7 @@ def execute_script(
         assert process.stderr
         printed = Relay(process.stdout, sys.stdout, lines.append)
         errors = Relay(process.stderr, sys.stderr, lines.append)
-        status = _wait(process)
+        status = _wait(process, printed, errors)
         printed.tail()
         details = errors.tail()
         record.outputs = [new_output("stream", name="stdout", text="".join(lines))]
@@ -64,9 +64,12 @@ def execute_script(
     return None
 
 
-def _wait(process: subprocess.Popen[bytes]) -> int | None:
+def _wait(process: subprocess.Popen[bytes], *relays: Relay) -> int | None:
     """The exit status, or None after an interrupt."""
     try:
+        # Started here, because a stop can come as soon as the first line shows.
+        for relay in relays:
+            relay.start()
         return process.wait()
     except KeyboardInterrupt as stop:
         # Ctrl-C in a terminal reaches the script by itself.

@@ -36,6 +36,8 @@ class Relay:
     def __init__(self, pipe: IO[bytes], stream: TextIO, listener: Callable[[str], None] | None = None):
         self._last_lines: deque[str] = deque(maxlen=200)
         self._thread = threading.Thread(target=self._copy, args=(pipe, stream, listener), daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def _copy(self, pipe: IO[bytes], stream: TextIO, listener: Callable[[str], None] | None) -> None:
@@ -50,5 +52,6 @@ class Relay:
     def tail(self) -> str:
         """The last lines, once the child has ended."""
         # A process that the child left running may hold the pipe open.
-        self._thread.join(timeout=5)
+        if self._thread.is_alive():
+            self._thread.join(timeout=5)
         return "".join(self._last_lines.copy())
