@@ -203,7 +203,7 @@ print(f"{sum(parameter.numel() for parameter in fast.parameters()):,} parameters
 
 # %%
 batches = acc.batches((x_train, y_train), 192, shuffle=True, drop_last=True)
-fused = acc.device.type in ("cpu", "cuda")  # XLA's compiler fuses the update by itself
+fused = acc.device.type in ("cpu", "cuda")  # a TPU's compiler fuses the update by itself
 adamw = torch.optim.AdamW(fast.parameters(), betas=(0.8, 0.99), weight_decay=0.2, fused=fused)
 schedule = torch.optim.lr_scheduler.OneCycleLR(
     adamw, 0.012, len(batches), pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
