@@ -80,7 +80,11 @@ def _count_processes(name: str, asked: int | None) -> int:
 
 def _send(folder: Path, train: Callable[..., Any], device: str, options: dict[str, Any]) -> None:
     # Cells exist only in this process's memory, and the workers' tracebacks need their text.
-    cells = {file: entry for file, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
+    # Without a time stamp, which IPython 7 sets, Python does not look for the file.
+    loaded = [(file, entry) for file, entry in linecache.cache.copy().items() if len(entry) == 4]
+    cells = {
+        file: (size, None, lines, name) for file, (size, _, lines, name) in loaded if not Path(name).exists()
+    }
     messages.write(folder / messages.SETTINGS, (device, options, cells))
     try:
         messages.write(folder / messages.FUNCTION, train)
