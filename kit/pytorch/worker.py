@@ -81,6 +81,7 @@ def main(folder: Path) -> int:
         # A normal exit could block on the peers, who may be waiting for this process.
         sys.stdout.flush()
         os._exit(1)
+    messages.returned_file(folder, rank).touch()
     dist.destroy_process_group()
     return 0
 

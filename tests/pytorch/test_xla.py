@@ -35,7 +35,8 @@ def test_xla_used_before_the_accelerator_falls_back_to_one_core_loudly():
 
 
 def test_a_cpu_backward_before_xla_starts_does_no_harm():
-    done = run_python("-c", TRAIN_AND_COMPARE.format(before=""), **EIGHT_CORES)
+    # torch_xla 2.8 has an invalid escape, of which Python 3.12 warns when it first compiles the file.
+    done = run_python("-Wignore::SyntaxWarning", "-c", TRAIN_AND_COMPARE.format(before=""), **EIGHT_CORES)
     assert (done.returncode, done.stdout, done.stderr) == (0, "8\n", "")
 
 
