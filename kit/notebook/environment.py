@@ -33,7 +33,7 @@ class RunOptions:
 def frameworks(notebook: NotebookNode) -> list[str]:
     """Which of "torch" and "keras" the notebook uses through the kit."""
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-    marks = {"torch": r"kit\.(pytorch|trainer)", "keras": r"kit\.keras"}
+    marks = {"torch": r"kit\.(pytorch|trainer|setup\(.torch)", "keras": r"kit\.(keras|setup\(.keras)"}
     return [framework for framework, mark in marks.items() if re.search(mark, code)]
 
 

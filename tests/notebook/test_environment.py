@@ -37,6 +37,13 @@ def test_each_framework_needs_its_own_library(chosen):
     assert chosen(KERAS, has=("torch_xla",)) == {}
 
 
+def test_a_notebook_that_only_sets_torch_up_needs_torch_xla_too(chosen):
+    notebook = notebook_of('kit.setup("torch")')
+    notebook.metadata = TORCH.metadata
+    assert chosen(notebook, has=("jax",)) == {}
+    assert chosen(notebook, has=("torch_xla",)) == EIGHT_CPU_CORES
+
+
 def test_real_hardware_gets_no_stand_in_variables(chosen):
     assert chosen(tpu="v5e") == {}
     assert chosen(gpus=["T4"]) == {}
