@@ -15,10 +15,10 @@ from kit.data.idx import idx_files, read_idx_folder
 from kit.data.images import ImageData
 from kit.data.npz import read_npz
 from kit.data.pixels import has_tables, read_pixel_tables
+from kit.data.sample import SAMPLE, cut_sample
 from kit.data.table import TABLE_ENDINGS
 from kit.errors import KitError
 
-SAMPLE = Path(__file__).with_name("mnist_sample.npz")
 _FORMATS = "a folder of IDX files, an .npz file, a CSV file of pixels, or CIFAR-10's Python batches"
 
 
@@ -27,6 +27,7 @@ def load(source: str | os.PathLike[str], *, sample: bool = False) -> ImageData:
 
     A name is looked for under KIT_DATA, among Kaggle's attached data and in the cache, and is then
     downloaded. `sample=True` gives the bundled 5,000 + 1,000 MNIST images, which need no network.
+    In a bundle, which has no room for them, they are cut from the whole set.
     """
     is_name = isinstance(source, str) and not any(mark in source for mark in "/\\.")
     known = KNOWN.get(squeeze(str(source))) if is_name else None
@@ -38,12 +39,12 @@ def load(source: str | os.PathLike[str], *, sample: bool = False) -> ImageData:
 
 
 def _load_sample() -> ImageData:
-    if not SAMPLE.is_file():
-        raise KitError(
-            'This copy of the kit has no MNIST sample. Use the full data: kit.data.load("mnist"), '
-            "with the internet on or MNIST attached."
-        )
-    return replace(read_npz(SAMPLE), source="the bundled MNIST sample")
+    if SAMPLE.is_file():
+        return replace(read_npz(SAMPLE), source="the bundled MNIST sample")
+    try:
+        return cut_sample(_load_known(MNIST))
+    except KitError as error:
+        raise KitError(f"This copy of the kit has no MNIST sample, so it needs MNIST.\n{error}") from None
 
 
 def _load_path(path: Path) -> ImageData:

@@ -56,21 +56,18 @@ def is_bundle_cell(code: str) -> bool:
 
 
 def bundle_notebook(notebook: NotebookNode, *, keep_sample: bool = False) -> Bundle:
-    """The fullest bundle that Kaggle accepts, or with `keep_sample` a whole one of any size."""
+    """A bundle that Kaggle accepts, or with `keep_sample` one of any size: the sample alone is too large."""
     if keep_sample and not SAMPLE.exists():
         raise FileNotFoundError(
             "This copy of the kit has no sample to keep. Bundle from a checkout or a wheel."
         )
-    # Base64 writes three bytes as four, and the sample is compressed already.
-    sample_may_fit = SAMPLE.exists() and SAMPLE.stat().st_size * 4 / 3 < KAGGLE_LIMIT_BYTES
-    for with_sample in (True, False) if keep_sample or sample_may_fit else (False,):
-        bundled = _with_cell(notebook, _bundle_cell(with_sample))
-        if keep_sample or notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
-            return Bundle(bundled, with_sample, outputs_cleared=False)
-        for cell in code_cells(bundled):
-            cell.outputs, cell.execution_count = [], None
-        if notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
-            return Bundle(bundled, with_sample, outputs_cleared=True)
+    bundled = _with_cell(notebook, _bundle_cell(keep_sample))
+    if keep_sample or notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
+        return Bundle(bundled, keep_sample, outputs_cleared=False)
+    for cell in code_cells(bundled):
+        cell.outputs, cell.execution_count = [], None
+    if notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
+        return Bundle(bundled, has_sample=False, outputs_cleared=True)
     raise ValueError(
         f"Without outputs the bundle still has {notebook_size(bundled):,} bytes; Kaggle's limit is 1 MB. "
         "Move pasted pictures and data out of the cells, or bundle for Colab alone with --keep-sample."

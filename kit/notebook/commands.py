@@ -79,7 +79,8 @@ def bundle(argv: list[str]) -> int:
         print("Its outputs were cleared to stay under Kaggle's 1 MB.")
     if not result.has_sample:
         print(
-            "The MNIST sample does not fit Kaggle's 1 MB and is left out. For Colab, --keep-sample keeps it."
+            "The MNIST sample does not fit Kaggle's 1 MB. A notebook that needs it downloads MNIST, "
+            "or finds it attached."
         )
     if settings:
         file = target.with_name(kaggle.FILE_NAME)

@@ -42,7 +42,28 @@ def test_requests_that_cannot_be_met(monkeypatch, tmp_path):
     with pytest.raises(KitError, match=r"(?s)KIT_OFFLINE.*typo, which is not a folder.*internet on.*attach"):
         load("mnist")
     monkeypatch.setattr(loading, "SAMPLE", tmp_path / "absent.npz")
-    with pytest.raises(KitError, match="no MNIST sample"):
+    with pytest.raises(KitError, match=r"(?s)no MNIST sample.*internet on.*attach MNIST"):
+        load("mnist", sample=True)
+
+
+def test_without_its_file_the_same_sample_is_cut_from_the_whole_set(monkeypatch, tmp_path):
+    sample = load("mnist", sample=True)
+    arrays = {}
+    for split in ("train", "test"):
+        images, labels = getattr(sample, f"x_{split}"), getattr(sample, f"y_{split}")
+        by_digit = labels.argsort(kind="stable")
+        arrays[f"x_{split}"] = np.concatenate([images[by_digit], 255 - images[:50]])
+        arrays[f"y_{split}"] = np.concatenate([labels[by_digit], labels[:50]])
+    np.savez(tmp_path / "mnist.npz", **arrays)
+    monkeypatch.setenv("KIT_DATA", str(tmp_path))
+    monkeypatch.setattr(loading, "SAMPLE", tmp_path / "absent.npz")
+    cut = load("mnist", sample=True)
+    assert cut.source.startswith("a sample of MNIST from")
+    for name in arrays:
+        np.testing.assert_array_equal(getattr(cut, name), getattr(sample, name))
+
+    np.savez(tmp_path / "mnist.npz", **{name: array[:600] for name, array in arrays.items()})
+    with pytest.raises(KitError, match="too few images"):
         load("mnist", sample=True)
 
 

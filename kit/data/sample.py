@@ -1,0 +1,33 @@
+"""The MNIST sample: its file, and how it is cut from the whole set where that file is left out."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from kit.data.images import ImageData, Split
+from kit.errors import KitError
+
+SAMPLE = Path(__file__).with_name("mnist_sample.npz")
+_DIGITS = np.arange(10)
+
+
+def cut_sample(mnist: ImageData) -> ImageData:
+    """The rows of `SAMPLE`, in its order."""
+    random = np.random.default_rng(0)
+    x_train, y_train = _deal((mnist.x_train, mnist.y_train), 500, random, mnist.source)
+    x_test, y_test = _deal((mnist.x_test, mnist.y_test), 100, random, mnist.source)
+    source = f"a sample of {mnist.source}"
+    return replace(mnist, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test, source=source)
+
+
+def _deal(split: Split, rounds: int, random: np.random.Generator, source: str) -> Split:
+    """The first images of each digit, in rounds that hold every digit once."""
+    images, labels = split
+    firsts = [np.flatnonzero(labels == digit)[:rounds] for digit in _DIGITS]
+    if min(map(len, firsts)) < rounds:
+        raise KitError(f"{source} has too few images of each digit to cut it from. Use the whole of MNIST.")
+    rows = random.permuted(np.stack(firsts, axis=1), axis=1).ravel()
+    return images[rows], labels[rows]
