@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,20 +14,8 @@ from kit.pytorch.batches import as_source
 from kit.pytorch.columns import Columns, require_batch_size, scale_image
 from kit.pytorch.feed import Feed
 from kit.pytorch.loader import PreparedLoader, is_indexed, load_indices
+from kit.pytorch.modes import evaluating
 from kit.pytorch.nested import count_rows, map_tensors, tensors_in
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        # Not `inference_mode`, which XLA rejects. A DataLoader draws a seed, which must not disturb training.
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _my_batches(feed: Feed, inputs: Any, batch_size: int) -> Iterable[Any]:
@@ -89,7 +76,8 @@ def predict(feed: Feed, model: nn.Module, inputs: Any, batch_size: int, scale_im
     padded_rows = batch_size if backend.lazy else 0
     outputs, running = [], None
     backend.sync()
-    with _evaluating(model):
+    # Not `inference_mode`, which XLA rejects. A DataLoader draws a seed, which must not disturb training.
+    with evaluating(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
         for batch in _my_batches(feed, inputs, batch_size):
             batch = batch[0] if has_labels and isinstance(batch, tuple | list) else batch
             rows = count_rows(batch)

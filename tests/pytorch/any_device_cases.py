@@ -156,6 +156,21 @@ def case_predict_returns_every_row_in_order_from_one_shape():
     torch.testing.assert_close(acc.predict(model, x[:1], BATCH), expected[:1])
 
 
+def case_predict_gives_each_layer_its_mode_back_through_train():
+    class MergesForEvaluation(nn.Identity):
+        merged = False
+
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(nn.Linear(2, 2), MergesForEvaluation(), nn.BatchNorm1d(2).eval())
+    acc = Accelerator()
+    acc.predict(acc.prepare(model), torch.ones(3, 2), BATCH)
+    assert [layer.training for layer in model] == [True, True, False]
+    assert not model[1].merged
+
+
 def case_bf16_autocast_keeps_float32_weights():
     acc, data = Accelerator(precision="bf16"), make_data(BATCH)
     model = train(acc, make_model(), acc.batches(data, BATCH))

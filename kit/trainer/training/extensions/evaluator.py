@@ -6,7 +6,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +16,7 @@ from kit.display import Dashboard
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.pytorch.group import current_group
+from kit.pytorch.modes import evaluating
 from kit.trainer import reporter
 from kit.trainer._plain import restore, state_of
 from kit.trainer.dataset.convert import Converter, Device, as_device, concat_examples
@@ -140,22 +141,9 @@ class Evaluator(Extension):
     def _prefix(self) -> str:
         return "" if self.name is None else f"{self.name}/"
 
-    @contextmanager
-    def _evaluation_mode(self) -> Iterator[None]:
-        """Afterwards each layer is as it was, so a frozen BatchNorm stays frozen."""
-        modes = [(layer, layer.training) for model in self._models() for layer in model.modules()]
-        for model in self._models():
-            model.eval()
-        try:
-            yield
-        finally:
-            for layer, training in modes:
-                if layer.training != training:
-                    layer.train(training)
-
     def __call__(self, trainer: Trainer | None = None) -> dict[str, Any]:
         self._connect(trainer)
-        with self._reporter(), self._evaluation_mode():
+        with self._reporter(), evaluating(*self._models()):
             result = self.evaluate()
         reporter.report(result)
         return result
@@ -167,7 +155,7 @@ class Evaluator(Extension):
         with ExitStack() as stack:
             if not reporter.is_reporting():
                 stack.enter_context(self._reporter())
-            stack.enter_context(self._evaluation_mode())
+            stack.enter_context(evaluating(*self._models()))
             if self.eval_hook is not None:
                 self.eval_hook(self)
             for rows, batch in self._batches(feeder, stack):
