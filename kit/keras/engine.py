@@ -21,8 +21,8 @@ class Engine(Protocol):
     def scope(self) -> AbstractContextManager[Any]:
         """Variables created in this block are placed on the devices."""
 
-    def owns(self, model: Any) -> bool:
-        """Whether the model's variables are on these devices."""
+    def owns(self, model: Any, training: bool) -> bool:
+        """Whether the model's variables, and for training its optimizer's, are on these devices."""
 
     def running(self, model: Any) -> AbstractContextManager[Any]:
         """In this block the model's own fit, evaluate and predict take any batch, exactly."""

@@ -54,8 +54,10 @@ class JaxEngine:
         finally:
             keras.distribution.set_distribution(before)
 
-    def owns(self, model: Any) -> bool:
-        variables = [*model.variables, *getattr(getattr(model, "optimizer_variables", None), "variables", ())]
+    def owns(self, model: Any, training: bool) -> bool:
+        # On one device JAX moves a stray optimizer by itself.
+        optimizer = getattr(model, "optimizer", None) if training and self._distribution else None
+        variables = [*model.variables, *getattr(optimizer, "variables", ())]
         return all(variable.value.devices() == set(self._devices) for variable in variables)
 
     @contextmanager

@@ -37,7 +37,7 @@ class TensorFlowEngine:
     def scope(self) -> AbstractContextManager[Any]:
         return self._strategy.scope() if self._strategy else ExitStack()
 
-    def owns(self, model: Any) -> bool:
+    def owns(self, model: Any, training: bool) -> bool:
         return self._strategy is None or model._distribute_strategy is self._strategy
 
     @contextmanager

@@ -63,7 +63,7 @@ class Runtime:
         _refuse_empty(x, "fit")
         given = options.get("callbacks") or []
         callbacks = _leaves(getattr(given, "callbacks", given))
-        with self._running(model, options), ExitStack() as stack:
+        with self._running(model, options, training=True), ExitStack() as stack:
             stack.enter_context(grouped(model, steps_for_fit(model, x, options, callbacks, self.device)))
             for callback in callbacks:
                 if isinstance(callback, DashboardCallback):
@@ -99,12 +99,12 @@ class Runtime:
         return grouped(model, workable_steps(model, self.device))
 
     @contextmanager
-    def _running(self, model: Any, options: dict[str, Any]) -> Iterator[None]:
+    def _running(self, model: Any, options: dict[str, Any], training: bool = False) -> Iterator[None]:
         for name in ("batch_size", "validation_batch_size"):
             size = options.get(name)
             if size is not None and (not isinstance(size, Integral) or size < 1):
                 raise ValueError(f"{name} is {size!r}. Give the number of rows in a batch, 1 or more.")
-        if not self._engine.owns(model):
+        if not self._engine.owns(model, training):
             raise KitError(
                 f"The model was not made for these devices ({self}). "
                 "Build or load it, and compile it, inside `with runtime.scope():`."

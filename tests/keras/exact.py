@@ -190,6 +190,12 @@ def case_mistakes_are_named():
         runtime.fit(stray, X, Y)
     with runtime.scope():
         model = classifier()
+    if runtime.backend == "jax":
+        with one_device():
+            model.compile("adam", "sparse_categorical_crossentropy")
+        with pytest.raises(KitError, match="and compile it, inside"):
+            runtime.fit(model, X, Y)
+        assert runtime.predict(model, X).shape == (53, 3)
     with pytest.raises(ValueError, match="batch_size is 0"):
         runtime.fit(model, X, Y, batch_size=0)
     with pytest.raises(ValueError, match="no rows"):
