@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import kit
-from kit._extras import MissingExtraError, require_extra
+from kit._extras import MissingExtraError
 from kit.errors import KitError
 
 # name: (module with a function of that name, summary)
@@ -33,8 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     try:
-        if command == "port":
-            require_extra("port")
         status: int = getattr(importlib.import_module(COMMANDS[command][0]), command)(arguments[1:])
     except (KitError, MissingExtraError, OSError, ValueError) as error:
         print(f"kit {command}: {error}", file=sys.stderr)

@@ -128,6 +128,7 @@ def test_an_installed_kit_is_used_as_it_is(repository):
         ("keras", ["-m", "kit", "run", "cnn_keras_tpu"], "keras"),
         ("nbclient", ["-m", "kit", "run", "cnn_pytorch_xla"], "run"),
         ("nbformat", ["-m", "kit", "bundle", "cnn_pytorch_xla", "-o", "a.ipynb"], "run"),
+        ("libcst", ["-c", "import kit.port"], "port"),
         ("libcst", ["-m", "kit", "port", "a.py"], "port"),
     ],
 )
