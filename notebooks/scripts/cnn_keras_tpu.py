@@ -13,7 +13,7 @@
 # Settings → Accelerator. A TPU, a GPU and a CPU all run the same code.
 #
 # The stored outputs are a quick run on JAX, with two cores of an AMD EPYC standing in for eight TPU
-# cores. It takes about two minutes, and its speeds say nothing about a TPU.
+# cores. It takes a few minutes, and its speeds say nothing about a TPU.
 
 # %% [markdown]
 # ## Set-up
@@ -25,7 +25,7 @@
 import kit
 
 kit.setup("keras")
-choice = kit.display.settings_form(accelerator="auto", precision="auto")
+choice = kit.display.settings_form(accelerator=["auto", "cpu", "cuda", "tpu"], precision="auto")
 
 # %%
 SEED = 0
@@ -50,7 +50,7 @@ from keras import layers
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
 LEARNING_RATE = 1e-3
 print("Full run on all of MNIST." if FULL else "Quick run on a sample, since there is no accelerator.")
-settings = kit.display.settings_form(epochs=12 if FULL else 3, batch_size=1024 if FULL else 64)
+settings = kit.display.settings_form(epochs=12 if FULL else 2, batch_size=1024 if FULL else 64)
 
 # %% [markdown]
 # ## Data
@@ -151,7 +151,7 @@ with runtime.scope():
     reloaded.load_weights("result/cnn.weights.h5")
 first = data.x_test[: settings.batch_size]
 np.testing.assert_allclose(runtime.predict(reloaded, first, len(first)), scores[: len(first)], atol=1e-4)
-goal = 0.985 if FULL and settings.epochs >= 12 else 0.93 if settings.epochs >= 3 else baseline
+goal = 0.985 if FULL and settings.epochs >= 12 else 0.93 if settings.epochs >= 2 else baseline
 assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
 print("The accuracy is as expected, and the reloaded weights predict the same.")
 
@@ -175,7 +175,8 @@ for batch_size in (128, 1024):
 #
 # The classic network spends most of its arithmetic on one full-size convolution, and needs twelve epochs.
 # Strides shrink the image at once. BatchNorm, a learning rate that rises and falls, and smoothed labels
-# let a single epoch do. These settings were chosen on a validation split.
+# let a single epoch of MNIST do. The sample is a twelfth of the size, and gets three. These settings were
+# chosen on a validation split.
 
 
 # %%
@@ -202,12 +203,13 @@ with runtime.scope():
 print(f"{sum(int(np.prod(weight.shape)) for weight in fast.trainable_weights):,} parameters")
 
 # %%
+FAST_EPOCHS = 1 if FULL else 3
 steps = len(x_train) // 192
 
 
 class RiseAndFall(keras.optimizers.schedules.LearningRateSchedule):
     def __call__(self, step):
-        done = keras.ops.cast(step + 1, "float32") / steps
+        done = keras.ops.cast(step + 1, "float32") / (FAST_EPOCHS * steps)
         return 0.012 * keras.ops.minimum(done / 0.2, (1 - done) / 0.8)
 
 
@@ -216,16 +218,18 @@ with runtime.scope():
     fast.compile(adamw, keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.2))
 one_hot = np.eye(10, dtype="float32")[y_train]
 began = time.perf_counter()
-runtime.fit(fast, x_train[: steps * 192], one_hot[: steps * 192], batch_size=192, verbose=0)
+runtime.fit(
+    fast, x_train[: steps * 192], one_hot[: steps * 192], batch_size=192, epochs=FAST_EPOCHS, verbose=0
+)
 fast_seconds = time.perf_counter() - began
 fast_accuracy = accuracy_of(runtime.predict(fast, data.x_test, 1024), data.y_test)
 print(f"Classic recipe: {accuracy:.2%} in {classic_seconds:.1f} s, compilation included")
 print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
-assert fast_accuracy >= (0.985 if FULL else 0.85)  # on the sample, one epoch is only 24 steps
+assert fast_accuracy >= (0.985 if FULL else 0.95)
 
 # %% [markdown]
-# On the sample one epoch is too short, and the classic recipe stays ahead. On all of MNIST the fast one
-# passes 99% too; `docs/benchmarks.md` has the measurements.
+# The sample is too small for 99%. On all of MNIST the fast recipe passes it in its one epoch: see the
+# [benchmarks](../docs/benchmarks.md).
 #
 # ## Next
 #

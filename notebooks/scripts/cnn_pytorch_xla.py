@@ -13,7 +13,7 @@
 # Settings → Accelerator. A TPU, a GPU and a CPU all run the same code.
 #
 # The stored outputs are a quick run on XLA, with two cores of an AMD EPYC standing in for eight TPU
-# cores. It takes about two minutes, and its speeds say nothing about a TPU.
+# cores. It takes a few minutes, and its speeds say nothing about a TPU.
 
 # %% [markdown]
 # ## Set-up
@@ -52,7 +52,7 @@ print(acc)
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 LEARNING_RATE = 1e-3
 print("Full run on all of MNIST." if FULL else "Quick run on a sample, since there is no accelerator.")
-settings = kit.display.settings_form(epochs=12 if FULL else 3, batch_size=1024 if FULL else 64)
+settings = kit.display.settings_form(epochs=12 if FULL else 2, batch_size=1024 if FULL else 64)
 
 # %% [markdown]
 # ## Data
@@ -158,7 +158,7 @@ reloaded, _ = make_classic()
 reloaded.load_state_dict(torch.load("result/cnn.pth"))
 first = data.x_test[: settings.batch_size]
 torch.testing.assert_close(acc.predict(reloaded, first, settings.batch_size), scores[: len(first)])
-goal = 0.985 if FULL and settings.epochs >= 12 else 0.93 if settings.epochs >= 3 else baseline
+goal = 0.985 if FULL and settings.epochs >= 12 else 0.93 if settings.epochs >= 2 else baseline
 assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
 print("The accuracy is as expected, and the reloaded weights predict the same.")
 
@@ -182,7 +182,8 @@ for batch_size in (128, 1024):
 #
 # The classic network spends most of its arithmetic on one full-size convolution, and needs twelve epochs.
 # Strides shrink the image at once. BatchNorm, a learning rate that rises and falls, and smoothed labels
-# let a single epoch do. These settings were chosen on a validation split.
+# let a single epoch of MNIST do. The sample is a twelfth of the size, and gets three. These settings were
+# chosen on a validation split.
 
 
 # %%
@@ -202,23 +203,26 @@ fast = nn.Sequential(
 print(f"{sum(parameter.numel() for parameter in fast.parameters()):,} parameters")
 
 # %%
+FAST_EPOCHS = 1 if FULL else 3
 batches = acc.batches((x_train, y_train), 192, shuffle=True, drop_last=True)
 fused = acc.device.type in ("cpu", "cuda")  # a TPU's compiler fuses the update by itself
 adamw = torch.optim.AdamW(fast.parameters(), betas=(0.8, 0.99), weight_decay=0.2, fused=fused)
 schedule = torch.optim.lr_scheduler.OneCycleLR(
-    adamw, 0.012, len(batches), pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
+    adamw, 0.012, FAST_EPOCHS * len(batches), pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
 )
+fast, adamw = acc.prepare(fast, adamw)
 began = time.perf_counter()
-train_epoch(*acc.prepare(fast, adamw), batches, lambda rows: schedule.step(), smoothing=0.2)
+for _ in range(FAST_EPOCHS):
+    train_epoch(fast, adamw, batches, lambda rows: schedule.step(), smoothing=0.2)
 fast_seconds = time.perf_counter() - began
 fast_accuracy = accuracy_of(acc.predict(fast, data.x_test), data.y_test)
 print(f"Classic recipe: {accuracy:.2%} in {classic_seconds:.1f} s, compilation included")
 print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
-assert fast_accuracy >= (0.985 if FULL else 0.85)  # on the sample, one epoch is only 24 steps
+assert fast_accuracy >= (0.985 if FULL else 0.95)
 
 # %% [markdown]
-# On the sample one epoch is too short, and the classic recipe stays ahead. On all of MNIST the fast one
-# passes 99% too; `docs/benchmarks.md` has the measurements.
+# The sample is too small for 99%. On all of MNIST the fast recipe passes it in its one epoch: see the
+# [benchmarks](../docs/benchmarks.md).
 #
 # ## Next
 #
