@@ -14,7 +14,7 @@
 # Choose a TPU or GPU runtime and run all cells: that trains for 100 epochs on CIFAR-10 (Krizhevsky, Nair and
 # Hinton), and an early cell estimates how long it will take. Without an accelerator the same code makes a
 # quick run on a sample of MNIST (LeCun, Cortes and Burges). **The stored outputs are from such a quick run,
-# on a CPU.** `docs/autoencoders.md` records a run on photographs.
+# on a CPU.** The manual records [a run on photographs](../docs/autoencoders.md).
 #
 # ## Set-up
 
@@ -23,7 +23,7 @@ import kit
 from kit.display import Dashboard, blend_slider, noise_slider, settings_form, show_images
 
 kit.setup("torch")
-hardware = settings_form(accelerator="auto", precision="auto")
+choice = settings_form(accelerator="auto", precision="auto")
 
 # %%
 import os
@@ -36,7 +36,7 @@ from torch import nn
 
 from kit.pytorch import Accelerator
 
-acc = Accelerator(hardware.accelerator, hardware.precision, seed=0)
+acc = Accelerator(choice.accelerator, choice.precision, seed=0)
 print(acc)
 
 # %% [markdown]
@@ -45,13 +45,13 @@ print(acc)
 # The batch size is global: several cores share each batch. After a change in a form, run the cells below it.
 
 # %%
-full = acc.accelerated or os.environ.get("KIT_FULL") == "1"
-print("Full run on CIFAR-10." if full else "No accelerator: a quick run on the MNIST sample.")
+FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
+print("Full run on CIFAR-10." if FULL else "No accelerator: a quick run on the MNIST sample.")
 settings = settings_form(
-    epochs=100 if acc.accelerated else 12 if full else 2,
+    epochs=100 if acc.accelerated else 12 if FULL else 2,
     batch_size=256 if acc.accelerated else 64,
     learning_rate=0.001,
-    noise=0.2 if full else 0.4,
+    noise=0.2 if FULL else 0.4,
 )
 
 # %% [markdown]
@@ -67,7 +67,7 @@ def as_floats(images):
     return images.transpose(0, 3, 1, 2).astype(np.float32) / 255
 
 
-data = kit.data.load("cifar10") if full else kit.data.load("mnist", sample=True)
+data = kit.data.load("cifar10") if FULL else kit.data.load("mnist", sample=True)
 held_out = len(data.x_train) // 10
 steps_per_epoch = (len(data.x_train) - held_out) // settings.batch_size
 x_train = data.x_train[: steps_per_epoch * settings.batch_size]

@@ -11,7 +11,8 @@
 #
 # Choose a TPU runtime. The steps by hand need `torch_xla`, which Kaggle's TPU has; without a TPU it runs on
 # the CPU, through the same compiler. Where it is missing, as on a Colab TPU with its successor TorchTPU,
-# those steps say so and are skipped. The ported program runs everywhere.
+# those steps say so and are skipped. The ported program runs everywhere. The stored outputs are from a
+# quick run on a CPU.
 
 # %% [markdown]
 # ## Step 1: check for CUDA, and install
@@ -278,7 +279,8 @@ if BY_HAND:
 
 # %%
 if not importlib.util.find_spec("libcst"):  # the parser that the porter uses
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "libcst"], check=True)
+    if subprocess.call([sys.executable, "-m", "pip", "install", "--quiet", "--retries=1", "libcst"]):
+        raise ImportError("pip could not install libcst. Turn the internet on, and run this cell again.")
     importlib.invalidate_caches()
 
 ported = kit.port.port_source(GPU_PROGRAM, name="program.py")

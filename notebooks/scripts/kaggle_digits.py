@@ -10,14 +10,15 @@
 # estimate of its score that costs no submission. If the session is cut off, run all cells again: finished
 # folds that are still on disk are not trained twice.
 #
-# On Kaggle, attach the competition (Add Input) and select a GPU or TPU; the internet can stay off. Without
-# an accelerator the same code does a quick run on a part of the data. The stored outputs are from such a
-# run, on two cores of an AMD EPYC.
+# On Kaggle, attach the competition (Add Input) and select a GPU or TPU. The internet can stay off if the kit
+# is [bundled or attached as a wheel](../docs/notebooks.md). Without an accelerator the same code does a quick
+# run on a part of the data. The stored outputs are from such a run, on two cores of an AMD EPYC.
 
 # %%
 import kit
 
 kit.setup("torch")
+choice = kit.display.settings_form(accelerator="auto")
 
 # %%
 import os
@@ -31,7 +32,7 @@ from torch import nn
 from kit.display import Dashboard, browse_mistakes, show_images
 from kit.pytorch import Accelerator
 
-acc = Accelerator(channels_last=True)
+acc = Accelerator(choice.accelerator, channels_last=True)
 print(acc)
 
 # %% [markdown]
@@ -53,7 +54,7 @@ print("Full run." if FULL else f"Quick run, on {MAX_ROWS:,} training images at m
 # ## Data
 #
 # Kaggle mounts a competition in one of several places, and `find_attached` looks in each. If it is not
-# attached, the bundled MNIST sample is written in the competition's format, so that the rest is the same.
+# attached, the kit's MNIST sample is written in the competition's format, so that the rest is the same.
 
 
 # %%
@@ -222,7 +223,7 @@ if not is_real:
 #
 # - Shift each training batch by a pixel or two, and see whether the out-of-fold accuracy gains more than the
 #   spread between the folds.
-# - Swap in a pretrained model that reads image files: `docs/competitions.md` does so with timm.
+# - Swap in a pretrained model that reads image files: [the manual](../docs/competitions.md) uses timm.
 #
 # The notebooks [cnn_pytorch_xla](cnn_pytorch_xla.ipynb) and [cnn_keras_tpu](cnn_keras_tpu.ipynb) explain the
 # training itself. `cross_validate` works with Keras just as well.

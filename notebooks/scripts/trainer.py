@@ -20,6 +20,7 @@
 import kit
 
 kit.setup("torch")
+choice = kit.display.settings_form(accelerator="auto")
 
 # %%
 import os
@@ -35,7 +36,7 @@ from kit.pytorch import Accelerator
 from kit.trainer import iterators, report, training
 from kit.trainer.training import extensions, triggers
 
-acc = Accelerator(seed=0)
+acc = Accelerator(choice.accelerator, seed=0)
 print(acc)
 
 # %% [markdown]
@@ -44,10 +45,10 @@ print(acc)
 # The batch size is global: several cores share each batch.
 
 # %%
-full = acc.accelerated or os.environ.get("KIT_FULL") == "1"
-print("Full run on MNIST." if full else "No accelerator: a quick run on the MNIST sample.")
-EPOCHS, BATCH_SIZE, LEARNING_RATE = (10, 256, 0.003) if full else (4, 128, 0.003)
-SNAPSHOT_EVERY = 200 if full else 25  # iterations
+FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
+print("Full run on MNIST." if FULL else "No accelerator: a quick run on the MNIST sample.")
+EPOCHS, BATCH_SIZE, LEARNING_RATE = (10, 256, 0.003) if FULL else (4, 128, 0.003)
+SNAPSHOT_EVERY = 200 if FULL else 25  # iterations
 OUT = Path("result/trainer")
 
 # %% [markdown]
@@ -61,7 +62,7 @@ def as_dataset(images, labels):
     return TensorDataset(torch.tensor(images).flatten(1) / 255, torch.tensor(labels).long())
 
 
-data = kit.data.load("mnist", sample=not full)
+data = kit.data.load("mnist", sample=not FULL)
 held_out = len(data.x_train) // 10
 train_set = as_dataset(data.x_train[:-held_out], data.y_train[:-held_out])
 validation_set = as_dataset(data.x_train[-held_out:], data.y_train[-held_out:])
@@ -103,7 +104,7 @@ print(f"{sum(weights.numel() for weights in Classifier().parameters()):,} parame
 
 # %%
 def build_trainer(name, seed, autoload=False):
-    acc = Accelerator(seed=seed)
+    acc = Accelerator(choice.accelerator, seed=seed)
     model = Classifier()
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
     batches = iterators.SerialIterator(train_set, BATCH_SIZE)
@@ -230,6 +231,6 @@ assert accuracy > 0.85
 #   `/content/drive/MyDrive`. On Kaggle, attach the last version's output as an input and name its folder in
 #   `snapshot(resume_from=...)`.
 #
-# `docs/trainer.md` says exactly what a resume promises, and `docs/from-chainer.md` how to bring a
-# pytorch-trainer or Chainer program over. For a loop that you write yourself, see
-# [cnn_pytorch_xla](cnn_pytorch_xla.ipynb).
+# The manual says exactly [what a resume promises](../docs/trainer.md), and how to
+# [bring a pytorch-trainer or Chainer program over](../docs/from-chainer.md). For a loop that you write
+# yourself, see [cnn_pytorch_xla](cnn_pytorch_xla.ipynb).
