@@ -23,7 +23,7 @@ def check(program: XlaProgram) -> None:
             node,
             "todo",
             "removed",
-            f"{name} no longer exists. Remove it, or find its successor in `torch_xla.runtime`.",
+            f"{name} is gone in torch_xla 2.9. Remove it, or find its successor in `torch_xla.runtime`.",
         )
     for node, _ in program.uses_under("torch_xla._XLAC"):
         program.report(
