@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +19,7 @@ from keras.src.backend import distribution_lib
 from kit.errors import KitError
 from kit.keras.choice import RESTART
 from kit.keras.engine import PHASES, ModelFunction, shadowed, stand_in_cores
+from kit.runtime import xnnpack
 from kit.runtime.tpu import find_tpu
 
 # The lists of variables that each of Keras's step functions takes and returns.
@@ -30,8 +32,18 @@ _STATE = {
 
 class JaxEngine:
     def __init__(self, device: str) -> None:
+        if is_faulty := xnnpack.is_faulty("jaxlib"):
+            _switch_xnnpack_off()
         self._devices = _find_devices(device)
         first = self._devices[0]
+        if is_faulty and first.platform == "cpu" and _keeps_stale_weights(first):
+            warnings.warn(
+                f"WRONG RESULTS: on this CPU, JAX {jax.__version__} goes on using the first step's weights, "
+                "and it was started too early for the kit to prevent that. Restart the session, and call "
+                "kit.keras.setup() before anything uses JAX.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         self.kind: str = first.platform
         self.count = len(self._devices)
         self.capability = float(first.compute_capability) if _is_cuda(first) else 0.0
@@ -92,6 +104,20 @@ def _is_cuda(device: Any) -> bool:
 def _is_on_several_cpus() -> bool:
     distribution = keras.distribution.distribution()
     return distribution is not None and distribution.device_mesh.devices.flat[0].startswith("cpu")
+
+
+def _switch_xnnpack_off() -> None:
+    from jax.extend.backend import get_compile_options
+
+    with xnnpack.switched_off():
+        get_compile_options(1, 1)  # makes XLA read its flags, and starts no device
+
+
+def _keeps_stale_weights(device: Any) -> bool:
+    """Each of two steps should multiply the weights by 785."""
+    step = jax.jit(lambda x, weights: weights + (x @ weights).mean(), donate_argnums=1)
+    x, weights = (jax.numpy.ones(shape, "float32", device=device) for shape in ((128, 784), (784, 512)))
+    return float(step(x, step(x, weights))[0, 0]) < 785**2 / 2
 
 
 def _find_devices(device: str) -> list[Any]:

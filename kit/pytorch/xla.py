@@ -15,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from kit.errors import KitError
+from kit.runtime import xnnpack
 from kit.runtime.tpu import find_tpu
 
 if find_tpu() is None:
@@ -83,6 +84,9 @@ class XlaBackend:
     kind = "xla"
 
     def __init__(self) -> None:
+        if os.environ.get("PJRT_DEVICE") == "CPU" and xnnpack.is_faulty("torch_xla"):
+            with xnnpack.switched_off():
+                xr.global_runtime_device_count()  # starts XLA, which reads its flags
         if xr.process_count() > 1:
             raise KitError(
                 "The Accelerator uses every XLA core from one process, so it cannot run under "

@@ -40,6 +40,21 @@ def test_a_cpu_backward_before_xla_starts_does_no_harm():
     assert (done.returncode, done.stdout, done.stderr) == (0, "8\n", "")
 
 
+def test_a_large_product_on_the_cpu_uses_the_updated_weights():
+    program = """
+import os, torch
+from kit.pytorch import Accelerator
+acc = Accelerator("xla")
+x, weights = torch.ones(128, 784).to(acc.device), torch.ones(784, 512).to(acc.device)
+for _ in range(3):
+    weights += (x @ weights).mean() / 784
+    acc.sync()
+print(round(weights.mean().item()), "xnnpack" in os.environ["XLA_FLAGS"])
+"""
+    done = run_python("-c", program, CPU_NUM_DEVICES="1")
+    assert done.stdout == "8 False\n", done.stderr
+
+
 def test_fork_per_core_applies_kaggles_rules_and_refuses_a_started_runtime():
     program = """
 import os
