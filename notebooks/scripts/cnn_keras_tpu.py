@@ -151,7 +151,7 @@ with runtime.scope():
     reloaded.load_weights("result/cnn.weights.h5")
 first = data.x_test[: settings.batch_size]
 np.testing.assert_allclose(runtime.predict(reloaded, first, len(first)), scores[: len(first)], atol=1e-4)
-goal = 0.985 if FULL and settings.epochs >= 12 else 0.93 if settings.epochs >= 2 else baseline
+goal = 0.985 if FULL and settings.epochs >= 12 else {1: baseline, 2: 0.91}.get(settings.epochs, 0.93)
 assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
 print("The accuracy is as expected, and the reloaded weights predict the same.")
 

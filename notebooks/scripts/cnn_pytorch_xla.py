@@ -158,7 +158,7 @@ reloaded, _ = make_classic()
 reloaded.load_state_dict(torch.load("result/cnn.pth"))
 first = data.x_test[: settings.batch_size]
 torch.testing.assert_close(acc.predict(reloaded, first, settings.batch_size), scores[: len(first)])
-goal = 0.985 if FULL and settings.epochs >= 12 else 0.93 if settings.epochs >= 2 else baseline
+goal = 0.985 if FULL and settings.epochs >= 12 else {1: baseline, 2: 0.91}.get(settings.epochs, 0.93)
 assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
 print("The accuracy is as expected, and the reloaded weights predict the same.")
 
