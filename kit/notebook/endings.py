@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -39,3 +40,21 @@ def sigterm_as_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, earlier_handler)
+
+
+@contextmanager
+def first_stop_noted(stop: threading.Event) -> Iterator[None]:
+    """The first SIGINT or SIGTERM only sets `stop`; a second interrupts."""
+
+    def note(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    heeded = [kind for kind in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(kind) != signal.SIG_IGN]
+    earlier_handlers = {kind: signal.signal(kind, note) for kind in heeded}
+    try:
+        yield
+    finally:
+        for kind, handler in earlier_handlers.items():
+            signal.signal(kind, handler)

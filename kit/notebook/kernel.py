@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
-from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
+from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure, first_stop_noted
 from kit.notebook.files import code_cells
 from kit.notebook.outputs import without_colour
 from kit.notebook.terminal import Relay, echo, echo_output
@@ -30,6 +31,15 @@ _EXIT_ADVICE = "To exit: use 'exit', 'quit', or Ctrl-D."
 
 
 class _StreamingClient(NotebookClient):
+    stop: threading.Event
+
+    async def _async_check_alive(self) -> None:
+        # nbclient's one tidy way out of a running cell, polled each second. A KeyboardInterrupt inside
+        # its event loop leaves tasks behind, which can abort the kernel's shutdown.
+        if self.stop.is_set():
+            raise DeadKernelError("Stopped")
+        await super()._async_check_alive()
+
     def output(
         self, outs: list[NotebookNode], msg: dict[str, Any], display_id: str | None, cell_index: int
     ) -> NotebookNode | None:
@@ -49,8 +59,9 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
     native_errors = Relay(os.fdopen(reader, "rb"), sys.stderr)
     native_errors.start()
     cell, where = new_code_cell(), "Starting the kernel"
+    stop = threading.Event()
     try:
-        with os.fdopen(writer, "wb") as pipe, _kernel(notebook, environment, folder, pipe) as client:
+        with os.fdopen(writer, "wb") as pipe, _kernel(notebook, environment, folder, pipe, stop) as client:
             number, total = 0, len(code_cells(notebook))
             for index, cell in enumerate(notebook.cells):
                 if cell.cell_type == "markdown":
@@ -59,6 +70,8 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
                     number += 1
                     where = f"Code cell {number} of {total}"
                     client.execute_cell(cell, index, execution_count=number)
+                if stop.is_set():
+                    return INTERRUPTED
             if environment.get("KIT_MAX_STEPS"):
                 cell, where = new_code_cell(_FINISH_REHEARSAL), "Printing the profile"
                 notebook.cells.append(cell)
@@ -71,6 +84,8 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
         details = without_colour("\n".join(lines)) or f"{error.ename}: {error.evalue}"
         return Failure(f"{where} failed with {error.ename}", cell.source, details)
     except DeadKernelError:
+        if stop.is_set():
+            return INTERRUPTED
         summary = f"{where} killed the kernel: a library crashed, or memory ran out"
         return Failure(summary, cell.source, native_errors.tail(), shown=True)
     except KeyboardInterrupt:
@@ -80,7 +95,11 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
 
 @contextmanager
 def _kernel(
-    notebook: NotebookNode, environment: Mapping[str, str], folder: Path, stderr: IO[bytes]
+    notebook: NotebookNode,
+    environment: Mapping[str, str],
+    folder: Path,
+    stderr: IO[bytes],
+    stop: threading.Event,
 ) -> Iterator[NotebookClient]:
     # With no folders to search, "python3" is this interpreter, whatever kernels the user has registered.
     manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
@@ -98,12 +117,16 @@ def _kernel(
             # What native libraries write goes to the terminal and stays out of the cells.
             extra_arguments=["--IPKernelApp.capture_fd_output=False", "--HistoryManager.enabled=False"],
         )
+        client.stop = stop
         client.reset_execution_trackers()
         # Older kernels otherwise start with four lines of advice about their debugger.
         variables = dict(environment, PYDEVD_DISABLE_FILE_VALIDATION="1")
         # A terminal's choice of back end would keep the pictures out of the cells.
         variables.pop("MPLBACKEND", None)
-        with client.setup_kernel(cleanup_kc=True, env=variables, cwd=str(folder), stderr=stderr):
+        with (
+            client.setup_kernel(cleanup_kc=True, env=variables, cwd=str(folder), stderr=stderr),
+            first_stop_noted(stop),
+        ):
             yield client
 
 

@@ -9,6 +9,7 @@ import pytest
 from nbformat.v4 import new_output
 
 from kit.cli import main
+from kit.notebook import kernel
 from kit.notebook.files import read_notebook, write_notebook
 from tests.notebook.helpers import save
 
@@ -82,6 +83,26 @@ def test_a_dead_kernel_is_reported_with_its_last_words(tmp_path, capfd):
     assert main(["run", "a.ipynb"]) == 1
     assert "Code cell 1 of 1 killed the kernel" in capfd.readouterr().err
     assert "last words" in (tmp_path / "reports" / "a.html").read_text()
+
+
+@pytest.mark.parametrize("seconds", [0, 600])
+def test_a_stop_while_output_is_shown_ends_the_kernel_in_order(tmp_path, monkeypatch, seconds):
+    shown = []
+
+    def show_and_stop(output):
+        shown.append(output)
+        if len(shown) == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(kernel, "echo_output", show_and_stop)
+    work = f"try:\n    print(os.getpid(), flush=True)\n    time.sleep({seconds})\n"
+    cell = f"import os, time\n{work}finally:\n    os.mkdir('saved')"
+    save(tmp_path / "a.ipynb", cell, "os.mkdir('went-on')")
+    assert main(["run", "a.ipynb"]) == 130
+    assert (tmp_path / "saved").exists()
+    assert not (tmp_path / "went-on").exists()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(shown[0].text), 0)
 
 
 @pytest.mark.parametrize(("name", "stop"), [("a.ipynb", signal.SIGINT), ("a.py", signal.SIGTERM)])
