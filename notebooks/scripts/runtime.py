@@ -118,7 +118,7 @@ left_behind = torch.ones(2, 3)
 try:
     torch.cat([x, left_behind])
 except RuntimeError as error:
-    print(f"RuntimeError: {str(error).splitlines()[0]}\n\n{kit.explain(error)}")
+    print(f"RuntimeError: {str(error).splitlines()[-1]}\n\n{kit.explain(error)}")
 
 # %% [markdown]
 # CUDA refuses nearly every such mixture. XLA lets some through, such as `x + left_behind`, by copying the CPU
