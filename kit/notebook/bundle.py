@@ -47,7 +47,6 @@ _COLLAPSED = {"cellView": "form", "jupyter": {"source_hidden": True}, "_kg_hide-
 @dataclass(frozen=True)
 class Bundle:
     notebook: NotebookNode
-    has_sample: bool
     outputs_cleared: bool
 
 
@@ -63,11 +62,11 @@ def bundle_notebook(notebook: NotebookNode, *, keep_sample: bool = False) -> Bun
         )
     bundled = _with_cell(notebook, _bundle_cell(keep_sample))
     if keep_sample or notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
-        return Bundle(bundled, keep_sample, outputs_cleared=False)
+        return Bundle(bundled, outputs_cleared=False)
     for cell in code_cells(bundled):
         cell.outputs, cell.execution_count = [], None
     if notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
-        return Bundle(bundled, has_sample=False, outputs_cleared=True)
+        return Bundle(bundled, outputs_cleared=True)
     raise ValueError(
         f"Without outputs the bundle still has {notebook_size(bundled):,} bytes; Kaggle's limit is 1 MB. "
         "Move pasted pictures and data out of the cells, or bundle for Colab alone with --keep-sample."

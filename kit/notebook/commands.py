@@ -77,7 +77,7 @@ def bundle(argv: list[str]) -> int:
     print(f"Wrote {target} ({target.stat().st_size // 1000:,} kB, accelerator: {accelerator or 'none'}).")
     if result.outputs_cleared:
         print("Its outputs were cleared to stay under Kaggle's 1 MB.")
-    if not result.has_sample:
+    if not given.keep_sample:
         print(
             "The MNIST sample does not fit Kaggle's 1 MB. A notebook that needs it downloads MNIST, "
             "or finds it attached."
