@@ -13,7 +13,7 @@ import kit
 from benchmarks.timing import interleave, print_ratio
 from benchmarks.torch_recipes import classic_cnn, kit_epoch, rmsprop, slices
 from kit.pytorch import Accelerator
-from kit.pytorch.xla import counters
+from kit.pytorch.backends.xla import counters
 
 ROUNDS = 9
 

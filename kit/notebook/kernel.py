@@ -25,8 +25,8 @@ from kit.notebook.terminal import Relay, echo, echo_output
 
 _FINISH_REHEARSAL = """\
 # Added by --max-steps: the notebook ended sooner, so the profile is printed here.
-if "kit.pytorch.rehearsal" in __import__("sys").modules:
-    __import__("sys").modules["kit.pytorch.rehearsal"].finish()"""
+if "kit.pytorch.profiling.rehearsal" in __import__("sys").modules:
+    __import__("sys").modules["kit.pytorch.profiling.rehearsal"].finish()"""
 _EXIT_ADVICE = "To exit: use 'exit', 'quit', or Ctrl-D."
 
 

@@ -5,7 +5,7 @@ from kit._extras import require_extra
 require_extra("torch")
 
 from kit.pytorch.accelerator import Accelerator
-from kit.pytorch.buckets import pad_to_bucket
-from kit.pytorch.launcher import launch, launch_per_core
+from kit.pytorch.batching.buckets import pad_to_bucket
+from kit.pytorch.launching.launcher import launch, launch_per_core
 
 __all__ = ["Accelerator", "launch", "launch_per_core", "pad_to_bucket"]

@@ -14,17 +14,18 @@ from torch.utils.data import DataLoader
 
 from kit._atomic import atomic_path
 from kit.errors import KitError
-from kit.pytorch import moving, prediction, rehearsal
-from kit.pytorch.backends import start_backend
-from kit.pytorch.batches import Batches
-from kit.pytorch.devices import count_eager_devices, resolve_device
-from kit.pytorch.feed import Feed
-from kit.pytorch.group import current_group
-from kit.pytorch.loader import PreparedLoader
+from kit.pytorch import prediction
+from kit.pytorch.backends import moving, start_backend
+from kit.pytorch.backends.devices import count_eager_devices, resolve_device
+from kit.pytorch.batching.batches import Batches
+from kit.pytorch.batching.feed import Feed
+from kit.pytorch.batching.loader import PreparedLoader
+from kit.pytorch.launching.group import current_group
+from kit.pytorch.launching.replicas import Replicas
 from kit.pytorch.nested import to_portable
-from kit.pytorch.profiling import Profile, active_profiles
+from kit.pytorch.profiling import rehearsal
+from kit.pytorch.profiling.profile import Profile, active_profiles
 from kit.pytorch.randomness import Randomness
-from kit.pytorch.replicas import Replicas
 
 T = TypeVar("T")
 
@@ -166,8 +167,9 @@ class Accelerator:
             self._update_scale()
             loss = self._scaler.scale(loss)
         if self._replicas:
-            loss = self._replicas.watch(loss * self._feed.weight())
-        loss.backward(**options)
+            self._replicas.backward(loss, self._feed.weight() / self.process_count, **options)
+        else:
+            loss.backward(**options)
 
     def step(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
         """Update the weights, after clipping the gradients' total norm to `clip_norm`."""

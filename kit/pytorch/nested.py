@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kit.pytorch.moving import move_model
+from kit.pytorch.backends.moving import move_model
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -72,7 +72,7 @@ def to_cpu(value: Any) -> Any:
     """A copy on the CPU that later training does not change."""
     fetched = {}
     if lazy := [tensor for tensor in tensors_in(value) if tensor.device.type == "xla"]:
-        from kit.pytorch.xla import fetch
+        from kit.pytorch.backends.xla import fetch
 
         fetched = dict(zip(map(id, lazy), fetch(lazy), strict=True))
 

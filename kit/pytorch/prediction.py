@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
 
-from kit.pytorch.batches import as_source
-from kit.pytorch.columns import Columns, require_batch_size, scale_image
-from kit.pytorch.feed import Feed
-from kit.pytorch.loader import PreparedLoader, is_indexed, load_indices
+from kit.pytorch.batching.batches import as_source
+from kit.pytorch.batching.columns import Columns, require_batch_size, scale_image
+from kit.pytorch.batching.feed import Feed
+from kit.pytorch.batching.loader import PreparedLoader, is_indexed, load_indices
 from kit.pytorch.modes import evaluating
 from kit.pytorch.nested import count_rows, map_tensors, tensors_in
 

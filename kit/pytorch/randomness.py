@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kit.pytorch.backends import Backend
-from kit.pytorch.group import Group
+from kit.pytorch.launching.group import Group
 
 # The torch seed that XLA last took over. Taking it over again would restart the dropout masks.
 _followed: list[int] = []

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from kit.errors import KitError
 from kit.pytorch import Accelerator, pad_to_bucket, selfcheck
-from kit.pytorch.eager import fuse
+from kit.pytorch.backends.eager import fuse
 from tests.isolated import case_names, run_python
 from tests.pytorch import any_device_cases
 from tests.pytorch.problem import difference, make_data, make_model, make_optimizer, take_step, train_plainly

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kit.errors import KitError
-from kit.pytorch import devices
-from kit.pytorch.eager import EagerBackend
+from kit.pytorch.backends import devices
+from kit.pytorch.backends.eager import EagerBackend
 
 
 @pytest.fixture

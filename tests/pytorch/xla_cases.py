@@ -16,7 +16,7 @@ from tests.pytorch.problem import BATCH, difference, make_data, make_model, make
 
 
 def counters():
-    from kit.pytorch import xla
+    from kit.pytorch.backends import xla
 
     return xla.counters()
 

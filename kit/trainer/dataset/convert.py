@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kit.pytorch import Accelerator
-from kit.pytorch.devices import resolve_device
+from kit.pytorch.backends.devices import resolve_device
 from kit.pytorch.nested import from_numpy, map_leaves
 
 __all__ = ["concat_examples", "converter", "to_device"]

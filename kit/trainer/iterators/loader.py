@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from kit.errors import KitError
-from kit.pytorch.loader import PreparedLoader, iterate
+from kit.pytorch.batching.loader import PreparedLoader, iterate
 from kit.pytorch.nested import count_rows
 from kit.pytorch.randomness import host_state, set_host_state
 from kit.trainer.dataset.convert import Collated

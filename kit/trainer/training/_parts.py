@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kit.pytorch import Accelerator
-from kit.pytorch.group import current_group
+from kit.pytorch.launching.group import current_group
 from kit.trainer.summary import is_scalar, is_weighted
 
 

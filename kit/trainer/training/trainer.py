@@ -15,7 +15,7 @@ import torch
 
 from kit.errors import KitError
 from kit.pytorch import Accelerator
-from kit.pytorch.group import current_group
+from kit.pytorch.launching.group import current_group
 from kit.trainer._plain import from_plain, restore, state_of, to_plain
 from kit.trainer.reporter import Observation, Reporter, observe_models
 from kit.trainer.summary import is_scalar, is_weighted

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from kit.pytorch import Accelerator
-from kit.pytorch.moving import follow_model
+from kit.pytorch.backends.moving import follow_model
 from kit.trainer import reporter
 from kit.trainer._checks import require_count
 from kit.trainer._plain import restore, state_of

@@ -15,7 +15,7 @@ from torch import nn
 from kit.display import Dashboard
 from kit.errors import KitError
 from kit.pytorch import Accelerator
-from kit.pytorch.group import current_group
+from kit.pytorch.launching.group import current_group
 from kit.pytorch.modes import evaluating
 from kit.trainer import reporter
 from kit.trainer._plain import restore, state_of

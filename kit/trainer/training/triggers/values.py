@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from kit.display.frontend import print_line
-from kit.pytorch.group import current_group
+from kit.pytorch.launching.group import current_group
 from kit.trainer._checks import require_count
 from kit.trainer.training._interval import IntervalMeans, not_reported
 from kit.trainer.training.extension import EACH_EPOCH

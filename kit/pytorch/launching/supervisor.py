@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kit.errors import KitError
-from kit.pytorch import messages
+from kit.pytorch.launching import messages
 
 _POLL_SECONDS = 0.05
 # How long the main process may take to print and save when a peer has failed or stopped first.
@@ -64,7 +64,7 @@ def _relay_output(selector: selectors.BaseSelector, timeout: float) -> bool:
 def _start(folder: Path, rank: int, count: int, environment: dict[str, str]) -> subprocess.Popen[bytes]:
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     return subprocess.Popen(
-        [sys.executable, "-u", "-m", "kit.pytorch.worker", str(folder)],
+        [sys.executable, "-u", "-m", "kit.pytorch.launching.worker", str(folder)],
         env={
             **environment,
             **{name: str(value) for name, value in ranks.items()},

@@ -36,6 +36,10 @@ class Group:
     def gather_objects(self, value: T) -> list[T]:
         return [value]
 
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum of all processes' tensors, which are on their devices."""
+        return tensor
+
     def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite the tensors with the main process's."""
 
@@ -63,6 +67,11 @@ class DistributedGroup(Group):
         values = [value] * self.size
         dist.all_gather_object(values, value, group=self._host)
         return values
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        total = tensor.clone()
+        dist.all_reduce(total)
+        return total
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:

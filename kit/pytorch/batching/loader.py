@@ -16,7 +16,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from kit.pytorch.feed import Feed
+from kit.pytorch.batching.feed import Feed
 
 _KEPT_OPTIONS = (
     "num_workers",

@@ -1,4 +1,4 @@
-"""One process of `launch`: `python -m kit.pytorch.worker FOLDER`."""
+"""One process of `launch`: `python -m kit.pytorch.launching.worker FOLDER`."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ import torch.distributed as dist
 
 from kit._atomic import write_text
 from kit.errors import KitError
-from kit.pytorch import messages, rehearsal
 from kit.pytorch.accelerator import Accelerator
-from kit.pytorch.group import join_group
+from kit.pytorch.launching import messages
+from kit.pytorch.launching.group import join_group
+from kit.pytorch.profiling import rehearsal
 
 
 def _end_with_parent(folder: Path) -> None:

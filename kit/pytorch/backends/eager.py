@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from kit.errors import KitError
-from kit.pytorch.moving import parameters_of
+from kit.pytorch.backends.moving import parameters_of
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
 

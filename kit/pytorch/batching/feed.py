@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from kit.pytorch.backends import Backend
-from kit.pytorch.group import Group
+from kit.pytorch.launching.group import Group
 from kit.pytorch.nested import count_rows, from_numpy, map_leaves, select_rows
-from kit.pytorch.profiling import active_profiles
+from kit.pytorch.profiling.profile import active_profiles
 from kit.pytorch.randomness import Randomness
 
 
@@ -109,5 +109,4 @@ class Feed:
             return self.gather(value).mean()
         weight = self.weight() / self.group.size
         total = (value * weight if weight else torch.zeros_like(value)).to(self.backend.device)
-        dist.all_reduce(total)
-        return total
+        return self.group.sum(total)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from kit.pytorch.columns import Columns, require_batch_size, scale_image
-from kit.pytorch.feed import Feed
-from kit.pytorch.loader import PreparedLoader
+from kit.pytorch.batching.columns import Columns, require_batch_size, scale_image
+from kit.pytorch.batching.feed import Feed
+from kit.pytorch.batching.loader import PreparedLoader
 from kit.pytorch.nested import map_tensors
 
 

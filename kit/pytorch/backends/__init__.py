@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeAlias
 
-from kit.pytorch.eager import EagerBackend
+from kit.pytorch.backends.eager import EagerBackend
 
 if TYPE_CHECKING:
-    from kit.pytorch.xla import XlaBackend
+    from kit.pytorch.backends.xla import XlaBackend
 
 Backend: TypeAlias = "EagerBackend | XlaBackend"
 
@@ -15,6 +15,6 @@ Backend: TypeAlias = "EagerBackend | XlaBackend"
 def start_backend(name: str) -> Backend:
     if name != "xla":
         return EagerBackend(name)
-    from kit.pytorch.xla import XlaBackend
+    from kit.pytorch.backends.xla import XlaBackend
 
     return XlaBackend()

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import torch
 
 from kit.errors import KitError
-from kit.pytorch import messages
 from kit.pytorch.accelerator import Accelerator
-from kit.pytorch.devices import count_eager_devices, resolve_device
-from kit.pytorch.group import current_group
+from kit.pytorch.backends.devices import count_eager_devices, resolve_device
+from kit.pytorch.launching import messages
+from kit.pytorch.launching.group import current_group
+from kit.pytorch.launching.supervisor import run_workers
 from kit.pytorch.nested import to_cpu
-from kit.pytorch.supervisor import run_workers
 from kit.runtime.tpu import find_tpu
 
 T = TypeVar("T")
@@ -118,6 +118,6 @@ def launch_per_core(function: Callable[..., object], args: tuple[Any, ...] = ())
         # Colab's variables describe four chips although it has one, which `torch_xla.launch` believes.
         function(0, *args)
         return
-    from kit.pytorch.xla import fork_per_core
+    from kit.pytorch.backends.xla import fork_per_core
 
     fork_per_core(function, args)

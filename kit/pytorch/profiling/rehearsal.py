@@ -6,8 +6,8 @@ import atexit
 import os
 
 from kit.pytorch.backends import Backend
-from kit.pytorch.group import current_group
-from kit.pytorch.profiling import Profile
+from kit.pytorch.launching.group import current_group
+from kit.pytorch.profiling.profile import Profile
 
 
 class RehearsalOver(SystemExit):

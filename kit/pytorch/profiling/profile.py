@@ -18,8 +18,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from kit.pytorch.backends import Backend
-from kit.pytorch.findings import Finding, Line
 from kit.pytorch.nested import tensors_in
+from kit.pytorch.profiling.findings import Finding, Line
 
 active_profiles: list[Profile] = []
 

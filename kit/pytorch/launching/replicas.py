@@ -6,6 +6,8 @@ dict's keys, and gradients are averaged even when the loss came from `model.enco
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kit.errors import KitError
-from kit.pytorch.group import Group
+from kit.pytorch.launching.group import Group
 
 
 class _Gate(nn.Module):
@@ -36,7 +38,16 @@ class Replicas:
         self._group.copy_from_main([*model.parameters(), *model.buffers()])
         self._gates.setdefault(model, None)
 
-    def watch(self, loss: torch.Tensor) -> torch.Tensor:
+    def backward(self, loss: torch.Tensor, share: float, **options: Any) -> None:
+        """Add to every process's gradients the sum over all processes of `share` times their own."""
+        with ExitStack() as hooks:
+            if not share:
+                # A mean over nothing is NaN, and so is its gradient, even times zero.
+                for parameter in (p for model in self._gates for p in model.parameters() if p.requires_grad):
+                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
+            self._watch(loss * (share * self._group.size)).backward(**options)
+
+    def _watch(self, loss: torch.Tensor) -> torch.Tensor:
         """The same loss, whose backward pass now averages the gradients over all processes."""
         seen: set[int] = set()
         for model, gate in list(self._gates.items()):

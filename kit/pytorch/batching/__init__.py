@@ -1,0 +1,1 @@
+"""The one path of a batch: source, order, this process's share, conversion, device."""

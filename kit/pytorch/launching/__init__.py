@@ -1,0 +1,1 @@
+"""Several processes: starting them, their group, and their output."""
