@@ -1,5 +1,7 @@
 """One training loop for the CPU, CUDA, MPS, torch_xla and TorchTPU."""
 
+import sys
+
 from kit._extras import require_extra
 
 require_extra("torch")
@@ -9,3 +11,13 @@ from kit.pytorch.batching.buckets import pad_to_bucket
 from kit.pytorch.launching.launcher import launch, launch_per_core
 
 __all__ = ["Accelerator", "launch", "launch_per_core", "pad_to_bucket"]
+
+# Programs and pickles may name a public class or function by a module that once defined it.
+for _old, _new in {
+    "batches": "batching.batches",
+    "buckets": "batching.buckets",
+    "findings": "profiling.findings",
+    "launcher": "launching.launcher",
+    "loader": "batching.batches",
+}.items():
+    sys.modules[f"{__name__}.{_old}"] = globals()[_old] = sys.modules[f"{__name__}.{_new}"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
 from contextlib import ContextDecorator, nullcontext
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
@@ -12,25 +13,27 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from kit._atomic import atomic_path
 from kit.errors import KitError
-from kit.pytorch import prediction
+from kit.pytorch import losses, prediction, saving
 from kit.pytorch.backends import moving, start_backend
 from kit.pytorch.backends.devices import count_eager_devices, resolve_device
-from kit.pytorch.batching.batches import Batches
+from kit.pytorch.batching.batches import Batches, PreparedLoader
 from kit.pytorch.batching.feed import Feed
-from kit.pytorch.batching.loader import PreparedLoader
+from kit.pytorch.batching.sources import IndexedSource, source_of
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.launching.replicas import Replicas
-from kit.pytorch.nested import to_portable
+from kit.pytorch.modes import evaluating
 from kit.pytorch.profiling import rehearsal
 from kit.pytorch.profiling.profile import Profile, active_profiles
 from kit.pytorch.randomness import Randomness
+from kit.pytorch.scaling import LossScaler
 
 T = TypeVar("T")
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STATE_VERSION = 1
+_BATCH_SIZE = prediction.DefaultBatchSize(1024)
+_PASSES_TO_EXAMINE = 5
 
 
 class _NoAutocast(nullcontext[None], ContextDecorator):
@@ -70,9 +73,7 @@ class Accelerator:
 
         self._dtype = _DTYPES[self.precision]
         self._channels_last = channels_last and backend.kind in ("cpu", "cuda")
-        self._scaler = torch.amp.GradScaler(backend.kind) if self.precision == "fp16" else None
-        self._scale_is_due = False
-        self._unscaled: WeakSet[Optimizer] = WeakSet()
+        self._scaler = LossScaler(self.device) if self.precision == "fp16" else None
         self._randomness = Randomness(backend, group, seed)
         self._feed = Feed(backend, group, self._randomness)
         self._replicas = Replicas(group) if group.size > 1 else None
@@ -91,16 +92,17 @@ class Accelerator:
             text += f". `kit.pytorch.launch` would use all {present}"
         return text
 
-    def prepare(self, *objects: Any) -> Any:
+    def prepare(self, *objects: Any, scale_images: bool | None = None) -> Any:
         """Get models, optimizers and DataLoaders ready for the device, and return them in the same order.
 
         Models and optimizers are changed in place. Schedulers need nothing, and are passed through.
+        With `scale_images`, a loader's uint8 images are scaled as those of `batches` are.
         """
         # Models first, whatever their position: optimizers follow them.
         for model in objects:
             if isinstance(model, nn.Module):
                 self._prepare_model(model)
-        prepared = tuple(map(self._prepare_other, objects))
+        prepared = tuple(self._prepare_other(item, scale_images) for item in objects)
         return prepared[0] if len(prepared) == 1 else prepared
 
     def _prepare_model(self, model: nn.Module) -> None:
@@ -113,16 +115,21 @@ class Accelerator:
         for optimizer in self._optimizers:
             moving.follow_model(optimizer, self.device, ())
         self._stepped_after.clear()
+        if self._feed.indices:
+            self._feed.indices.forget()
 
-    def _prepare_other(self, item: Any) -> Any:
+    def _prepare_other(self, item: Any, scale_images: bool | None) -> Any:
         if isinstance(item, PreparedLoader):
+            scale_images = item._source.scales_images if scale_images is None else scale_images
             item = item.original
         if isinstance(item, DataLoader):
-            return PreparedLoader(self._feed, item)
+            return PreparedLoader(self._feed, item, bool(scale_images))
         if isinstance(item, Optimizer):
             moving.follow_model(item, self.device, self._models)
             self._backend.tune(item)
             self._optimizers.add(item)
+            if self._scaler:
+                self._scaler.optimizers.add(item)
         elif not (item is None or isinstance(item, nn.Module) or hasattr(item, "optimizer")):
             raise TypeError(
                 "`prepare` takes models, optimizers, schedulers and DataLoaders, not a "
@@ -143,16 +150,20 @@ class Accelerator:
 
         Four-dimensional uint8 arrays are images, and become float NCHW from 0 to 1 on the device.
         """
-        return Batches(self._feed, data, batch_size, shuffle, drop_last, scale_images)
+        source = source_of(data, batch_size, self._randomness.shuffler if shuffle else None, drop_last)
+        source.scales_images = scale_images
+        if isinstance(source, IndexedSource):
+            source.settle(self._backend)
+        return Batches(self._feed, source)
 
     def shard(self, batch: Any) -> Any:
         """This process's rows of a global batch that you made yourself, on the device."""
-        return self._feed.shard(batch)
+        return self._feed.deliver(self._feed.layout.cut(batch, self._group))
 
     @property
     def batch_rows(self) -> int:
         """The number of rows in the current global batch."""
-        return self._feed.rows
+        return self._feed.current.total if self._feed.current else 0
 
     def autocast(self, enabled: bool = True) -> torch.autocast | _NoAutocast:
         """Run the forward pass and the loss inside this, in the chosen precision."""
@@ -160,16 +171,32 @@ class Accelerator:
             _NO_AUTOCAST if self._dtype is None else torch.autocast(self._backend.kind, self._dtype, enabled)
         )
 
-    def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        """Add the gradients of a loss that is a mean over the batch. Call it several times to accumulate."""
+    def backward(
+        self, loss: torch.Tensor, *, weight: torch.Tensor | float | None = None, **options: Any
+    ) -> None:
+        """Add the gradients of a loss that is a mean over the batch. Call it several times to accumulate.
+
+        `weight` is what this process's mean was divided by, if not by its rows: its labels that are not
+        ignored, or the sum of their class weights.
+        """
         self._backward_passes += 1
-        if self._scaler:
-            self._update_scale()
-            loss = self._scaler.scale(loss)
-        if self._replicas:
-            self._replicas.backward(loss, self._feed.weight() / self.process_count, **options)
-        else:
-            loss.backward(**options)
+        feed = self._feed
+        if weight is None:
+            for profile in active_profiles:
+                profile.got_loss(loss)
+        elif torch.is_tensor(weight) and weight.numel() != 1:
+            raise ValueError(
+                f"weight must be one number, not shape {tuple(weight.shape)}. Pass its `.sum()`."
+            )
+        if feed.indices:
+            feed.indices.check(loss)
+        scaled = self._scaler.scale(loss) if self._scaler else loss
+        if not self._replicas:
+            scaled.backward(**options)
+            return
+        if weight is None and self._backward_passes <= _PASSES_TO_EXAMINE:
+            losses.warn_if_weighted(loss, "the processes")
+        self._replicas.backward(scaled, feed.share(feed.trained, weight), **options)
 
     def step(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
         """Update the weights, after clipping the gradients' total norm to `clip_norm`."""
@@ -184,8 +211,6 @@ class Accelerator:
             nn.utils.clip_grad_norm_(moving.parameters_of(optimizer), clip_norm)
         if self._scaler:
             self._scaler.step(optimizer)
-            self._unscaled.discard(optimizer)
-            self._scale_is_due = True
         else:
             optimizer.step()
         if self._replicas:
@@ -198,9 +223,8 @@ class Accelerator:
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Undo fp16's loss scaling before you read or clip the gradients yourself. Otherwise does nothing."""
-        if self._scaler and optimizer not in self._unscaled:
-            self._scaler.unscale_(optimizer)
-            self._unscaled.add(optimizer)
+        if self._scaler:
+            self._scaler.unscale(optimizer)
 
     def _check(self, optimizer: Optimizer) -> None:
         # A wrapper that only has `step` offers nothing to check.
@@ -220,32 +244,36 @@ class Accelerator:
             )
         self._stepped_after[optimizer] = self._backward_passes
 
-    def _update_scale(self) -> None:
-        # Not in `step`: several optimizers may step on one backward pass, and all need its scale.
-        if self._scaler and self._scale_is_due:
-            self._scaler.update()
-            self._scale_is_due = False
-
     def predict(
-        self, model: nn.Module, inputs: Any, batch_size: int = 1024, *, scale_images: bool = True
+        self,
+        model: Callable[..., Any],
+        inputs: Any,
+        batch_size: int = _BATCH_SIZE,
+        *,
+        scale_images: bool = True,
     ) -> Any:
-        """The model's output for every input, in order, as float32 on the CPU.
+        """The output of a model or function for every input, in order, as float32 on the CPU.
 
-        It runs without autocast, because scores rounded to bf16 tie.
+        A loader keeps its batch size unless one is given. There is no autocast: scores rounded to bf16 tie.
         """
-        if model not in self._models:
-            self._prepare_model(model)
-        elif self._replicas:
+        modules = prediction.modules_of(model)
+        for module in modules:
+            if module not in self._models:
+                self._prepare_model(module)
+        if self._replicas:
             self._replicas.align_buffers()
-        return prediction.predict(self._feed, model, inputs, batch_size, scale_images)
+        with evaluating(*(modules if isinstance(model, nn.Module) else self._models)):
+            return prediction.predict(self._feed, model, inputs, batch_size, scale_images)
 
-    def gather(self, rows: torch.Tensor) -> torch.Tensor:
+    def gather(self, rows: Any) -> Any:
         """All processes' rows, each example once and in order: of the current batch, or of the ended pass."""
         return self._feed.gather(rows)
 
-    def mean(self, value: torch.Tensor | float) -> torch.Tensor:
-        """The float32 mean over all processes' examples, of a batch mean or of what `gather` takes."""
-        return self._feed.mean(torch.as_tensor(value))
+    def mean(self, value: Any, *, weight: torch.Tensor | float | None = None) -> Any:
+        """The float32 mean over all processes' examples: of a batch mean, of rows, or of a dict of those."""
+        if isinstance(value, Mapping):
+            return {name: self.mean(each, weight=weight) for name, each in value.items()}
+        return self._feed.mean(torch.as_tensor(value), weight)
 
     def broadcast(self, value: T) -> T:
         """The main process's value, in every process."""
@@ -261,14 +289,8 @@ class Accelerator:
 
     def save(self, value: Any, path: str | os.PathLike[str]) -> None:
         """Write atomically, from the main process, a file that plain `torch.load` opens on any machine."""
-
-        def write() -> None:
-            portable = to_portable(value)
-            with atomic_path(path) as partial, partial.open("wb") as file:
-                torch.save(portable, file)
-
         self._backend.sync()
-        self._group.write_once(os.fspath(path), write)
+        self._group.write_once(os.fspath(path), lambda: saving.save(value, path))
 
     def manual_seed(self, seed: int) -> None:
         """Seed torch again, say for the next fold. Unlike `torch.manual_seed`, it also reaches XLA."""
@@ -276,7 +298,6 @@ class Accelerator:
 
     def state_dict(self) -> dict[str, Any]:
         """The random generators and the loss scaler. Under `launch` every process must call it."""
-        self._update_scale()
         scaler = self._scaler.state_dict() if self._scaler else None
         return {"version": _STATE_VERSION, "random": self._randomness.state_dict(), "scaler": scaler}
 
@@ -287,8 +308,7 @@ class Accelerator:
                 f"This is not an Accelerator state of version {_STATE_VERSION}. Pass what `acc.state_dict()` "
                 "returned, and update the kit if a newer one saved it."
             )
-        self._update_scale()
-        if self._scaler and state["scaler"]:
+        if self._scaler:
             self._scaler.load_state_dict(state["scaler"])
         self._randomness.load_state_dict(state["random"])
 

@@ -21,3 +21,9 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
             # Through `train`, because some layers override it: LoRA merges its weights there.
             if layer.training != training:
                 layer.train(training)
+
+
+def ensure_training(model: object) -> None:
+    """Layers that were frozen inside a model that trains stay so."""
+    if isinstance(model, nn.Module) and not model.training:
+        model.train()

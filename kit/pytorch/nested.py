@@ -1,33 +1,72 @@
-"""Batches and checkpoints are tensors inside any nesting of tuples, lists and mappings."""
+"""The one place that knows containers: torch's pytree nodes, and also any mapping or dataclass."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import _pytree as pytree
 
 from kit.pytorch.backends.moving import move_model
 
 
+def split(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """A container's items, and a function that makes a like container of other items. None for a leaf."""
+    kind = type(value)
+    if kind is torch.Tensor or kind is PackedSequence:
+        return None
+    if kind is tuple or kind is list:
+        return list(value), kind
+    # pytree would rebuild a state dict without its `_metadata`.
+    if kind is not OrderedDict and (node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))):
+        items, context = node.flatten_fn(value)
+        return list(items), lambda others: node.unflatten_fn(others, context)
+    if isinstance(value, list):
+        return list(value), kind
+    fields = fields_of(value)
+    return None if fields is None else (list(fields.values()), partial(_refilled, value, list(fields)))
+
+
+def items_of(value: Any) -> list[Any]:
+    """Empty for a leaf."""
+    parts = split(value)
+    return parts[0] if parts else []
+
+
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """The items of a mapping, a namedtuple or a dataclass, by name."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def _refilled(container: Any, names: list[Any], items: list[Any]) -> Any:
+    is_mapping = isinstance(container, Mapping)
+    # A copy keeps the type and its other attributes.
+    result = {} if is_mapping and not isinstance(container, MutableMapping) else copy.copy(container)
+    for name, item in zip(names, items, strict=True):
+        if is_mapping:
+            result[name] = item
+        else:
+            object.__setattr__(result, name, item)  # A dataclass may be frozen.
+    return result
+
+
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Rebuild `value` with `function` applied to everything in it that is not a container."""
-    kind = type(value)
-    if kind is torch.Tensor:
-        return function(value)
-    if kind is tuple or kind is list:
-        return kind([map_leaves(function, item) for item in value])
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return kind(*(map_leaves(function, item) for item in value))
-    if isinstance(value, Mapping):
-        # A copy keeps the type and its attributes, such as a state dict's `_metadata`.
-        result = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            result[key] = map_leaves(function, item)
-        return result
-    return function(value)
+    parts = split(value)
+    return function(value) if parts is None else parts[1]([map_leaves(function, item) for item in parts[0]])
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -37,28 +76,9 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    else:
+        for item in items_of(value):
             yield from tensors_in(item)
-
-
-def count_rows(batch: Any) -> int:
-    """The length of the batch's first tensor; 1 for a batch that holds none."""
-    return next((tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim), 1)
-
-
-def select_rows(batch: Any, rows: int, chosen: slice) -> Any:
-    """Slice whatever has one entry for each of the batch's `rows`: tensors, and lists of names or ids."""
-    if isinstance(batch, torch.Tensor):
-        return batch[chosen] if batch.ndim and len(batch) == rows else batch
-    if isinstance(batch, Mapping):
-        return {key: select_rows(item, rows, chosen) for key, item in batch.items()}
-    if not isinstance(batch, tuple | list):
-        return batch
-    if len(batch) == rows and next(tensors_in(batch), None) is None:
-        return batch[chosen]
-    items = [select_rows(item, rows, chosen) for item in batch]
-    return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
 
 
 def from_numpy(leaf: Any) -> Any:
@@ -68,26 +88,26 @@ def from_numpy(leaf: Any) -> Any:
     return leaf
 
 
+def _identity(tensor: torch.Tensor) -> Any:
+    """Equal for tied weights, although a state dict holds another object under each of their names."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return id(tensor)
+    view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
+    return tensor.untyped_storage()._cdata, *view
+
+
 def to_cpu(value: Any) -> Any:
-    """A copy on the CPU that later training does not change."""
-    fetched = {}
-    if lazy := [tensor for tensor in tensors_in(value) if tensor.device.type == "xla"]:
+    """A copy on the CPU that later training does not change. What was one tensor stays one."""
+    tensors = {_identity(tensor): tensor for tensor in tensors_in(value)}
+    copies = {key: t.detach().to("cpu", copy=True) for key, t in tensors.items() if not t.is_xla}
+    if lazy := [key for key in tensors if key not in copies]:
         from kit.pytorch.backends.xla import fetch
 
-        fetched = dict(zip(map(id, lazy), fetch(lazy), strict=True))
+        copies.update(zip(lazy, fetch([tensors[key] for key in lazy]), strict=True))
 
     def copy_leaf(leaf: Any) -> Any:
         if isinstance(leaf, torch.nn.Module):
             return move_model(copy.deepcopy(leaf), torch.device("cpu"))
-        if isinstance(leaf, torch.Tensor):
-            return fetched[id(leaf)] if id(leaf) in fetched else leaf.detach().to("cpu", copy=True)
-        return leaf
+        return copies[_identity(leaf)] if isinstance(leaf, torch.Tensor) else leaf
 
     return map_leaves(copy_leaf, value)
-
-
-def to_portable(value: Any) -> Any:
-    """As `to_cpu`, and without NumPy values, which plain `torch.load` refuses."""
-    return map_leaves(
-        lambda leaf: leaf.item() if isinstance(leaf, np.generic) else from_numpy(leaf), to_cpu(value)
-    )

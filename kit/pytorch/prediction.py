@@ -2,102 +2,131 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, TensorDataset
 
-from kit.pytorch.batching.batches import as_source
-from kit.pytorch.batching.columns import Columns, require_batch_size, scale_image
+from kit.pytorch.batching.batches import Batches, PreparedLoader
+from kit.pytorch.batching.calling import Caller
+from kit.pytorch.batching.columns import Columns
 from kit.pytorch.batching.feed import Feed
-from kit.pytorch.batching.loader import PreparedLoader, is_indexed, load_indices
-from kit.pytorch.modes import evaluating
-from kit.pytorch.nested import count_rows, map_tensors, tensors_in
+from kit.pytorch.batching.order import in_known_order
+from kit.pytorch.batching.rows import Layout, RowsMismatch, is_ambiguous, join_rows
+from kit.pytorch.batching.sources import Source, source_of, source_of_loader
+from kit.pytorch.nested import fields_of, from_numpy, map_leaves, map_tensors, split
 
 
-def _my_batches(feed: Feed, inputs: Any, batch_size: int) -> Iterable[Any]:
-    """Processes take the batches in turn."""
-    rank, size = feed.group.rank, feed.group.size
-    if not isinstance(inputs, DataLoader):
-        source = as_source(inputs)
-        if isinstance(source, Columns):
-            return map(source.take, torch.arange(len(source)).split(batch_size)[rank::size])
-        inputs = DataLoader(source, batch_size)
-    if isinstance(inputs.dataset, IterableDataset) or not is_indexed(inputs):
-        return itertools.islice(inputs, rank, None, size)
-    if inputs.batch_size is None:
-        order = [index for batch in inputs.batch_sampler or () for index in batch]
-    elif isinstance(inputs.sampler, RandomSampler | DistributedSampler):
-        order = list(range(len(inputs.dataset)))
+class DefaultBatchSize(int):
+    """Gives way to a loader's own batch size, which the same number from the caller does not."""
+
+
+def modules_of(function: Any) -> list[nn.Module]:
+    """The module itself, or those that a method, a partial or a plain function refers to."""
+    if isinstance(function, nn.Module):
+        return [function]
+    if isinstance(function, functools.partial):
+        near = [*modules_of(function.func), *function.args, *function.keywords.values()]
+    elif inspect.isfunction(function):
+        variables = inspect.getclosurevars(function)
+        near = [*variables.nonlocals.values(), *variables.globals.values(), *(function.__defaults__ or ())]
     else:
-        order = list(inputs.sampler)
-    order = feed.group.broadcast(order)
-    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    return load_indices(inputs, batches[rank::size])
+        near = [getattr(function, "__self__", None)]
+    ensembles = [item for value in near if type(value) in (list, tuple) for item in value[:100]]
+    return [value for value in (*near, *ensembles) if isinstance(value, nn.Module)]
 
 
-def _pad(batch: Any, rows: int, target: int) -> Any:
-    """Repeat the last row: zeros could be invalid input, and a new shape would compile again."""
-    if rows >= target:
-        return batch
-    index = torch.arange(target).clamp(max=rows - 1)
-    return map_tensors(lambda t: t[index] if t.ndim and len(t) == rows else t, batch)
+def _source(inputs: Any, batch_size: int, scale_images: bool) -> Source:
+    asked = None if isinstance(batch_size, DefaultBatchSize) else batch_size
+    source = source_of(range(1), batch_size, None, False)  # Checks the batch size.
+    if isinstance(inputs, Batches):
+        scale_images &= inputs._source.scales_images
+        if not isinstance(inputs, PreparedLoader):
+            inputs, batch_size = inputs._source.dataset, asked or inputs._source.batch_size or batch_size
+    elif isinstance(inputs, DataLoader):
+        scale_images = False
+    if isinstance(inputs, DataLoader | PreparedLoader):
+        loader = inputs.original if isinstance(inputs, PreparedLoader) else inputs
+        source = source_of_loader(in_known_order(loader, asked and int(asked)))
+    else:
+        source = source_of(inputs, batch_size, None, False)
+    source.scales_images = scale_images
+    return source
 
 
-def _fetch(output: Any, rows: int, padded_rows: int) -> Any:
-    def fetch_rows(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.ndim or len(tensor) != padded_rows:
-            raise ValueError(
-                f"`predict` needs a row of output for each input, but the model returned shape "
-                f"{tuple(tensor.shape)} for {padded_rows} inputs. Have it return scores, not a loss."
-            )
-        tensor = tensor.cpu()[:rows]
-        return tensor.float() if tensor.is_floating_point() else tensor
-
-    return map_tensors(fetch_rows, output)
+def _without_loss(output: Any) -> Any:
+    """A model that was also given the labels returns its loss beside the scores."""
+    fields, parts = fields_of(output), split(output)
+    loss = fields.get("loss") if fields else None
+    if not parts or not isinstance(loss, torch.Tensor) or loss.ndim:
+        return output
+    return parts[1]([None if item is loss else item for item in parts[0]])
 
 
-def _concatenate(outputs: list[Any]) -> Any:
-    joined = (torch.cat(parts) for parts in zip(*map(tensors_in, outputs), strict=True))
-    return map_tensors(lambda _: next(joined), outputs[0])
+def _fetch(output: Any) -> Any:
+    return map_tensors(lambda t: t.cpu().float() if t.is_floating_point() else t.cpu(), output)
 
 
-def predict(feed: Feed, model: nn.Module, inputs: Any, batch_size: int, scale_images: bool) -> Any:
-    require_batch_size(batch_size)
-    backend, group = feed.backend, feed.group
-    batch_size = -(-int(batch_size) // group.size)
-    inputs = inputs.original if isinstance(inputs, PreparedLoader) else inputs
-    scale_images = scale_images and not isinstance(inputs, DataLoader)
-    has_labels = isinstance(inputs, Dataset | DataLoader) or not Columns.can_hold(inputs)
+def _outputs(feed: Feed, model: Callable[..., Any], source: Source, has_labels: bool) -> Iterator[Any]:
+    """For each batch the output on the device, its number of rows, and how many of them count."""
+    backend, group, caller, layout = feed.backend, feed.group, Caller(model), Layout()
+
+    def run(data: Any, rows: int, padded: int) -> Any:
+        are_examples = layout.holds_examples(data, rows)
+        # Repeat the last row: zeros could be invalid input, and a new shape would compile again.
+        chosen = slice(None) if padded == rows else [min(row, rows - 1) for row in range(padded)]
+        data = layout.select(data, rows, chosen)
+        inputs = ((data,), {}) if are_examples else caller.inputs(data, has_labels)
+        args, keywords = feed.place(inputs, source.scales_images)
+        output = model(*args, **keywords)
+        if torch.is_tensor(output) and not output.ndim and not caller.withholds_labels:
+            # Many models return the loss if they are given labels, and otherwise the scores.
+            caller.withholds_labels = True
+            return run(data, padded, padded)
+        output = map_tensors(backend.replicate, _without_loss(output))
+        backend.sync()
+        return output
+
     # On XLA even a few rows fill a whole batch, so that the next call finds its program compiled.
-    padded_rows = batch_size if backend.lazy else 0
-    outputs, running = [], None
-    backend.sync()
+    padded = (source.batch_size or 0) if backend.lazy else 0
+    for number, (data, rows) in enumerate(source.open(0, 0, group)):
+        data, padded = map_leaves(from_numpy, data), max(padded, rows.held)
+        output = run(data, rows.held, padded)
+        yield output, padded, rows.own
+        if not number:
+            feed.note_images(data, source.scales_images)
+            if is_ambiguous(output, padded):
+                # Three heads, or a list for three rows? Another number of rows shows which.
+                yield run(data, rows.held, padded + 1), padded + 1, None
+
+
+def predict(feed: Feed, model: Callable[..., Any], inputs: Any, batch_size: int, scale_images: bool) -> Any:
+    source = _source(inputs, batch_size, scale_images)
+    has_labels = isinstance(inputs, Batches | TensorDataset) or not isinstance(source.dataset, Columns)
+    mine: list[list[Any]] = []
+    feed.backend.sync()
     # Not `inference_mode`, which XLA rejects. A DataLoader draws a seed, which must not disturb training.
-    with evaluating(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for batch in _my_batches(feed, inputs, batch_size):
-            batch = batch[0] if has_labels and isinstance(batch, tuple | list) else batch
-            rows = count_rows(batch)
-            padded_rows = max(padded_rows, rows)
-            batch = feed.place(_pad(batch, rows, padded_rows))
-            batch = map_tensors(scale_image, batch) if scale_images else batch
-            if isinstance(batch, Mapping):
-                output = model(**batch)
-            else:
-                output = model(*batch) if isinstance(batch, tuple) else model(batch)
-            output = map_tensors(backend.replicate, output)
-            backend.sync()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for result in _outputs(feed, model, source, has_labels):
             # Fetching one batch behind keeps the device busy meanwhile.
-            if running:
-                outputs.append(_fetch(*running))
-            running = (output, rows, padded_rows)
-        if running:
-            outputs.append(_fetch(*running))
-    turns = itertools.zip_longest(*group.gather_objects(outputs))
-    outputs = [output for turn in turns for output in turn if output is not None]
-    if not outputs:
+            if mine:
+                mine[-1][0] = _fetch(mine[-1][0])
+            mine.append(list(result))
+    if not mine:
         raise ValueError("The data has no rows.")
-    return _concatenate(outputs)
+    mine[-1][0] = _fetch(mine[-1][0])
+    everyones = feed.group.gather_objects(mine)
+    counted = zip(*([part for part in parts if part[2] is not None] for parts in everyones), strict=True)
+    probes = [part for parts in everyones for part in parts if part[2] is None]
+    outputs, sizes, own = zip(*(part for batch in counted for part in batch), *probes, strict=True)
+    try:
+        return join_rows(outputs, sizes, [(at, slice(count)) for at, count in enumerate(own) if count])
+    except RowsMismatch as found:
+        raise ValueError(
+            f"`predict` needs a row of output for each input, but the model returned {found}. Have it return "
+            "scores, not a loss."
+        ) from None

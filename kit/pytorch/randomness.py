@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,8 @@ from kit.pytorch.launching.group import Group
 
 # The torch seed that XLA last took over. Taking it over again would restart the dropout masks.
 _followed: list[int] = []
+# While this process draws apart from the others, the state of the generators that they all share.
+_shared: list[dict[str, Any]] = []
 
 
 def seed_host(seed: int) -> None:
@@ -39,6 +41,51 @@ def set_host_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"].cpu())
 
 
+def mixed_seed(*numbers: int) -> int:
+    return hash(numbers) % 2**62
+
+
+def source_state(generators: Sequence[torch.Generator]) -> dict[str, Any]:
+    """All that decides the order of a source that also has these generators of its own."""
+    return {"host": host_state(), "own": [generator.get_state() for generator in generators]}
+
+
+def set_source_state(generators: Sequence[torch.Generator], state: dict[str, Any]) -> None:
+    if "host" in state:
+        set_host_state(state["host"])
+    for generator, own in zip(generators, state["own"], strict=False):
+        generator.set_state(own.cpu())
+
+
+@contextmanager
+def undisturbed(generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
+    """Afterwards the generators are as if the block had drawn nothing."""
+    before = source_state(generators)
+    try:
+        yield
+    finally:
+        set_source_state(generators, before)
+
+
+def shared_state() -> dict[str, Any] | None:
+    """Inside `Randomness.apart`, the state that it will return to."""
+    return _shared[0] if _shared else None
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Draw from the generators that all processes share, also inside `Randomness.apart`."""
+    if not _shared:
+        yield
+        return
+    with undisturbed():
+        set_host_state(_shared.pop())
+        try:
+            yield
+        finally:
+            _shared.append(host_state())
+
+
 class Randomness:
     def __init__(self, backend: Backend, group: Group, seed: int | None) -> None:
         self._backend, self._group = backend, group
@@ -55,7 +102,7 @@ class Randomness:
         if backend.lazy:
             _followed[:] = [torch.initial_seed()]
         self._passes = 0
-        self._apart = False
+        self._is_newcomer = False  # The loaded state is of fewer processes, and none of them was this.
 
     def seed_torch(self, seed: int) -> None:
         # Host generators agree across processes, so that all build the same model and the same splits.
@@ -66,19 +113,22 @@ class Randomness:
             self._backend.seed(seed % 2**62 + self._group.rank)
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
-        """For one pass over the data, give each process its own dropout masks and augmentations."""
-        if self._group.size == 1 or self._apart:
+    def apart(self, resumed: dict[str, Any] | None = None) -> Iterator[None]:
+        """Give each process its own dropout masks and augmentations.
+
+        `resumed` is the `shared_state` of a run that was saved inside such a block.
+        """
+        if self._group.size == 1 or _shared:
             yield
             return
-        shared, self._apart = host_state(), True
-        self._passes += 1
-        seed_host(hash((torch.initial_seed(), self._passes, self._group.rank)) % 2**62)
+        _shared.append(resumed or host_state())
+        if resumed is None or self._is_newcomer:
+            self._passes += resumed is None
+            seed_host(mixed_seed(torch.initial_seed(), self._passes, self._group.rank))
         try:
             yield
         finally:
-            set_host_state(shared)
-            self._apart = False
+            set_host_state(_shared.pop())
 
     def state_dict(self) -> dict[str, Any]:
         mine = {**host_state(), "device": self._backend.get_rng_state()}
@@ -93,8 +143,9 @@ class Randomness:
         self.shuffler.set_state(state["shuffler"].cpu())
         self._passes = state["passes"]
         saved, rank = state["processes"], self._group.rank
-        set_host_state(saved[rank if rank < len(saved) else 0])
+        self._is_newcomer = rank >= len(saved)
+        set_host_state(saved[0 if self._is_newcomer else rank])
         # Another kind of device, or an additional process, keeps the generator that it was seeded with.
-        if state["device_kind"] == self._backend.kind and rank < len(saved):
+        if state["device_kind"] == self._backend.kind and not self._is_newcomer:
             device_state = saved[rank]["device"]
             self._backend.set_rng_state(device_state.cpu() if torch.is_tensor(device_state) else device_state)

@@ -101,16 +101,41 @@ def case_the_main_clock_decides_for_all(acc, out):
     assert (out / "snapshot_iter_4").is_file()
 
 
-def case_what_would_hang_or_lose_examples_is_refused(acc, out):
+def case_what_would_hang_is_refused(acc, out):
     trainer = simple(out, device=acc)
     if acc.is_main:
         trainer.extend(extensions.snapshot())
     with pytest.raises(KitError, match="in every process"):
         trainer.run()
-    data, updater = points(8), trainer.updater
-    loader = DataLoader(data, 2, sampler=DistributedSampler(data))
-    with pytest.raises(ValueError, match="DistributedSampler"):
-        training.StandardUpdater(loader, updater.get_all_optimizers(), updater.get_all_models(), device=acc)
+
+
+def case_each_process_loads_only_its_share_with_its_own_augmentation(acc, out):
+    class Noting:
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            loaded.append((index, torch.rand(()).item()))
+            return points(10)[index]
+
+    for source in (
+        iterators.SerialIterator(Noting(), 5),
+        iterators.MultithreadIterator(Noting(), 5, repeat=False),
+        DataLoader(Noting(), 5, shuffle=True),
+        DataLoader(Noting(), 5, sampler=DistributedSampler(Noting())),
+        acc.batches(Noting(), 5, shuffle=True),
+    ):
+        loaded, model = [], Classifier()
+        updater = training.StandardUpdater(
+            source, torch.optim.SGD(model.parameters(), 0.1), model, device=acc
+        )
+        training.Trainer(updater, (1, "epoch"), out).run()
+        assert len(loaded) == (6 if acc.is_main else 4)
+        everyones = [None, None]
+        torch.distributed.all_gather_object(everyones, loaded)
+        indices, draws = zip(*everyones[0], *everyones[1], strict=True)
+        assert sorted(indices) == list(range(10))
+        assert len(set(draws)) == 10 or isinstance(source, iterators.MultithreadIterator)
 
 
 def case_a_subclass_that_shares_the_work(acc, out):

@@ -24,6 +24,11 @@ def fuse(optimizer: Optimizer) -> None:
             group["fused"] = True
 
 
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """`pin_memory` copies into the same strides, which fails where an expanded tensor's elements overlap."""
+    return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
 def cpu_has_bf16() -> bool:
     # Elsewhere bf16 is emulated, and several times slower than fp32.
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
@@ -60,9 +65,9 @@ class EagerBackend:
         return self.kind == "cuda" and size < torch.cuda.mem_get_info(self.device)[0] // 8
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.kind == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+        if self.kind == "cuda" and tensor.is_cpu and tensor.layout is torch.strided:
             # Only a copy from pinned memory lets the host run ahead of the GPU.
-            return tensor.pin_memory().to(self.device, non_blocking=True)
+            return pinned(tensor).to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
     def replicate(self, tensor: torch.Tensor) -> torch.Tensor:

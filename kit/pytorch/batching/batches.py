@@ -1,86 +1,83 @@
-"""`acc.batches`: one epoch of arrays or a Dataset, shuffled, split and on the device."""
+"""What a loop iterates over: `acc.batches` and a prepared DataLoader."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from kit.pytorch.batching.columns import Columns, require_batch_size, scale_image
+from kit.errors import KitError
 from kit.pytorch.batching.feed import Feed
-from kit.pytorch.batching.loader import PreparedLoader
-from kit.pytorch.nested import map_tensors
+from kit.pytorch.batching.position import Position
+from kit.pytorch.batching.rows import Batch
+from kit.pytorch.batching.sources import Source, source_of_loader
+from kit.pytorch.randomness import shared_state
 
-
-def as_source(data: Any) -> Any:
-    """Columns for arrays; a Dataset as it is."""
-    source = Columns(data) if Columns.can_hold(data) else data
-    if isinstance(source, IterableDataset):
-        return source
-    indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, str)
-    if not indexable and not isinstance(source, Columns):
-        raise TypeError(
-            f"Cannot make batches from a {type(data).__name__}. Pass an array, a tuple or dict of arrays, "
-            "or a Dataset. A DataLoader goes to `acc.prepare`."
-        )
-    if not len(source):
-        raise ValueError("The data has no rows.")
-    return source
+_STATE_VERSION = 1
 
 
 class Batches:
     """Iterating again gives another epoch, in a new order if it shuffles."""
 
-    def __init__(
-        self, feed: Feed, data: Any, batch_size: int, shuffle: bool, drop_last: bool, scale_images: bool
-    ) -> None:
-        require_batch_size(batch_size)
-        self._feed, self._source = feed, as_source(data)
-        self._batch_size, self._shuffle, self._drop_last = int(batch_size), shuffle, drop_last
-        self._scale = scale_images and getattr(self._source, "has_images", True)
-        self._is_stream = isinstance(self._source, IterableDataset)
-        if self._is_stream and shuffle:
-            raise ValueError("An IterableDataset cannot be shuffled from outside. Shuffle inside it.")
-        if not self._is_stream and not len(self):
-            raise ValueError(
-                f"drop_last=True leaves nothing of {len(self._source)} rows at batch size {batch_size}. "
-                "Use a smaller batch size."
-            )
-        self._resident = isinstance(self._source, Columns) and self._source.move_if_room(feed.backend)
+    def __init__(self, feed: Feed, source: Source) -> None:
+        self._feed, self._source, self._position = feed, source, Position(source)
+        self._was_left = False  # Whether the last epoch has been begun but not ended.
+        self._resumed: dict[str, Any] | None = None
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self._source), self._batch_size)
-        return whole + (rest > 0 and not self._drop_last)
+        return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._is_stream:
-            loader = DataLoader(self._source, self._batch_size, drop_last=self._drop_last)
-            batches = iter(PreparedLoader(self._feed, loader))
-        else:
-            batches = self._indexed()
-        return (map_tensors(scale_image, batch) for batch in batches) if self._scale else batches
+        if self._was_left:
+            self._position.end_epoch()
+        self._was_left, resumed, self._resumed = True, self._resumed, None
+        batches = self._position.open(self._feed.group)
+        return self._feed.serve(self._counted(batches), self._source, resumed)
 
-    def _indexed(self) -> Iterator[Any]:
-        feed, rows = self._feed, len(self._source)
-        order = (
-            torch.randperm(rows, generator=feed.randomness.shuffler) if self._shuffle else torch.arange(rows)
-        )
-        if self._resident:
-            order = order.to(feed.backend.device)
-        chunks = order.split(self._batch_size)[: len(self)]
-        sizes = [chunk.shape[0] for chunk in chunks]
-        if feed.group.size > 1:
-            chunks = tuple(chunk[feed.my_rows(len(chunk))] for chunk in chunks)
-        batches: Any
-        if isinstance(self._source, Columns):
-            batches = map(self._source.take, chunks)
-            already_there = feed.backend.kind == "cpu" and self._source.all_on_cpu()
-        else:
-            batches = DataLoader(self._source, batch_sampler=map(torch.Tensor.tolist, chunks))
-            already_there = feed.backend.kind == "cpu"
-        with feed.randomness.apart():
-            yield from feed.serve(
-                zip(sizes, batches if already_there else map(feed.place, batches), strict=True)
+    def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        position, epoch = self._position, self._position.epoch
+        for batch in batches:
+            # Of two loops over the same batches, the position is that of the later.
+            position.served += position.epoch == epoch
+            yield batch
+        if position.epoch == epoch:
+            position.end_epoch()
+            self._was_left = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batch that was served last."""
+        shared = (self._resumed or shared_state()) if self._position.served else None
+        return {"version": _STATE_VERSION, **self._position.state_dict(), "shared": shared}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Let the next loop go on from that position."""
+        if state.get("version") != _STATE_VERSION or "current_position" not in state:
+            raise KitError(
+                f"This is not a state of batches of version {_STATE_VERSION}. Pass what their `state_dict()` "
+                "returned, and update the kit if a newer one saved it."
             )
+        if not self._position.fits(state):
+            raise KitError(
+                f"The position was saved in an epoch of {state['stated_batches']} batches, but this one has "
+                f"{self._source.stated_length()}. Resume with the same data and batch size."
+            )
+        self._position.load_state_dict(state)
+        self._was_left, self._resumed = False, state["shared"]
+
+
+class PreparedLoader(Batches):
+    """A DataLoader whose batch size is global and whose batches arrive on the device."""
+
+    def __init__(self, feed: Feed, loader: DataLoader[Any], scale_images: bool = False) -> None:
+        super().__init__(feed, source_of_loader(loader))
+        self.original, self._source.scales_images = loader, scale_images
+        # A loader that keeps its own position, such as torchdata's, also keeps its format.
+        for name in ("state_dict", "load_state_dict"):
+            if hasattr(loader, name):
+                setattr(self, name, getattr(loader, name))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.original, name)

@@ -2,100 +2,157 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from kit.pytorch.backends import Backend
-from kit.pytorch.nested import from_numpy
+from kit.pytorch.batching.convert import as_model_input, is_image
+from kit.pytorch.nested import items_of, split
 
-_CHANNEL_COUNTS = (1, 3, 4)
-
-
-def require_batch_size(batch_size: int) -> None:
-    if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
-        raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-
-
-def scale_image(tensor: torch.Tensor) -> torch.Tensor:
-    """Turn uint8 images, NHWC or NCHW, into float NCHW from 0 to 1; leave other tensors alone."""
-    if tensor.dtype is not torch.uint8 or tensor.ndim != 4:
-        return tensor
-    if tensor.shape[3] in _CHANNEL_COUNTS and tensor.shape[1] not in _CHANNEL_COUNTS:
-        tensor = tensor.permute(0, 3, 1, 2)
-    # The permuted strides would make convolutions return channels-last, on which `.view` fails.
-    return tensor.to(torch.float32, memory_format=torch.contiguous_format) / 255
+# A list of more like arrays than this is surely examples, and one of fewer than half is likely fields.
+_MOST_FIELDS = 8
 
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) or hasattr(value, "to_numpy")
 
 
-def _as_column(value: Any) -> torch.Tensor | np.ndarray:
-    column = value if isinstance(value, torch.Tensor) else np.asarray(value)
-    if not column.ndim or (isinstance(column, np.ndarray) and column.dtype.kind not in "biufc"):
-        raise TypeError(
-            f"Each part of the data must be a numeric array with a row per example, but one has type "
-            f"{column.dtype} and shape {tuple(column.shape)}. Encode it as numbers, or use a Dataset."
-        )
-    return column
+def _lists_fields(arrays: list[Any]) -> bool:
+    """Whether a list of arrays is `[inputs, labels]`, as opposed to `[example, example, ...]`."""
+    lengths = {array.shape[:1] for array in arrays}
+    if len({(str(getattr(array, "dtype", None)), array.shape[1:]) for array in arrays}) > 1:
+        return len(lengths) == 1 or len(arrays) <= _MOST_FIELDS // 2
+    if (
+        len(lengths) > 1
+        or not arrays[0].ndim
+        or not len(arrays) <= _MOST_FIELDS
+        or len(arrays[0]) <= len(arrays)
+    ):
+        return False
+    are_fields = len(arrays) <= _MOST_FIELDS // 2 < len(arrays[0])
+    warnings.warn(
+        f"A list of {len(arrays)} arrays of shape {tuple(arrays[0].shape)} is read as {len(arrays)} "
+        f"{'fields, each with a row per example' if are_fields else 'examples'}. To say which you mean, "
+        "pass fields as a tuple, or stack examples into one array.",
+        stacklevel=5,
+    )
+    return are_fields
 
 
-def _as_tensor(array: np.ndarray) -> Any:
-    """NumPy's defaults are not torch's: models take float32, and losses take int64 labels."""
-    if array.dtype == np.float64:
-        array = array.astype(np.float32)
-    elif array.ndim == 1 and array.dtype.kind in "iu":
-        array = array.astype(np.int64, copy=False)
-    return from_numpy(array)
+def _as_column(value: Any) -> Any:
+    """A numeric array, or a list for what has an entry for each row but is no array: names, boxes."""
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str):
+        return list(value)
+    if not isinstance(value, torch.Tensor):
+        try:
+            value = np.asarray(value)
+        except ValueError:  # Ragged.
+            return list(value)
+    if value.ndim and (isinstance(value, torch.Tensor) or value.dtype.kind in "biufc"):
+        return value
+    if value.ndim == 1:
+        return value.tolist()
+    raise _not_numeric(f"one has type {value.dtype} and shape {tuple(value.shape)}")
+
+
+def _not_numeric(found: str) -> TypeError:
+    return TypeError(
+        f"The data must have a numeric array with a row per example in each part, but {found}. Encode it "
+        "as numbers, or use a Dataset."
+    )
 
 
 class Columns:
     def __init__(self, data: Any) -> None:
-        data = data.tensors if type(data) is TensorDataset else data
-        self._single = _is_array(data)
-        self._keys = list(data) if isinstance(data, Mapping) else None
-        parts = [data] if self._single else data.values() if self._keys else data
-        self._columns = [_as_column(part) for part in parts]
+        self._columns: list[Any] = []
+        self._assemble = self._take_apart(dict(data) if isinstance(data, Mapping) else data)
         lengths = [len(column) for column in self._columns]
         if len(set(lengths)) > 1:
             raise ValueError(f"The parts of the data must have equally many rows, but have {lengths}.")
+        if all(isinstance(column, list) for column in self._columns):
+            raise _not_numeric("no part is one")
         self._rows = lengths[0]
-        self.has_images = any(c.ndim == 4 and c.dtype in (torch.uint8, np.uint8) for c in self._columns)
+        self.has_images = any(map(is_image, self._columns))
 
-    @staticmethod
-    def can_hold(data: Any) -> bool:
-        """Whether `data` is arrays, as opposed to a Dataset or a list of examples."""
-        if isinstance(data, Mapping | tuple):
-            return len(data) > 0
+    def _take_apart(self, data: Any) -> Callable[[list[Any]], Any]:
+        """Add the columns of `data`, and return what makes a like batch from the rows of all columns."""
+        parts = None if isinstance(data, list) else split(data)
+        # Inside the data, a tuple of plain values is a column just as a list is.
+        if parts is None or (self._nested and type(data) is tuple and not any(map(_is_array, data))):
+            self._columns.append(_as_column(data))
+            at = len(self._columns) - 1
+            return lambda taken: taken[at]
+        self._nested = True
+        rebuild, fields = parts[1], [self._take_apart(item) for item in parts[0]]
+        return lambda taken: rebuild([field(taken) for field in fields])
+
+    _nested = False
+
+    @classmethod
+    def of(cls, data: Any) -> Columns | None:
+        """None for a Dataset, or a list of examples that has to be collated."""
+        if type(data) is TensorDataset:
+            return cls(data.tensors)
         if isinstance(data, list):
-            return len(data) > 0 and all(map(_is_array, data))
-        return _is_array(data) or type(data) is TensorDataset
+            if not data or not all(map(_is_array, data)):
+                return None
+            if _lists_fields(data):
+                return cls(tuple(data))
+            with contextlib.suppress(RuntimeError, ValueError):  # Ragged examples.
+                return cls(torch.stack(data) if isinstance(data[0], torch.Tensor) else np.stack(data))
+            return None
+        is_dataset = isinstance(data, Dataset) or (
+            hasattr(data, "__getitem__") and not isinstance(data, Mapping | tuple)
+        )
+        return cls(data) if _is_array(data) or (not is_dataset and items_of(data)) else None
 
     def __len__(self) -> int:
         return self._rows
 
     def move_if_room(self, backend: Backend) -> bool:
+        if any(isinstance(column, list) for column in self._columns):
+            return False
         if not backend.has_room_for(sum(column.nbytes for column in self._columns)):
             return False
-        tensors = [_as_tensor(c) if isinstance(c, np.ndarray) else c for c in self._columns]
+        tensors = [as_model_input(c) if isinstance(c, np.ndarray) else c for c in self._columns]
         self._columns = [tensor.to(backend.device) for tensor in tensors]
         return True
 
     def all_on_cpu(self) -> bool:
-        return all(isinstance(column, np.ndarray) or column.is_cpu for column in self._columns)
+        return all(isinstance(c, np.ndarray) or getattr(c, "is_cpu", False) for c in self._columns)
 
     def take(self, index: torch.Tensor) -> Any:
         """A copy of those rows, so that a loop which changes its batch does not change the data."""
-        parts = [
-            _as_tensor(column[index.numpy()])
-            if isinstance(column, np.ndarray)
-            else column.index_select(0, index if column.is_cpu else index.to(column.device))
-            for column in self._columns
-        ]
-        if self._keys:
-            return dict(zip(self._keys, parts, strict=True))
-        return parts[0] if self._single else tuple(parts)
+        return self._assemble([_take(column, index) for column in self._columns])
+
+
+def _take(column: Any, index: torch.Tensor) -> Any:
+    if isinstance(column, torch.Tensor):
+        return column.index_select(0, index if column.is_cpu else index.to(column.device))
+    if isinstance(column, list):
+        return [column[row] for row in index.tolist()]
+    return as_model_input(column[index.numpy()])
+
+
+def can_slice(dataset: Any) -> bool:
+    # Exact types only: a subclass may transform its examples.
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return type(dataset) is TensorDataset and all(t.layout is torch.strided for t in dataset.tensors)
+
+
+def slice_rows(dataset: Any, indices: Any) -> list[torch.Tensor]:
+    """What stacking these examples gives, in one step for each tensor instead of one for each example."""
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    rows = torch.from_numpy(np.asarray(indices, np.int64))
+    try:
+        return [_take(tensor, rows).contiguous() for tensor in dataset.tensors]
+    except IndexError:  # Only the slower way knows negative indices.
+        return [tensor[rows].contiguous() for tensor in dataset.tensors]

@@ -1,112 +1,160 @@
-"""Put batches on the device, and remember how each was split so that results can be put together again."""
+"""Put batches on the device, and know how the current one was divided among the processes."""
 
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.pytorch.backends import Backend
+from kit.pytorch.batching.convert import is_image, scale_image
+from kit.pytorch.batching.rows import Batch, Layout, Rows, RowsMismatch, join_rows
+from kit.pytorch.batching.sources import Source
 from kit.pytorch.launching.group import Group
-from kit.pytorch.nested import count_rows, from_numpy, map_leaves, select_rows
+from kit.pytorch.losses import IndexCheck
+from kit.pytorch.nested import from_numpy, map_leaves, map_tensors, tensors_in, to_cpu
 from kit.pytorch.profiling.profile import active_profiles
 from kit.pytorch.randomness import Randomness
+
+# Under `launch`, the feed and the rows of each tensor that was served, for as long as the loop keeps it.
+_origins = WeakIdKeyDictionary()
+_hooks: list[Any] = []
+
+
+def _origin_of(value: Any) -> tuple[Feed, Rows] | None:
+    for tensor in tensors_in(value):
+        if origin := _origins.get(tensor) or (tensor._base is not None and _origins.get(tensor._base)):
+            return origin  # type: ignore[no-any-return]
+    return None
+
+
+def _notice_batch(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+    """A batch that a module is called with becomes the current one, however long ago it was drawn."""
+    if not torch.compiler.is_compiling() and (origin := _origin_of(arguments)):
+        feed, rows = origin
+        feed.current = rows
+        feed.trained = rows if torch.is_grad_enabled() else feed.trained
 
 
 class Feed:
     def __init__(self, backend: Backend, group: Group, randomness: Randomness) -> None:
         self.backend, self.group, self.randomness = backend, group, randomness
-        self.rows = 0
-        # The global batch sizes that `gather` undoes: the current batch, or a whole pass once it has ended.
-        self._gatherable: list[int] = []
-
-    def my_rows(self, rows: int) -> slice:
-        """This process's rows. One that has none borrows the first: many models fail on an empty batch."""
-        share = self.group.share(rows)
-        return share if share.stop > share.start else slice(0, 1)
-
-    def weight(self) -> float:
-        """What turns the average of the processes' means into the mean over the global batch."""
-        if not self.rows:
-            return 1.0
-        share = self.group.share(self.rows)
-        return float((share.stop - share.start) * self.group.size / self.rows)
+        self.layout = Layout()
+        self.current: Rows | None = None
+        self.trained: Rows | None = None  # As `current`, but an evaluation in between does not count.
+        self._ended_pass: list[Rows] = []
+        self._images_were_scaled: set[bool] = set()
+        self.indices = IndexCheck(lambda t: backend.replicate(t.clone()).cpu()) if backend.lazy else None
+        if group.size > 1 and not _hooks:
+            _hooks.append(register_module_forward_pre_hook(_notice_batch))
+            # Its concern is a hook that runs twice, which does no harm to this one.
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
 
     def _place_leaf(self, leaf: Any) -> Any:
-        leaf = from_numpy(leaf)
-        return self.backend.place(leaf) if isinstance(leaf, torch.Tensor) else leaf
+        if isinstance(leaf, torch.Tensor):
+            return self.backend.place(leaf)
+        # A packed sequence or a graph knows which of its tensors belong on the device.
+        moves_itself = callable(getattr(type(leaf), "to", None)) and not isinstance(leaf, nn.Module)
+        return leaf.to(self.backend.device) if moves_itself else leaf
 
-    def place(self, batch: Any) -> Any:
-        return map_leaves(self._place_leaf, batch)
+    def place(self, data: Any, scale_images: bool = False) -> Any:
+        data = map_leaves(lambda leaf: self._place_leaf(from_numpy(leaf)), data)
+        return map_tensors(scale_image, data) if scale_images else data
 
-    def cut(self, batch: Any) -> tuple[int, Any]:
-        """The size of a global batch, and this process's part of it on the device."""
-        if self.group.size == 1:
-            batch = self.place(batch)
-            return count_rows(batch), batch
-        batch = map_leaves(from_numpy, batch)
-        rows = count_rows(batch)
-        return rows, self.place(select_rows(batch, rows, self.my_rows(rows)))
+    def deliver(self, batch: Batch, scale_images: bool = False, move: bool = True) -> Any:
+        """The batch's data on the device. It is the current batch from now on."""
+        data = batch.data
+        if self.indices:
+            on_host = map_leaves(from_numpy, data)
+            self.indices.got_batch(on_host, data := self.place(on_host, scale_images) if move else on_host)
+        elif move or scale_images:
+            data = self.place(data, scale_images)
+        self.current = self.trained = batch.rows
+        if self.group.size > 1:
+            for tensor in tensors_in(data):
+                _origins[tensor] = (self, batch.rows)
+        return data
 
-    def shard(self, batch: Any) -> Any:
-        self.rows, batch = self.cut(batch)
-        self._gatherable = [self.rows]
-        return batch
+    def note_images(self, data: Any, scaled: bool) -> None:
+        """A model that is given both forms is wrong on one of them, and nothing else would say so."""
+        if scaled in self._images_were_scaled or not any(
+            map(is_image, tensors_in(map_leaves(from_numpy, data)))
+        ):
+            return
+        self._images_were_scaled.add(scaled)
+        if len(self._images_were_scaled) == 2:
+            warnings.warn(
+                "This Accelerator has served uint8 images both as they are and as floats from 0 to 1. Arrays "
+                "and Datasets are scaled; DataLoaders and iterators are not. If one model gets both, pass "
+                "`scale_images=False` with the first, or use `acc.prepare(loader, scale_images=True)`.",
+                stacklevel=3,
+            )
 
-    def serve(self, source: Iterable[tuple[int, Any]]) -> Iterator[Any]:
-        """One pass over (global rows, placed batch) pairs."""
-        served = []
+    def serve(self, batches: Iterable[Batch], source: Source, resumed: Any) -> Iterator[Any]:
+        """One pass of a plain loop."""
         lazy, several = self.backend.lazy, self.group.size > 1
+        scale, move, served = source.scales_images, not source.needs_no_move, []
         # What is pending, such as a fresh running total, would make this pass's first step a new program.
         self.backend.sync()
         asked = time.perf_counter() if active_profiles else 0.0
-        for self.rows, batch in source:
-            if several:
-                self._gatherable = [self.rows]
-                served.append(self.rows)
-            if asked:
-                for profile in active_profiles:
-                    profile.got_batch(time.perf_counter() - asked)
-            yield batch
-            if lazy:
-                # Without this, a loop that takes no step would grow one program over all its batches.
-                self.backend.sync()
-            asked = time.perf_counter() if active_profiles else 0.0
-        self.rows, self._gatherable = 0, served
+        with self.randomness.apart(resumed):
+            for batch in batches:
+                if not served:
+                    self.note_images(batch.data, scale)
+                if several or not served:
+                    served.append(batch.rows)
+                data = self.deliver(batch, scale, move)
+                if asked:
+                    for profile in active_profiles:
+                        profile.got_batch(time.perf_counter() - asked)
+                yield data
+                if lazy:
+                    # Without this, a loop that takes no step would grow one program over all its batches.
+                    self.backend.sync()
+                asked = time.perf_counter() if active_profiles else 0.0
+        self.current, self.trained, self._ended_pass = None, None, served
 
-    def gather(self, values: torch.Tensor) -> torch.Tensor:
+    def share(self, rows: Rows | None, weight: Any) -> float:
+        """This process's part in the mean over the global batch."""
+        if weight is None:
+            return rows.own / rows.total if rows else 1 / self.group.size
+        mine = torch.as_tensor(weight).detach().to(self.backend.device, torch.float32).reshape(())
+        mine = mine * (rows is None or rows.own > 0)
+        own, total = torch.stack([mine, self.group.sum(mine)]).tolist()
+        return own / total if total else 0.0
+
+    def gather(self, values: Any) -> Any:
         if self.group.size == 1:
-            return self.backend.replicate(values.detach())
-        sizes = [self.my_rows(rows).stop - self.my_rows(rows).start for rows in self._gatherable]
-        if not values.ndim or len(values) != sum(sizes):
+            return map_tensors(lambda tensor: self.backend.replicate(tensor.detach()), values)
+        origin = _origin_of(values)
+        batches = [origin[1]] if origin else [self.current] if self.current else self._ended_pass
+        ranks = range(self.group.size)
+        held, pieces = [0 for _ in ranks], []
+        for batch in batches:
+            for rank in ranks:
+                rows = Rows.of(batch.total, self.group, rank)
+                pieces.append((rank, slice(held[rank], held[rank] + rows.own)))
+                held[rank] += rows.held
+        try:
+            whole = join_rows(self.group.gather_objects(to_cpu(values)), held, pieces)
+        except RowsMismatch as found:
             raise ValueError(
-                f"`gather` takes one row for each of this process's {sum(sizes)} examples, but got shape "
-                f"{tuple(values.shape)}. Inside the loop pass the current batch's rows, and after it the "
-                "whole pass's, concatenated. For a batch mean use `acc.mean`."
-            )
-        mine = values.detach().to(self.backend.device).split(sizes)
-        whole = [self._gather_batch(part, rows) for part, rows in zip(mine, self._gatherable, strict=True)]
-        return torch.cat(whole).to(values.device)
+                f"`gather` takes one row for each of a process's examples, but got {found}. Inside the "
+                "loop pass the current batch's rows, and after it the whole pass's, concatenated. For a "
+                "batch mean use `acc.mean`."
+            ) from None
+        return whole if all(tensor.is_cpu for tensor in tensors_in(values)) else self.place(whole)
 
-    def _gather_batch(self, mine: torch.Tensor, rows: int) -> torch.Tensor:
-        shares = [self.group.share(rows, rank) for rank in range(self.group.size)]
-        padded = mine.new_zeros((shares[0].stop, *mine.shape[1:]))
-        padded[: len(mine)] = mine
-        parts = [torch.empty_like(padded) for _ in shares]
-        dist.all_gather(parts, padded)
-        return torch.cat(
-            [part[: share.stop - share.start] for part, share in zip(parts, shares, strict=True)]
-        )
-
-    def mean(self, value: torch.Tensor) -> torch.Tensor:
-        value = value.detach().float()
+    def mean(self, value: torch.Tensor, weight: Any) -> torch.Tensor:
         if self.group.size == 1:
-            return value.mean()
+            return value.detach().float().mean()
         if value.ndim:
-            return self.gather(value).mean()
-        weight = self.weight() / self.group.size
-        total = (value * weight if weight else torch.zeros_like(value)).to(self.backend.device)
-        return self.group.sum(total)
+            return self.gather(value).float().mean()  # type: ignore[no-any-return]
+        value, share = value.detach().float().to(self.backend.device), self.share(self.current, weight)
+        return self.group.sum(value * share if share else torch.zeros_like(value))

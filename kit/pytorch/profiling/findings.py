@@ -14,6 +14,7 @@ from types import FrameType
 import torch
 
 import kit
+from kit.pytorch.losses import WEIGHT_CURE
 
 _LIBRARIES = tuple(
     f"{folder}{os.sep}"
@@ -27,6 +28,7 @@ _LIBRARIES = tuple(
 )
 
 CURES = {
+    "weight": WEIGHT_CURE,
     "compile": "Give every step the same shapes: pad sequences with kit.pytorch.pad_to_bucket, "
     "resize images, mask instead of selecting, and keep changing numbers out of indices and branches.",
     "wait": "Keep the value on the device: add up loss.detach() and read the total once an epoch, and use "

@@ -6,7 +6,7 @@ import os
 import statistics
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from kit.pytorch.backends import Backend
+from kit.pytorch.losses import Lookup, lookups_in
 from kit.pytorch.nested import tensors_in
 from kit.pytorch.profiling.findings import Finding, Line
 
@@ -75,6 +76,8 @@ class Profile:
         self._current = _Step(backend.compiles())
         self._fallbacks: dict[Line, Counter[str]] = defaultdict(Counter)
         self._data_line: Line | None = None
+        # The latest labels of each line. They are read only for the report, since reading waits.
+        self._means: dict[Line, deque[Lookup]] = defaultdict(lambda: deque(maxlen=8))
         self._hooks = ExitStack()
 
     def __enter__(self) -> Profile:
@@ -121,6 +124,10 @@ class Profile:
         self._current.data_seconds += seconds
         self._data_line = self._data_line or Line.of_user(sys._getframe())
 
+    def got_loss(self, loss: torch.Tensor) -> None:
+        """Takes a loss that was given no weight."""
+        self._means[Line.of_user(sys._getframe())] += (each for each in lookups_in(loss) if each.is_mean)
+
     def end_step(self, device: str) -> None:
         if device != self.device:
             self._current = _Step(self._backend.compiles())
@@ -153,7 +160,16 @@ class Profile:
             )
             for line, ops in self._fallbacks.items()
         ]
-        return [*self._compile_findings(), *self._wait_findings(), *fallbacks, *self._data_findings()]
+        slow = [*self._compile_findings(), *self._wait_findings(), *fallbacks, *self._data_findings()]
+        return [*self._weight_findings(), *slow]
+
+    def _weight_findings(self) -> list[Finding]:
+        detail = (
+            "The loss has ignored labels or class weights. Under `launch`, or with the Trainer's "
+            "`accumulate`, its gradient would not be that of the whole batch."
+        )
+        lines = [line for line, means in self._means.items() if not all(m.divides_by_rows() for m in means)]
+        return [Finding("weight", line, detail) for line in lines]
 
     def _new_programs(self) -> list[tuple[int, str]]:
         """The steps that need a compile which a good loop would not, each with its reason."""

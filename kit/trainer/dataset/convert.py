@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from kit.pytorch import Accelerator
 from kit.pytorch.backends.devices import resolve_device
-from kit.pytorch.nested import from_numpy, map_leaves
+from kit.pytorch.nested import fields_of, from_numpy, items_of, map_leaves, split
 
 __all__ = ["concat_examples", "converter", "to_device"]
 
@@ -47,13 +48,13 @@ def to_device(device: Device, x: Any) -> Any:
 
 
 def concat_examples(batch: Any, device: Device = None, padding: Any = None) -> Any:
-    """Stack examples that are tensors, arrays or scalars, or tuples or dicts of those.
+    """Stack examples that are tensors, arrays or scalars, or tuples, dicts or dataclasses of those.
 
     With `padding` their shapes may differ. It is one fill value, or one for each place or key.
     """
     if isinstance(batch, Collated):
         return to_device(device, tuple(batch))
-    if isinstance(batch, Mapping):
+    if fields_of(batch) is not None:  # Collated already.
         return to_device(device, batch)
     if len(batch) == 0:
         raise ValueError("The batch is empty, so there is nothing to concatenate.")
@@ -64,20 +65,38 @@ def _concat(examples: Any, padding: Any) -> Any:
     if isinstance(examples, torch.Tensor):
         return examples
     first = examples[0]
-    if isinstance(first, tuple):
-        fills = padding if isinstance(padding, tuple | list) else [padding] * len(first)
-        if len(fills) != len(first) or any(len(example) != len(first) for example in examples):
-            raise ValueError(f"Every example, and a tuple of padding values, must have {len(first)} parts.")
-        return tuple(map(_concat, zip(*examples, strict=True), fills))
     if isinstance(first, Mapping):
         by_key = padding if isinstance(padding, Mapping) else dict.fromkeys(first, padding)
         return {key: _concat([example[key] for example in examples], by_key.get(key)) for key in first}
-    if isinstance(first, str | bytes):
+    if _has_parts(first) and (parts := split(first)):
+        count, items = len(parts[0]), list(map(items_of, examples))
+        if isinstance(padding, Mapping):
+            padding = [padding.get(name) for name in fields_of(first) or ()]
+        fills = padding if isinstance(padding, tuple | list) else [padding] * count
+        if len(fills) != count or any(len(item) != count for item in items):
+            raise ValueError(f"Every example, and a tuple of padding values, must have {count} parts.")
+        columns = list(map(_concat, zip(*items, strict=True), fills))
+        return tuple(columns) if isinstance(first, list) else parts[1](columns)
+    if isinstance(first, str | bytes | PurePath | None) or (
+        isinstance(first, list) and not _is_numbers(first)
+    ):
         return list(examples)
     if isinstance(first, int | float | np.generic):
         # Python floats become float32, as torch has it, so that they suit a model's weights.
         return torch.tensor(examples) if type(first) in (int, float) else from_numpy(np.asarray(examples))
     return _stack([torch.as_tensor(from_numpy(example)) for example in examples], padding)
+
+
+def _has_parts(example: Any) -> bool:
+    """A list is a row of numbers, or of like arrays, unless it mixes kinds as `[image, label]` does."""
+    if not isinstance(example, list):
+        return True
+    kinds = {(isinstance(item, str), *getattr(item, "shape", ())) for item in example}
+    return len(kinds) > 1 or any(torch.is_tensor(item) and item.numel() > 1 for item in example)
+
+
+def _is_numbers(items: list[Any]) -> bool:
+    return not items or not isinstance(items[0], str | Mapping)
 
 
 def _stack(tensors: Sequence[torch.Tensor], padding: Any) -> torch.Tensor:

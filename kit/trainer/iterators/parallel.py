@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from kit.pytorch.batching.rows import Batch, Rows
+from kit.pytorch.launching.group import Group
 from kit.pytorch.nested import map_tensors
-from kit.pytorch.randomness import seed_host
+from kit.pytorch.randomness import mixed_seed, seed_host
 from kit.trainer._checks import require_count
 from kit.trainer.iterators.serial import Sampler, SerialIterator
 
@@ -29,8 +31,8 @@ class _PrefetchingIterator(SerialIterator):
     _pool: Executor | None = None
 
     def __init__(self, *args: Any) -> None:
-        # By epoch, position and batch size.
-        self._loading: dict[tuple[int, int, int], list[Future[Any]]] = {}
+        # By the number of shares, then by epoch, position and batch size.
+        self._loading: dict[int, dict[tuple[int, int, int], list[Future[Any]]]] = {}
         super().__init__(*args)
 
     def _submit(self, indices: list[int], first_place: int) -> Future[Any]:
@@ -39,20 +41,26 @@ class _PrefetchingIterator(SerialIterator):
     def _collect(self, part: Future[Any]) -> Any:
         return part.result()
 
-    def _load(self, indices: np.ndarray, epoch: int, position: int) -> list[Future[Any]]:
-        each, place = -(-len(indices) // self._workers), epoch * len(self._order) + position
+    def _load(self, indices: np.ndarray, epoch: int, position: int, sharers: Group) -> list[Future[Any]]:
+        share = Rows.of(len(indices), sharers).share
+        indices, place = indices[share], epoch * len(self._order) + position + (share.start or 0)
+        each = -(-len(indices) // self._workers)
         return [self._submit(indices[i : i + each].tolist(), place + i) for i in range(0, len(indices), each)]
 
-    def __next__(self) -> list[Any]:
+    def _next_share(self, sharers: Group) -> Batch:
         epoch, position, rows = self.epoch, self.current_position, self.batch_size
         indices = self._advance()
-        parts = self._loading.pop((epoch, position, rows), None) or self._load(indices, epoch, position)
+        loading = self._loading.setdefault(sharers.size, {})
+        for stale in [key for key in loading if key < (epoch, position)]:
+            del loading[stale]
+        parts = loading.pop((epoch, position, rows), None) or self._load(indices, epoch, position, sharers)
         if self.repeat or not self.epoch:
             starts = range(self.current_position, len(self._order) - rows + 1, rows)
             for start in starts[: self._ahead]:
-                if (key := (self.epoch, start, rows)) not in self._loading:
-                    self._loading[key] = self._load(self._order[start : start + rows], self.epoch, start)
-        return [example for part in parts for example in self._collect(part)]
+                if (key := (self.epoch, start, rows)) not in loading:
+                    loading[key] = self._load(self._order[start : start + rows], self.epoch, start, sharers)
+        examples = [example for part in parts for example in self._collect(part)]
+        return Batch(examples, Rows.of(len(indices), sharers))
 
     def reset(self) -> None:
         self._loading.clear()
@@ -112,7 +120,7 @@ def _die_with_parent() -> None:
 def _load_in_worker(indices: list[int], first_place: int, seed: int) -> bytes:
     examples = []
     for place, index in enumerate(indices, first_place):
-        seed_host(hash((seed, place)) % 2**62)
+        seed_host(mixed_seed(seed, place))
         # A row of a tensor would otherwise be sent with all of that tensor's storage.
         examples.append(map_tensors(torch.clone, _worker_dataset[index]))
     # As bytes, since torch would share each tensor through a file descriptor of its own.
@@ -148,11 +156,11 @@ class MultiprocessIterator(_PrefetchingIterator):
         self._served = 0
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
 
-    def __next__(self) -> list[Any]:
+    def _next_share(self, sharers: Group) -> Batch:
         if self.maxtasksperchild and self._served >= self.maxtasksperchild:
             self.finalize()
         self._served += 1
-        return super().__next__()
+        return super()._next_share(sharers)
 
     def _submit(self, indices: list[int], first_place: int) -> Future[Any]:
         if self._pool is None:
@@ -178,7 +186,7 @@ class MultiprocessIterator(_PrefetchingIterator):
 
     def reset(self) -> None:
         # Each pass over a validation set gets new random augmentation, as it would without workers.
-        self._seed = hash((self._seed, 1)) % 2**62
+        self._seed = mixed_seed(self._seed, 1)
         super().reset()
 
     def state_dict(self) -> dict[str, Any]:

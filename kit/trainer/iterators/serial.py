@@ -7,25 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from kit.errors import KitError
+from kit.pytorch.batching.columns import can_slice, slice_rows
+from kit.pytorch.batching.rows import Batch, Rows
+from kit.pytorch.launching.group import Group
+from kit.pytorch.randomness import together
 from kit.trainer._checks import require_count
 from kit.trainer._plain import from_plain, restore, state_of, to_plain
 from kit.trainer.dataset.iterator import Iterator
 from kit.trainer.iterators.order_samplers import ShuffleOrderSampler
 
 Sampler = Callable[[np.ndarray, int], Any]
-
-
-def _columns(dataset: Any, indices: np.ndarray) -> tuple[torch.Tensor, ...] | None:
-    # Exact types only: a subclass may transform its examples.
-    if type(dataset) is Subset and type(dataset.dataset) in (Subset, TensorDataset):
-        return _columns(dataset.dataset, np.array([dataset.indices[i] for i in indices.tolist()]))
-    if type(dataset) is not TensorDataset:
-        return None
-    rows = torch.from_numpy(indices)
-    return tuple([t.index_select(0, rows) if t.is_cpu else t[rows] for t in dataset.tensors])
 
 
 class SerialIterator(Iterator):
@@ -79,7 +73,8 @@ class SerialIterator(Iterator):
     def _next_order(self, order: np.ndarray) -> np.ndarray:
         if self.order_sampler is None:
             return order
-        drawn = np.array(self._agree(self.order_sampler(order, self.current_position)))
+        with together():
+            drawn = np.array(self._agree(self.order_sampler(order, self.current_position)))
         if drawn.ndim != 1 or (len(drawn) and drawn.dtype.kind not in "iu"):
             raise ValueError(f"The order sampler must return a list of indices, not {drawn!r}.")
         return drawn.astype(np.int64)
@@ -106,20 +101,32 @@ class SerialIterator(Iterator):
         return indices
 
     def __next__(self) -> list[Any]:
-        return [self.dataset[index] for index in self._advance().tolist()]
+        examples: list[Any] = self._next_share(Group()).data
+        return examples
+
+    def _next_share(self, sharers: Group) -> Batch:
+        indices = self._advance()
+        rows = Rows.of(len(indices), sharers)
+        return Batch([self.dataset[index] for index in indices[rows.share].tolist()], rows)
+
+    @property
+    def _gives_shares(self) -> bool:
+        """False for a subclass that makes its own batches."""
+        return type(self).__next__ is SerialIterator.__next__ and type(self).next is Iterator.next
 
     def can_slice(self) -> bool:
         """Whether `next_columns` equals `concat_examples(next(self))`."""
-        kind = type(self)
-        own_batches = kind.__next__ is SerialIterator.__next__ and kind.next is Iterator.next
-        dataset = self.dataset
-        while type(dataset) is Subset:
-            dataset = dataset.dataset
-        return own_batches and type(dataset) is TensorDataset
+        is_serial = type(self)._next_share is SerialIterator._next_share
+        return is_serial and self._gives_shares and can_slice(self.dataset)
 
     def next_columns(self) -> Any:
         """The next batch of a TensorDataset in one step for each tensor, instead of one for each example."""
-        return _columns(self.dataset, self._advance())
+        return self._slice_share(Group()).data
+
+    def _slice_share(self, sharers: Group) -> Batch:
+        indices = self._advance()
+        rows = Rows.of(len(indices), sharers)
+        return Batch(tuple(slice_rows(self.dataset, indices[rows.share])), rows)
 
     def state_dict(self) -> dict[str, Any]:
         return {

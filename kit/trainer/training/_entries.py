@@ -10,7 +10,6 @@ from typing import Any
 
 from kit.trainer._plain import restore, state_of
 from kit.trainer.training.extension import EACH_ITERATION, PRIORITY_READER
-from kit.trainer.training.extensions.schedulers import LRScheduler, is_scheduler
 from kit.trainer.training.trigger import (
     SharedTrigger,
     Trigger,
@@ -35,9 +34,9 @@ class Entry:
     def __post_init__(self) -> None:
         self.is_due = self.trigger
 
-    def call_hook(self, hook: str, *args: Any) -> None:
-        if method := getattr(self.extension, hook, None):
-            method(*args)
+    def call_hook(self, hook: str, *args: Any) -> Any:
+        method = getattr(self.extension, hook, None)
+        return method(*args) if method else None
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": state_of(self.extension), "trigger": trigger_state(self.trigger)}
@@ -68,8 +67,6 @@ def make_entry(
     call_before_training: bool,
     taken: Container[str],
 ) -> Entry:
-    if is_scheduler(extension):
-        extension = LRScheduler(extension)
     if not callable(extension):
         raise TypeError(f"An extension is a callable on the trainer or a scheduler, not {extension!r}.")
     if isinstance(extension, type):
@@ -77,7 +74,7 @@ def make_entry(
     name = _free_name(extension, name, taken)
     if trigger is None:
         trigger = getattr(extension, "trigger", EACH_ITERATION)
-    if isinstance(extension, LRScheduler):
+    if hasattr(extension, "take_trigger"):
         trigger = extension.take_trigger(trigger)
     if priority is None:
         priority = getattr(extension, "priority", PRIORITY_READER)
@@ -105,9 +102,9 @@ def in_running_order(entries: Iterable[Entry]) -> list[Entry]:
 
 
 @contextmanager
-def keeping_settings(optimizers: Iterable[Any]) -> Iterator[None]:
-    """Undo changes to learning rates and the like."""
-    settings = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
-    yield
+def keeping_settings(optimizers: Iterable[Any]) -> Iterator[list[Any]]:
+    """Undo changes to learning rates and the like, unless the block empties the list that it is given."""
+    settings = [(group, dict(group)) for each in optimizers for group in getattr(each, "param_groups", ())]
+    yield settings
     for group, before in settings:
         group.update(before)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 from kit.pytorch import Accelerator
-from kit.pytorch.nested import count_rows
+from kit.pytorch.batching.calling import Caller
+from kit.pytorch.batching.rows import Batch, Rows
+from kit.pytorch.randomness import together
 from kit.trainer.dataset.convert import Collated, Converter, Device, as_device, concat_examples
 from kit.trainer.iterators.loader import LoaderIterator
 from kit.trainer.iterators.serial import SerialIterator
+from kit.trainer.reporter import get_current_reporter, is_reporting
 
 _CPU = torch.device("cpu")
-_ARGUMENTS = (tuple, Collated)
 
 
 def by_name(given: Any, what: str) -> dict[str, Any]:
@@ -50,10 +53,12 @@ def plain_accelerator(device: torch.device) -> Accelerator:
     return Accelerator(device, "fp32", seed=None)
 
 
-def call_with(function: Callable[..., Any], batch: Any) -> Any:
-    if isinstance(batch, _ARGUMENTS):
-        return function(*batch)
-    return function(**batch) if isinstance(batch, Mapping) else function(batch)
+def report_loss(loss: Any, model: Any) -> None:
+    """For a model that only returns its loss. What it has reported under that name stays."""
+    if is_reporting() and id(model) in (reporter := get_current_reporter())._observers:
+        reported = dict(reporter.observation)
+        reporter.report({"loss": loss}, model)
+        reporter.observation.update(reported)
 
 
 class Feeder:
@@ -61,7 +66,10 @@ class Feeder:
         self.accelerator = accelerator
         self.plain = plain
         self._split = accelerator.device_count > 1
-        self.moves = self._split or accelerator.device.type != "cpu"
+        self._moves = self._split or accelerator.device.type != "cpu"
+        self._feed, self.group = accelerator._feed, accelerator._group
+        self._callers: dict[str, Caller] = {}
+        self._has_placed = False
 
     @classmethod
     def on(cls, device: Device, model: Any) -> Feeder:
@@ -78,29 +86,49 @@ class Feeder:
         if self.accelerator.process_count > 1 and hasattr(iterator, "follow_main_process"):
             iterator.follow_main_process(self.accelerator.broadcast)
 
-    def take(self, iterator: Any, converter: Converter, device: torch.device | None) -> tuple[int, Any]:
-        """The next global batch, converted, and its number of examples."""
-        if converter is concat_examples and isinstance(iterator, SerialIterator) and iterator.can_slice():
-            batch = iterator.next_columns()
-            return batch[0].shape[0], batch
-        examples = iterator.next() if hasattr(iterator, "next") else next(iterator)
-        if converter is concat_examples:
-            batch = concat_examples(examples)
-        else:
-            batch = converter(examples, _CPU if self._split else device)
-        if isinstance(iterator, LoaderIterator):
-            return iterator.rows, batch
-        return len(examples) if isinstance(examples, list) else count_rows(batch), batch
+    def apart(self) -> AbstractContextManager[None]:
+        """Inside, each process draws its own augmentations and dropout masks."""
+        return self._feed.randomness.apart()
 
-    def place(self, rows: int, batch: Any, converter: Converter) -> Any:
-        """This process's part of the batch, on the device."""
+    def take(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:
+        """This process's share of the next batch, converted."""
+        group = self.group
+        if converter is concat_examples and isinstance(iterator, SerialIterator) and iterator.can_slice():
+            return iterator._slice_share(group)
+        if isinstance(iterator, SerialIterator | LoaderIterator) and iterator._gives_shares:
+            examples, rows = iterator._next_share(group)
+            return Batch(self._convert(examples, converter, device), rows)
+        with together():
+            examples = iterator.next() if hasattr(iterator, "next") else next(iterator)
+        if isinstance(examples, list) and not isinstance(examples, Collated):
+            rows = Rows.of(len(examples), group)
+            mine = examples if group.size == 1 else examples[rows.share]
+            return Batch(self._convert(mine, converter, device), rows)
+        return self._feed.layout.cut(self._convert(examples, converter, device), group)
+
+    def _convert(self, examples: Any, converter: Converter, device: torch.device | None) -> Any:
+        if converter is concat_examples:
+            return concat_examples(examples)
+        batch = converter(examples, _CPU if self._split else device)
+        return tuple(batch) if isinstance(batch, Collated) else batch
+
+    def place(self, batch: Batch, iterator: Any, converter: Converter) -> Any:
+        """The batch's data on the device."""
+        scale = isinstance(iterator, LoaderIterator) and iterator.source.scales_images
+        if not self._has_placed:
+            self._has_placed = True
+            self._feed.note_images(batch.data, scale)
         # In a migrated program a converter may leave some tensors on the CPU on purpose.
-        if not self.moves or (self.plain and not self._split and converter is not concat_examples):
-            return batch
-        mine = self.accelerator.shard(tuple(batch) if isinstance(batch, Collated) else batch)
-        if self.accelerator.process_count > 1 and self.accelerator.batch_rows != rows:
-            raise ValueError(
-                f"A batch of {rows} examples starts with a tensor of {self.accelerator.batch_rows} rows, so "
-                "it cannot be split over the processes. Put the examples in the first dimension."
-            )
-        return mine
+        stays = not self._moves or (self.plain and not self._split and converter is not concat_examples)
+        return self._feed.deliver(batch, scale, not stays)
+
+    def call(self, role: str, function: Callable[..., Any], batch: Any) -> Any:
+        if (caller := self._callers.get(role)) is None or caller.function != function:
+            caller = self._callers[role] = Caller(function)
+        return caller(batch)
+
+    def loss_weight(self, function: Callable[..., Any] | None, batch: Batch) -> float:
+        """From the batch on the host, so that nothing waits for the device."""
+        if function is None or not batch.rows.own:
+            return batch.rows.own
+        return float(self.call("loss_weight", function, batch.data))

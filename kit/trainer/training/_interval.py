@@ -9,14 +9,14 @@ from kit.trainer.summary import DictSummary
 from kit.trainer.training.trigger import TriggerLike, get_trigger, restore_trigger, trigger_state
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 
 def as_keys(keys: str | Iterable[str]) -> list[str]:
     return [keys] if isinstance(keys, str) else list(keys)
 
 
-def not_reported(key: str, trainer: Trainer) -> str:
+def not_reported(key: str, trainer: Loop) -> str:
     return (
         f"{key!r} was not reported in this interval. The latest keys are {list(trainer.observation)}. "
         "Check its spelling, and that whatever reports it runs at least as often as this check."
@@ -31,7 +31,7 @@ class IntervalMeans:
         self.trigger = get_trigger(trigger)
         self.summary = DictSummary()
 
-    def add(self, trainer: Trainer) -> bool:
+    def add(self, trainer: Loop) -> bool:
         """Take in the current observation, and say whether the interval has ended."""
         seen = trainer.observation
         self.summary.add(seen if self.keys is None else {key: seen[key] for key in self.keys if key in seen})

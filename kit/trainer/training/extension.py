@@ -8,7 +8,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
     from kit.trainer.training.trigger import TriggerLike
 
 __all__ = ["PRIORITY_EDITOR", "PRIORITY_READER", "PRIORITY_WRITER", "Extension", "make_extension"]
@@ -35,13 +34,13 @@ class Extension:
     def default_name(self) -> str:
         return type(self).__name__
 
-    def __call__(self, trainer: Trainer) -> Any:
+    def __call__(self, trainer: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, trainer).")
 
-    def initialize(self, trainer: Trainer) -> None:
+    def initialize(self, trainer: Any) -> None:
         """Called when a run begins, also a resumed one."""
 
-    def on_error(self, trainer: Trainer, exc: Exception, tb: TracebackType | None) -> None:
+    def on_error(self, trainer: Any, exc: Exception, tb: TracebackType | None) -> None:
         """Called when the loop raises, before `finalize`."""
 
     def finalize(self) -> None:
@@ -59,7 +58,7 @@ def make_extension(
     default_name: str | None = None,
     priority: float | None = None,
     finalizer: Callable[[], Any] | None = None,
-    initializer: Callable[[Trainer], Any] | None = None,
+    initializer: Callable[[Any], Any] | None = None,
     on_error: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """Decorate a function of the trainer with the attributes of an `Extension`."""

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from kit.trainer._plain import restore, state_of
 
-if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
-
 __all__ = ["IntervalTrigger", "get_trigger"]
 
-TriggerFunction: TypeAlias = Callable[["Trainer"], bool]
+TriggerFunction: TypeAlias = Callable[[Any], bool]
 TriggerLike: TypeAlias = TriggerFunction | tuple[float, str] | None
+
+_ROUNDING = 1e-11
+
+
+def has_reached(count: float, point: float) -> bool:
+    """Fractions of an epoch are rounded: 3 × 0.1 is more than 3 / 10."""
+    return count + _ROUNDING >= point
 
 
 class Trigger:
@@ -23,7 +27,7 @@ class Trigger:
     _decided_at: int | None = None
     _fired = False
 
-    def __call__(self, trainer: Trainer) -> bool:
+    def __call__(self, trainer: Any) -> bool:
         # A trigger that only reads the clock needs no updater.
         updater = getattr(trainer, "updater", None)
         iteration = None if updater is None else updater.iteration
@@ -32,7 +36,7 @@ class Trigger:
             self._decided_at = iteration
         return self._fired
 
-    def _decide(self, trainer: Trainer) -> bool:
+    def _decide(self, trainer: Any) -> bool:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
@@ -48,7 +52,7 @@ class SharedTrigger(Trigger):
     def __init__(self, trigger: TriggerFunction) -> None:
         self._trigger = trigger
 
-    def _decide(self, trainer: Trainer) -> bool:
+    def _decide(self, trainer: Any) -> bool:
         return self._trigger(trainer)
 
 
@@ -61,10 +65,10 @@ class CountingTrigger(Trigger):
         self.unit = unit
         self._count: float = 0
 
-    def _progress(self, trainer: Trainer) -> float:
+    def _progress(self, trainer: Any) -> float:
         return trainer.updater.epoch_detail if self.unit == "epoch" else trainer.updater.iteration
 
-    def join(self, trainer: Trainer) -> None:
+    def join(self, trainer: Any) -> None:
         """If new to a resumed run, do not fire for the points that the run passed without this trigger."""
         if self._decided_at is None:
             self._count = self._progress(trainer)
@@ -72,7 +76,7 @@ class CountingTrigger(Trigger):
     def _crossed(self, before: float, now: float) -> bool:
         raise NotImplementedError
 
-    def _decide(self, trainer: Trainer) -> bool:
+    def _decide(self, trainer: Any) -> bool:
         before, self._count = self._count, self._progress(trainer)
         return self._crossed(before, self._count)
 
@@ -98,17 +102,17 @@ class IntervalTrigger(CountingTrigger):
         return f"IntervalTrigger({self.period}, {self.unit!r})"
 
     def _crossed(self, before: float, now: float) -> bool:
-        return before // self.period != now // self.period
+        return (before + _ROUNDING) // self.period != (now + _ROUNDING) // self.period
 
     def get_training_length(self) -> tuple[float, str]:
         return self.period, self.unit
 
 
-def always(trainer: Trainer) -> bool:
+def always(trainer: Any) -> bool:
     return True
 
 
-def _never(trainer: Trainer) -> bool:
+def _never(trainer: Any) -> bool:
     return False
 
 
@@ -123,10 +127,10 @@ def get_trigger(trigger: TriggerLike) -> TriggerFunction:
     return IntervalTrigger(*trigger)
 
 
-def has_ended(stop_trigger: TriggerFunction, trainer: Trainer) -> bool:
+def has_ended(stop_trigger: TriggerFunction, trainer: Any) -> bool:
     """An interval is a length here: a run resumed beyond it must not go on to its next multiple."""
     if type(stop_trigger) is IntervalTrigger:
-        return stop_trigger._progress(trainer) >= stop_trigger.period
+        return has_reached(stop_trigger._progress(trainer), stop_trigger.period)
     return stop_trigger(trainer)
 
 

@@ -12,16 +12,22 @@ from torch import nn
 
 from kit.pytorch import Accelerator
 from kit.pytorch.backends.moving import follow_model
-from kit.trainer import reporter
+from kit.pytorch.batching.calling import loss_of
+from kit.pytorch.losses import warn_if_weighted
+from kit.pytorch.modes import ensure_training
 from kit.trainer._checks import require_count
 from kit.trainer._plain import restore, state_of
 from kit.trainer.dataset.convert import Converter, Device, concat_examples
 from kit.trainer.iterators.loader import as_iterator
-from kit.trainer.training import _matching, _parts
-from kit.trainer.training._feeder import Feeder, by_name, call_with, named
-
-if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+from kit.trainer.reporter import get_current_reporter, is_reporting, report, report_scope
+from kit.trainer.training._feeder import Feeder, by_name, named, report_loss
+from kit.trainer.training._matching import (
+    load_optimizer,
+    require_same_model,
+    require_same_names,
+    require_same_optimizer,
+)
+from kit.trainer.training._parts import Part, combined
 
 __all__ = ["StandardUpdater", "Updater"]
 
@@ -41,7 +47,7 @@ class Updater:
     def update(self) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define update.")
 
-    def connect_trainer(self, trainer: Trainer) -> None:
+    def connect_trainer(self, trainer: Any) -> None:
         """Called by the trainer's constructor."""
 
     def finalize(self) -> None:
@@ -68,7 +74,8 @@ class StandardUpdater(Updater):
 
     `iterator`, `optimizer` and `model` are one each, or dicts by name. `device` is a name, a `torch.device`
     or an `Accelerator`; only an Accelerator brings mixed precision. An iteration takes the gradient over
-    `accumulate` batches, and clips its norm to `clip_norm`.
+    `accumulate` batches, and clips its norm to `clip_norm`. `loss_weight` is called like the model, and says
+    what the loss's mean is divided by, if not by the rows.
     """
 
     def __init__(
@@ -82,6 +89,7 @@ class StandardUpdater(Updater):
         *,
         accumulate: int = 1,
         clip_norm: float | None = None,
+        loss_weight: Callable[..., Any] | None = None,
     ) -> None:
         sources = by_name(iterator, "iterator")
         self._iterators = {name: as_iterator(source, repeat=True) for name, source in sources.items()}
@@ -90,6 +98,7 @@ class StandardUpdater(Updater):
         self.converter, self.loss_func = converter, loss_func
         # Private, because a migrated subclass may well have a `clip_norm` of its own.
         self._batches_per_step, self._clip_norm = require_count("accumulate", accumulate), clip_norm
+        self._loss_weight, self._has_examined_loss = loss_weight, False
         self.iteration = 0
         self._began_at: float | None = None
 
@@ -156,9 +165,10 @@ class StandardUpdater(Updater):
 
     def next_batch(self, name: str = "main") -> Any:
         """For your own `update_core`: the next batch, converted, split over the cores and on the device."""
-        feeder, converter = self._feeder, self.converter
-        rows, batch = feeder.take(self.get_iterator(name), converter, self.device)
-        return feeder.place(rows, batch, converter) if feeder.moves else batch
+        feeder, iterator = self._feeder, self.get_iterator(name)
+        with feeder.apart():
+            batch = feeder.take(iterator, self.converter, self.device)
+        return feeder.place(batch, iterator, self.converter)
 
     def update(self) -> None:
         update_core = self.update_core
@@ -170,62 +180,70 @@ class StandardUpdater(Updater):
     def _finish_own_update(self) -> None:
         # After a bare `optimizer.step()`, XLA would go on recording one ever longer program.
         self.accelerator.sync()
-        if self.accelerator.process_count > 1 and not self.accelerator.batch_rows:
+        if self.accelerator.process_count == 1:
+            return
+        if (rows := self.accelerator._feed.trained) is None:
             warnings.warn(
                 "This `update_core` trains on the whole batch in every process. To share the work, use "
                 "`self.next_batch()`, and `backward` and `step` of `self.accelerator`.",
                 stacklevel=3,
             )
-        elif self.accelerator.process_count > 1 and reporter.is_reporting():
-            _parts.average_over_processes(reporter.get_current_reporter().observation, self.accelerator)
+        elif is_reporting():
+            report(
+                combined([Part(get_current_reporter().observation, rows.own, rows.own)], self._feeder.group)
+            )
 
     def update_core(self) -> None:
         optimizer, model = self._optimizers.get("main"), self._models.get("main")
         if optimizer is None or model is None:
             raise KeyError('Name one model and its optimizer "main", or override `update_core`.')
-        if not getattr(model, "training", True):
-            model.train()
+        ensure_training(model)
         optimizer.zero_grad()
-        if self._batches_per_step == 1:
-            self._add_gradients(model, self.next_batch())
+        feeder, iterator = self._feeder, self._iterators["main"]
+        if self._batches_per_step == feeder.group.size == 1:
+            batch = feeder.take(iterator, self.converter, self.device)
+            loss = self._loss(model, feeder.place(batch, iterator, self.converter))
+            self.accelerator.backward(loss, weight=None if self._loss_weight is None else 1)
         else:
-            self._accumulate_gradients(model)
+            with feeder.apart():
+                self._add_gradients_in_parts(model, iterator)
         self.accelerator.step(optimizer, self._clip_norm)
 
-    def _add_gradients(self, model: Any, batch: Any, share: float = 1, part: int = 0) -> None:
-        acc = self.accelerator
-        function = model if self.loss_func is None else self.loss_func
-        if acc.process_count > 1:
-            with _parts.own_dropout(self.iteration * self._batches_per_step + part), acc.autocast():
-                loss = call_with(function, batch)
-            if reporter.is_reporting():
-                _parts.average_over_processes(reporter.get_current_reporter().observation, acc)
-        else:
-            with acc.autocast():
-                loss = call_with(function, batch)
+    def _loss(self, model: Any, batch: Any) -> torch.Tensor:
+        with self.accelerator.autocast():
+            output = self._feeder.call("loss", model if self.loss_func is None else self.loss_func, batch)
+        loss = loss_of(output)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else f"a {type(loss).__name__}"
             raise TypeError(
                 f"The model must return the batch's loss as one number, but returned {got}. Wrap it in a "
                 "module that computes the loss, or pass loss_func=."
             )
-        acc.backward(loss if share == 1 else loss * share)
+        if loss is not output:
+            report_loss(loss, model)
+        return loss
 
-    def _accumulate_gradients(self, model: Any) -> None:
-        iterator, feeder = self._iterators["main"], self._feeder
-        self._began_at = iterator.epoch_detail
+    def _add_gradients_in_parts(self, model: Any, iterator: Any) -> None:
+        acc, feeder, is_weighted = self.accelerator, self._feeder, self._loss_weight is not None
+        self._began_at = iterator.epoch_detail if self._batches_per_step > 1 else None
         batches = [feeder.take(iterator, self.converter, self.device) for _ in range(self._batches_per_step)]
-        total = sum(rows for rows, _ in batches)
-        active = reporter.get_current_reporter() if reporter.is_reporting() else None
-        reported: list[tuple[float, dict[str, Any]]] = []
-        for part, (rows, batch) in enumerate(batches):
-            if part:
+        parts = [Part({}, batch.rows.own, feeder.loss_weight(self._loss_weight, batch)) for batch in batches]
+        weights: list[float] = [batch.rows.total for batch in batches]
+        if is_weighted and len(batches) > 1:
+            everyones = feeder.group.gather_objects([part.loss_weight for part in parts])
+            weights = summed if any(summed := list(map(sum, zip(*everyones, strict=True)))) else weights
+        for batch, part, weight in zip(batches, parts, weights, strict=True):
+            if part is not parts[0]:
                 # One program for each batch, or XLA could hold the activations of all at once.
-                self.accelerator.sync()
-            reported.append((rows / total, {}))
-            with active.scope(reported[-1][1]) if active else nullcontext():
-                self._add_gradients(model, feeder.place(rows, batch, self.converter), rows / total, part)
-        reporter.report(_parts.combined(reported))
+                acc.sync()
+            with report_scope(part.observation) if is_reporting() else nullcontext():
+                loss = self._loss(model, feeder.place(batch, iterator, self.converter))
+            if not (is_weighted or self._has_examined_loss or feeder.group.size > 1):
+                warn_if_weighted(loss, "the accumulated batches")
+            if weight:  # A mean over nothing is NaN.
+                acc.backward(loss * (weight / sum(weights)), weight=part.loss_weight if is_weighted else None)
+        self._has_examined_loss = True
+        report(combined(parts, feeder.group))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -238,21 +256,19 @@ class StandardUpdater(Updater):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        _matching.require_same_names("set of models", state["models"], self._models)
-        _matching.require_same_names("set of optimizers", state["optimizers"], self._optimizers)
-        _matching.require_same_names("set of iterators", state["iterators"], self._iterators)
+        require_same_names("set of models", state["models"], self._models)
+        require_same_names("set of optimizers", state["optimizers"], self._optimizers)
+        require_same_names("set of iterators", state["iterators"], self._iterators)
         for name, model in self._models.items():
             if isinstance(model, nn.Module):
-                _matching.require_same_model(state["models"][name], model)
+                require_same_model(state["models"][name], model)
         for name, optimizer in self._optimizers.items():
-            _matching.require_same_optimizer(
-                state["optimizers"][name], state["optimizer_types"][name], optimizer
-            )
+            require_same_optimizer(state["optimizers"][name], state["optimizer_types"][name], optimizer)
         for name, iterator in self._iterators.items():
             restore(iterator, state["iterators"][name])
         for name, model in self._models.items():
             restore(model, state["models"][name])
         for name, optimizer in self._optimizers.items():
-            _matching.load_optimizer(optimizer, state["optimizers"][name])
+            load_optimizer(optimizer, state["optimizers"][name])
         self.iteration = state["iteration"]
         self._began_at = state["began_at"] if self._batches_per_step > 1 else None

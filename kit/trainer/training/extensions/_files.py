@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from kit._atomic import PARTIAL_PREFIX
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 BORROWED_ENDING = ".partial"
 _PARTIAL = re.compile(re.escape(PARTIAL_PREFIX) + r"[0-9a-f]+-(.+)")
 
 
-def output_path(trainer: Trainer, filename: str = "") -> Path:
+def output_path(trainer: Loop, filename: str = "") -> Path:
     return Path(trainer.out).expanduser() / filename
 
 

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from kit.pytorch import Accelerator
-from kit.pytorch.nested import to_cpu
-from kit.trainer.dataset.convert import Collated
+from kit.pytorch.batching.calling import labels_of
+from kit.pytorch.nested import fields_of, to_cpu
 
 _MOST_UNREAD = 64
 
 
 def _columns(output: Any, batch: Any, rows: int) -> tuple[torch.Tensor, ...]:
-    if not isinstance(output, tuple) and isinstance(batch, tuple | Collated) and len(batch) > 1:
-        output = (output, batch[-1])
+    if isinstance(output, Mapping) or (fields_of(output) or {}).keys() & {"loss", "logits"}:
+        fields = fields_of(output) or {}
+        scores = (value for value in fields.values() if torch.is_tensor(value) and value.ndim)
+        output = fields.get("logits", next(scores, None))
+    if not isinstance(output, tuple) and (labels := labels_of(batch)) is not None:
+        output = (output, labels)
     columns = output if isinstance(output, tuple) else (output,)
     if not all(torch.is_tensor(column) and column.ndim and len(column) == rows for column in columns):
         raise ValueError(
@@ -33,7 +38,7 @@ class Predictions:
         self._unread: list[tuple[torch.Tensor, ...]] = []
 
     def add(self, output: Any, batch: Any, rows: int) -> None:
-        self._unread.append(tuple(map(self._accelerator.gather, _columns(output, batch, rows))))
+        self._unread.append(self._accelerator.gather(_columns(output, batch, rows)))
 
     def make_room(self) -> None:
         if len(self._unread) >= _MOST_UNREAD:

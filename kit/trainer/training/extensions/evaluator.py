@@ -15,21 +15,22 @@ from torch import nn
 from kit.display import Dashboard
 from kit.errors import KitError
 from kit.pytorch import Accelerator
+from kit.pytorch.batching.calling import loss_of
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.modes import evaluating
-from kit.trainer import reporter
 from kit.trainer._plain import restore, state_of
 from kit.trainer.dataset.convert import Converter, Device, as_device, concat_examples
 from kit.trainer.iterators.loader import LoaderIterator, as_iterator
 from kit.trainer.iterators.serial import SerialIterator
-from kit.trainer.summary import DictSummary, merged
-from kit.trainer.training._feeder import Feeder, by_name, call_with, device_of, is_on, named
-from kit.trainer.training._parts import own_rows
+from kit.trainer.reporter import Reporter, is_reporting, observe_models, report, report_scope
+from kit.trainer.summary import DictSummary, is_scalar, merged
+from kit.trainer.training._feeder import Feeder, by_name, device_of, is_on, named, report_loss
+from kit.trainer.training._parts import Part
 from kit.trainer.training.extension import EACH_EPOCH, PRIORITY_WRITER, Extension
 from kit.trainer.training.extensions._predictions import Predictions
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 
 def _one_pass(source: Any) -> Any:
@@ -44,14 +45,14 @@ def _one_pass(source: Any) -> Any:
 def _count_batches(iterator: Any) -> int | None:
     if isinstance(iterator, SerialIterator):
         return math.ceil(len(iterator.dataset) / iterator.batch_size)
-    return iterator.stated_length() if isinstance(iterator, LoaderIterator) else None
+    return iterator.source.stated_length() if isinstance(iterator, LoaderIterator) else None
 
 
 class Evaluator(Extension):
     """Reports what `target` (or `eval_func`) reports, averaged over the examples, as `validation/main/...`.
 
     `metrics` maps names to functions of all predictions and labels at once, such as an AUC. The predictions
-    are what the model reports as "prediction", or else what the call returns.
+    are what the model reports as "prediction", or else what the call returns. `loss_weight` is the updater's.
     Without `device` it runs where the target is, and with the trainer's Accelerator if that is there too.
     """
 
@@ -70,13 +71,14 @@ class Evaluator(Extension):
         *,
         progress_bar: bool = False,
         metrics: Mapping[str, Callable[..., Any]] | None = None,
+        loss_weight: Callable[..., Any] | None = None,
     ) -> None:
         sources = by_name(iterator, "iterator")
         self._iterators = {name: as_iterator(source, repeat=False) for name, source in sources.items()}
         self._targets = by_name(target, "target")
         self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
         self.device = as_device(device)
-        self._metrics = dict(metrics or {})
+        self._metrics, self._loss_weight = dict(metrics or {}), loss_weight
         self._accelerator = device if isinstance(device, Accelerator) else None
         self._progress_bar = progress_bar
         self._feeder: Feeder | None = None
@@ -105,7 +107,7 @@ class Evaluator(Extension):
     def _models(self) -> list[nn.Module]:
         return [target for target in self._targets.values() if isinstance(target, nn.Module)]
 
-    def _connect(self, trainer: Trainer | None) -> Feeder:
+    def _connect(self, trainer: Loop | None) -> Feeder:
         if self._feeder is not None:
             return self._feeder
         asked = self.device
@@ -133,19 +135,19 @@ class Evaluator(Extension):
         self._feeder, self.device = feeder, feeder.device_for(asked)
         return feeder
 
-    def _reporter(self) -> reporter.Reporter:
-        own = reporter.Reporter()
-        reporter.observe_models(own, self._targets, self._prefix())
+    def _reporter(self) -> Reporter:
+        own = Reporter()
+        observe_models(own, self._targets, self._prefix())
         return own
 
     def _prefix(self) -> str:
         return "" if self.name is None else f"{self.name}/"
 
-    def __call__(self, trainer: Trainer | None = None) -> dict[str, Any]:
+    def __call__(self, trainer: Loop | None = None) -> dict[str, Any]:
         self._connect(trainer)
         with self._reporter(), evaluating(*self._models()):
             result = self.evaluate()
-        reporter.report(result)
+        report(result)
         return result
 
     def evaluate(self) -> dict[str, Any]:
@@ -153,33 +155,44 @@ class Evaluator(Extension):
         feeder = self._connect(None)
         summary, predictions = DictSummary(), Predictions(feeder.accelerator)
         with ExitStack() as stack:
-            if not reporter.is_reporting():
+            if not is_reporting():
                 stack.enter_context(self._reporter())
             stack.enter_context(evaluating(*self._models()))
             if self.eval_hook is not None:
                 self.eval_hook(self)
-            for rows, batch in self._batches(feeder, stack):
-                observation: dict[str, Any] = {}
-                # Scores rounded to bf16 tie, which changes any metric that ranks them.
-                precision = nullcontext() if self._metrics or feeder.plain else feeder.accelerator.autocast()
-                function = self.get_target("main") if self.eval_func is None else self.eval_func
-                with torch.no_grad(), precision, reporter.report_scope(observation):
-                    output = call_with(function, batch)
+            stack.enter_context(feeder.apart())
+            for part, batch in self._batches(feeder, stack):
+                output = self._observe(feeder, batch, part.observation)
                 if self._metrics:
-                    reported = (v for key, v in observation.items() if key.rpartition("/")[2] == "prediction")
-                    predictions.add(next(reported, output), batch, max(rows, 1))
+                    reported = (
+                        v for k, v in part.observation.items() if k.rpartition("/")[2] == "prediction"
+                    )
+                    predictions.add(next(reported, output), batch, max(part.rows, 1))
                 feeder.accelerator.sync()
                 predictions.make_room()
-                if rows:
-                    summary.add(observation, weight=rows)
+                summary.add(part.weighted())
         result = merged(current_group().gather_objects(summary.state_dict())).compute_mean()
         if self._metrics and (columns := predictions.whole()):
             for name, metric in self._metrics.items():
                 result[f"{self._prefix()}main/{name}"] = float(metric(*columns))
         return result
 
-    def _batches(self, feeder: Feeder, stack: ExitStack) -> Iterator[tuple[int, Any]]:
-        """This process's part of each batch, and how many of its rows count."""
+    def _observe(self, feeder: Feeder, batch: Any, observation: dict[str, Any]) -> Any:
+        target = self._targets.get("main")
+        function = self.get_target("main") if self.eval_func is None else self.eval_func
+        # Scores rounded to bf16 tie, which changes any metric that ranks them.
+        precision = nullcontext() if self._metrics or feeder.plain else feeder.accelerator.autocast()
+        with torch.no_grad(), precision, report_scope(observation):
+            output = feeder.call("evaluation", function, batch)
+            if is_scalar(loss := loss_of(output)) and (loss is not output or not observation):
+                report_loss(loss, target)
+        return output
+
+    def _needs_all_processes(self, trainer: Loop) -> bool:
+        return True
+
+    def _batches(self, feeder: Feeder, stack: ExitStack) -> Iterator[tuple[Part, Any]]:
+        """This process's share of each batch, and how much it counts."""
         iterator = _one_pass(self.get_iterator("main"))
         board = None
         if self._progress_bar and feeder.accelerator.is_main:
@@ -187,12 +200,13 @@ class Evaluator(Extension):
             board = stack.enter_context(Dashboard(_count_batches(iterator), title, compiles=False))
         while True:
             try:
-                rows, batch = feeder.take(iterator, self.converter, self.device)
+                batch = feeder.take(iterator, self.converter, self.device)
             except StopIteration:
                 return
-            yield own_rows(rows), feeder.place(rows, batch, self.converter)
+            part = Part({}, batch.rows.own, feeder.loss_weight(self._loss_weight, batch))
+            yield part, feeder.place(batch, iterator, self.converter)
             if board:
-                board.advance(rows)
+                board.advance(batch.rows.total)
             if getattr(iterator, "repeat", False) and iterator.is_new_epoch:
                 return
 

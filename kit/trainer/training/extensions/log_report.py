@@ -15,7 +15,7 @@ from kit.trainer.training.extensions._files import output_path, remove_partial_f
 from kit.trainer.training.trigger import TriggerLike
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 Row = dict[str, Any]
 
@@ -86,16 +86,16 @@ class LogReport(Extension):
         self._filename = log_name if filename == "log" else filename
         self._log: list[Row] = []
         self._file: _LogFile | None = None
-        self._trainer: Trainer | None = None
+        self._trainer: Loop | None = None
 
     @property
     def log(self) -> list[Row]:
         return self._log
 
-    def initialize(self, trainer: Trainer) -> None:
+    def initialize(self, trainer: Loop) -> None:
         self._trainer = trainer
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: Loop) -> None:
         updater = trainer.updater
         if self._means.add(trainer) or updater.iteration == 0:
             row: Row = self._means.take()
@@ -105,7 +105,7 @@ class LogReport(Extension):
             self._log.append(row)
             self._write(trainer)
 
-    def _write(self, trainer: Trainer) -> None:
+    def _write(self, trainer: Loop) -> None:
         if self._filename is None or not trainer.accelerator.is_main:
             return
         path = output_path(trainer, os.fspath(self._filename).format(**self._log[-1]))

@@ -21,20 +21,20 @@ from kit.trainer.training.extension import (
 from kit.trainer.training.trigger import TriggerLike
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 
-def observe_value(observation_key: str, target_func: Callable[[Trainer], Any]) -> Callable[[Trainer], None]:
+def observe_value(observation_key: str, target_func: Callable[[Loop], Any]) -> Callable[[Loop], None]:
     """An extension that reports `target_func(trainer)`, each epoch by default."""
 
     @make_extension(trigger=EACH_EPOCH, default_name="observe_value", priority=PRIORITY_WRITER)
-    def observe(trainer: Trainer) -> None:
+    def observe(trainer: Loop) -> None:
         trainer.observation[observation_key] = target_func(trainer)
 
     return observe
 
 
-def observe_lr(optimizer_name: str = "main", observation_key: str = "lr") -> Callable[[Trainer], None]:
+def observe_lr(optimizer_name: str = "main", observation_key: str = "lr") -> Callable[[Loop], None]:
     """An extension that reports the first parameter group's learning rate, each epoch by default."""
     return observe_value(
         observation_key, lambda trainer: trainer.updater.get_optimizer(optimizer_name).param_groups[0]["lr"]
@@ -52,7 +52,7 @@ class MicroAverage(Extension):
         self._keys, self._result_key = (numerator_key, denominator_key), result_key
         self._means = IntervalMeans(self._keys, trigger)
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: Loop) -> None:
         # Only whole pairs count, so that the ratio of the means is the ratio of the sums.
         has_pair = all(key in trainer.observation for key in self._keys)
         if (self._means.add if has_pair else self._means.trigger)(trainer) and (means := self._means.take()):
@@ -69,7 +69,7 @@ class MicroAverage(Extension):
 class FailOnNonNumber(Extension):
     """Raises RuntimeError once a parameter holds NaN or infinity. Each check waits for the device."""
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: Loop) -> None:
         updater = trainer.updater
         names: dict[torch.Tensor, str] = {
             parameter: f"{owner}/{name}"

@@ -10,10 +10,11 @@ from kit.trainer._plain import restore, state_of
 from kit.trainer.training._interval import IntervalMeans, not_reported
 from kit.trainer.training._matching import mismatch
 from kit.trainer.training.extension import EACH_EPOCH, EACH_ITERATION, Extension
+from kit.trainer.training.extensions.evaluator import Evaluator
 from kit.trainer.training.trigger import TriggerLike
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 _VALIDATION_LOSS, _TRAINING_LOSS = "validation/main/loss", "main/loss"
 
@@ -58,11 +59,20 @@ class LRScheduler(Extension):
         self._means = IntervalMeans(self._means.keys, trigger)
         return EACH_ITERATION
 
-    def initialize(self, trainer: Trainer) -> None:
+    def initialize(self, trainer: Loop) -> None:
         if self._means and self.monitor is None:
-            self.monitor = _VALIDATION_LOSS if "validation" in trainer._entries else _TRAINING_LOSS
+            entries = trainer._entries.values()
+            names = [e.name for e in entries if isinstance(e.extension, Evaluator) or e.name == "validation"]
+            if len(names) > 1 and "validation" not in names:
+                raise ValueError(
+                    f"{self.default_name} could watch any of the Evaluators {names}. Name the value: "
+                    f'LRScheduler(scheduler, monitor="{names[0]}/{_TRAINING_LOSS}").'
+                )
+            prefix = "validation/" if "validation" in names else "".join(f"{name}/" for name in names)
+            self.monitor = prefix + _TRAINING_LOSS
+            self._means.keys = [self.monitor]
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: Loop) -> None:
         if self._means is None:
             self.scheduler.step()
         elif self._means.add(trainer):

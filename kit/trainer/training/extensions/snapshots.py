@@ -26,7 +26,7 @@ from kit.trainer.training.triggers import BestValueTrigger
 
 if TYPE_CHECKING:
     from kit.trainer.training._entries import Entry
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 Folder = str | os.PathLike[str]
 
@@ -46,7 +46,7 @@ class Snapshot(Extension):
     def __init__(
         self,
         savefun: Callable[..., Any] | None = None,
-        filename: str | Callable[[Trainer], str] = "snapshot_iter_{.updater.iteration}",
+        filename: str | Callable[[Loop], str] = "snapshot_iter_{.updater.iteration}",
         *,
         target: Any = None,
         condition: Callable[[], bool] | None = None,
@@ -77,11 +77,14 @@ class Snapshot(Extension):
             [resume_from] if isinstance(resume_from, str | os.PathLike) else [*(resume_from or ())]
         )
 
-    def saves(self, trainer: Trainer) -> bool:
+    def saves(self, trainer: Loop) -> bool:
         """Whether this snapshot holds the whole trainer."""
         return self._target is None or self._target is trainer
 
-    def initialize(self, trainer: Trainer) -> None:
+    def _needs_all_processes(self, trainer: Loop) -> bool:
+        return self.saves(trainer)
+
+    def initialize(self, trainer: Loop) -> None:
         self.loaded_from = None
         if callable(self.filename):
             return
@@ -91,7 +94,7 @@ class Snapshot(Extension):
         if self.autoload:
             self._load_newest(trainer, pattern)
 
-    def _folders_to_search(self, trainer: Trainer) -> list[Path]:
+    def _folders_to_search(self, trainer: Loop) -> list[Path]:
         folders = [output_path(trainer)]
         for given in self._resume_from:
             path = Path(given).expanduser()
@@ -100,7 +103,7 @@ class Snapshot(Extension):
             folders += [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
         return folders
 
-    def _load_newest(self, trainer: Trainer, pattern: NamePattern) -> None:
+    def _load_newest(self, trainer: Loop, pattern: NamePattern) -> None:
         found = [pair for folder in self._folders_to_search(trainer) for pair in pattern.find(folder)]
         if self._resume_from and not found:
             places = ", ".join(map(str, self._resume_from))
@@ -122,7 +125,7 @@ class Snapshot(Extension):
                 "by the kit with `torch.save`. To start anew, remove them or choose another `out` folder."
             )
 
-    def _load(self, trainer: Trainer, state: Any, path: Path) -> None:
+    def _load(self, trainer: Loop, state: Any, path: Path) -> None:
         try:
             if self.saves(trainer):
                 trainer.load_state_dict(state)
@@ -137,17 +140,17 @@ class Snapshot(Extension):
         if trainer.accelerator.is_main:
             print_line(f"Resumed from {path}")
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: Loop) -> None:
         wanted = self.condition is None or bool(self.condition())
         if trainer.accelerator.broadcast(wanted) if self.saves(trainer) else wanted:
             self.save(trainer)
 
-    def on_error(self, trainer: Trainer, exc: Exception, tb: TracebackType | None) -> None:
+    def on_error(self, trainer: Loop, exc: Exception, tb: TracebackType | None) -> None:
         # The other processes have not failed, and would never join in saving the whole trainer.
         if self._snapshot_on_error and not (self.saves(trainer) and trainer.accelerator.process_count > 1):
             self.save(trainer)
 
-    def save(self, trainer: Trainer, *, wait: bool = False) -> Path:
+    def save(self, trainer: Loop, *, wait: bool = False) -> Path:
         name = self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
         path, folder = output_path(trainer, name), output_path(trainer)
         state = trainer.state_dict() if self.saves(trainer) else to_plain(self._target.state_dict())
@@ -191,7 +194,7 @@ def snapshot_object(
     return extension
 
 
-def snapshot_for_resuming(trainer: Trainer, entries: Iterable[Entry]) -> Snapshot:
+def snapshot_for_resuming(trainer: Loop, entries: Iterable[Entry]) -> Snapshot:
     """The extension whose files the next run will look for, and never one that keeps the best so far."""
     candidates = [
         entry.extension

@@ -22,7 +22,7 @@ from kit.trainer.training.trigger import IntervalTrigger, TriggerLike, training_
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 
 def _own_stream(out: TextIO | None) -> TextIO | None:
@@ -43,12 +43,12 @@ class PrintReport(Extension):
         self._shown = 0
         self._calls_log = isinstance(log_report, LogReport)
 
-    def initialize(self, trainer: Trainer) -> None:
+    def initialize(self, trainer: Loop) -> None:
         # One that the trainer calls already would count each observation twice.
         if any(entry.extension is self._log_report for entry in trainer._entries.values()):
             self._calls_log = False
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: Loop) -> None:
         source = self._log_report
         log_report = trainer.get_extension(source) if isinstance(source, str) else source
         if self._calls_log:
@@ -102,12 +102,12 @@ class PlotReport(Extension):
     def available() -> bool:
         return importlib.util.find_spec("matplotlib") is not None
 
-    def initialize(self, trainer: Trainer) -> None:
+    def initialize(self, trainer: Loop) -> None:
         if self._filename and trainer.accelerator.is_main:
             path = output_path(trainer, self._filename)
             remove_partial_files(path.parent, lambda name: name == path.name)
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: Loop) -> None:
         if self._means.add(trainer) or trainer.updater.iteration == 0:
             self._add_points(trainer)
             if trainer.accelerator.is_main:
@@ -115,7 +115,7 @@ class PlotReport(Extension):
         elif self._picture:
             self._picture.refresh()
 
-    def _add_points(self, trainer: Trainer) -> None:
+    def _add_points(self, trainer: Loop) -> None:
         self._summary = self._means.summary
         row, updater = self._means.take(), trainer.updater
         row.update(epoch=updater.epoch_detail, iteration=updater.iteration, elapsed_time=trainer.elapsed_time)
@@ -128,7 +128,7 @@ class PlotReport(Extension):
                 xs.append(row[self._x_key])
                 ys.append(row[key])
 
-    def _draw(self, trainer: Trainer) -> None:
+    def _draw(self, trainer: Loop) -> None:
         if not any(xs for xs, _ in self._curves.values()):
             return
         if self._filename:
@@ -175,10 +175,10 @@ class ProgressBar(Extension):
         self._length = training_length and IntervalTrigger(*training_length).get_training_length()
         self._out = _own_stream(out)
         self._board: Dashboard | None = None
-        self._trainer: Trainer | None = None
+        self._trainer: Loop | None = None
         self._iteration = self._examples = 0
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: Loop) -> None:
         if not trainer.accelerator.is_main or not (iteration := trainer.updater.iteration):
             return
         # Not in `initialize`: a snapshot may be loaded after that, and an epoch's length shows only now.
@@ -186,7 +186,7 @@ class ProgressBar(Extension):
         steps, self._iteration = iteration - self._iteration, iteration
         board.advance(steps * self._examples, steps=steps)
 
-    def _open(self, trainer: Trainer) -> Dashboard:
+    def _open(self, trainer: Loop) -> Dashboard:
         updater: Any = trainer.updater
         iterator = updater.get_iterator("main") if hasattr(updater, "get_iterator") else None
         self._examples = (getattr(iterator, "batch_size", 0) or 0) * getattr(updater, "_batches_per_step", 1)
@@ -195,7 +195,7 @@ class ProgressBar(Extension):
         self._board = Dashboard(total, initial_step=self._iteration, compiles=compiles, out=self._out)
         return self._board
 
-    def _total_iterations(self, trainer: Trainer) -> int | None:
+    def _total_iterations(self, trainer: Loop) -> int | None:
         length, updater = self._length or training_length(trainer.stop_trigger), trainer.updater
         if length is None or math.isinf(length[0]):
             return None

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from kit.trainer.training.trigger import CountingTrigger, Trigger
+from kit.trainer.training.trigger import CountingTrigger, Trigger, has_reached
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 
 class ManualScheduleTrigger(CountingTrigger):
@@ -23,10 +23,10 @@ class ManualScheduleTrigger(CountingTrigger):
 
     @property
     def finished(self) -> bool:
-        return self._decided_at is not None and all(point <= self._count for point in self.points)
+        return self._decided_at is not None and all(has_reached(self._count, point) for point in self.points)
 
     def _crossed(self, before: float, now: float) -> bool:
-        return any(before < point <= now for point in self.points)
+        return any(has_reached(now, point) and not has_reached(before, point) for point in self.points)
 
 
 class OnceTrigger(Trigger):
@@ -36,7 +36,7 @@ class OnceTrigger(Trigger):
         self.call_on_resume = call_on_resume
         self.finished = False
 
-    def _decide(self, trainer: Trainer) -> bool:
+    def _decide(self, trainer: Loop) -> bool:
         fires, self.finished = not self.finished, True
         return fires
 
@@ -59,7 +59,7 @@ class TimeTrigger(Trigger):
         self.period = period
         self._due = period
 
-    def _decide(self, trainer: Trainer) -> bool:
+    def _decide(self, trainer: Loop) -> bool:
         elapsed = trainer.elapsed_time
         if elapsed <= self._due:
             return False

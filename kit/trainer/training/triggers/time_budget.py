@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from kit.display.frontend import print_line
 from kit.runtime.platforms import detect_platform
-from kit.trainer.training.trigger import TriggerLike, get_trigger, has_ended, training_length
+from kit.trainer.training.trigger import TriggerFunction, TriggerLike, get_trigger, has_ended, training_length
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 _IMPORTED_AT = time.monotonic()
 _MARGIN_SHARE, _LONGEST_MARGIN_MINUTES = 0.05, 15.0
@@ -61,14 +61,14 @@ class TimeBudgetTrigger:
         self._deadline: float | None = None  # On the trainer's clock, on which all processes agree.
         self._last_call = self._slowest = 0.0
 
-    def _seconds_left(self, trainer: Trainer) -> float:
+    def _seconds_left(self, trainer: Loop) -> float:
         used = time.monotonic() - self._created_at
         if self._counts_from_kernel:
             # The workers of `launch` are younger than the kernel that started them.
             used = process_age(os.getppid() if trainer.accelerator.process_count > 1 else os.getpid())
         return trainer.accelerator.broadcast(self.hours * 3600 - self.margin_minutes * 60 - used)
 
-    def __call__(self, trainer: Trainer) -> bool:
+    def __call__(self, trainer: Loop) -> bool:
         now = trainer.elapsed_time
         if self._deadline is None:
             self._deadline, self._last_call = now + self._seconds_left(trainer), now
@@ -83,6 +83,10 @@ class TimeBudgetTrigger:
                 f"The time budget is used up. Saved {path}; `snapshot(autoload=True)` goes on from it."
             )
         return True
+
+    @property
+    def _lasting_rule(self) -> TriggerFunction:
+        return self.max_trigger
 
     def get_training_length(self) -> tuple[float, str] | None:
         return training_length(self.max_trigger)

@@ -24,7 +24,7 @@ from kit.trainer.training.trigger import (
 )
 
 if TYPE_CHECKING:
-    from kit.trainer.training.trainer import Trainer
+    from kit.trainer.training._loop import Loop
 
 
 class BestValueTrigger(Trigger):
@@ -38,7 +38,7 @@ class BestValueTrigger(Trigger):
         self._compare = compare
         self._means = IntervalMeans(key, trigger)
 
-    def _decide(self, trainer: Trainer) -> bool:
+    def _decide(self, trainer: Loop) -> bool:
         if not self._means.add(trainer):
             return False
         value = self._means.take().get(self.key)
@@ -98,11 +98,11 @@ class EarlyStoppingTrigger(Trigger):
         self._means = IntervalMeans(monitor, check_trigger)
         self._max_trigger = get_trigger(max_trigger)
 
-    def __call__(self, trainer: Trainer) -> bool:
+    def __call__(self, trainer: Loop) -> bool:
         # The last interval counts too, in case the run is resumed with a later `max_trigger`.
         return super().__call__(trainer) or has_ended(self._max_trigger, trainer)
 
-    def _decide(self, trainer: Trainer) -> bool:
+    def _decide(self, trainer: Loop) -> bool:
         if not self._means.add(trainer):
             return False
         value = self._means.take().get(self.monitor)

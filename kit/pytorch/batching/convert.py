@@ -1,0 +1,52 @@
+"""Turn examples into a batch, and a batch's values into those that models take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from kit.pytorch.nested import from_numpy, items_of, split
+
+_CHANNEL_COUNTS = (1, 3, 4)
+
+
+def collate(examples: Sequence[Any]) -> Any:
+    """As torch's default, which lacks dataclasses and refuses values such as a Path or None."""
+    try:
+        return default_collate(examples)  # type: ignore[arg-type]
+    except TypeError:
+        if (parts := split(examples[0])) is None:
+            return list(examples)
+    fields = zip(*map(items_of, examples), strict=True)
+    return parts[1](list(map(collate, fields)))
+
+
+def as_model_input(array: np.ndarray) -> torch.Tensor:
+    """NumPy's defaults are not torch's: models take float32, and losses take int64 labels."""
+    if array.dtype == np.float64:
+        array = array.astype(np.float32)
+    elif array.ndim == 1 and array.dtype.kind in "iu":
+        array = array.astype(np.int64, copy=False)
+    tensor: torch.Tensor = from_numpy(array)
+    return tensor
+
+
+def is_image(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 4 and value.dtype in _BYTES
+
+
+_BYTES = (torch.uint8, np.uint8)
+
+
+def scale_image(tensor: torch.Tensor) -> torch.Tensor:
+    """Turn uint8 images, NHWC or NCHW, into float NCHW from 0 to 1; leave other tensors alone."""
+    if not is_image(tensor):
+        return tensor
+    if tensor.shape[3] in _CHANNEL_COUNTS and tensor.shape[1] not in _CHANNEL_COUNTS:
+        tensor = tensor.permute(0, 3, 1, 2)
+    # The permuted strides would make convolutions return channels-last, on which `.view` fails.
+    return tensor.to(torch.float32, memory_format=torch.contiguous_format) / 255

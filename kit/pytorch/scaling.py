@@ -1,0 +1,70 @@
+"""fp16's loss scaling, for any order of backward passes, unscaling and steps."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.optim import Optimizer
+
+from kit.pytorch.backends.moving import parameters_of
+
+
+class LossScaler:
+    def __init__(self, device: torch.device) -> None:
+        self._scaler = torch.amp.GradScaler(device.type)
+        self._one = torch.ones((), device=device)
+        self.optimizers: WeakSet[Optimizer] = WeakSet()
+        # Those whose gradients have been unscaled since the last backward pass.
+        self._unscaled: WeakSet[Optimizer] = WeakSet()
+        self._is_due = False
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        self._update()
+        return self._scaler.scale(loss)
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._unscaled:
+            self._scaler.unscale_(optimizer)
+            self._note(optimizer)
+
+    def step(self, optimizer: Optimizer) -> None:
+        self._scaler.step(optimizer)
+        self._note(optimizer)
+
+    def _note(self, optimizer: Optimizer) -> None:
+        self.optimizers.add(optimizer)
+        self._unscaled.add(optimizer)
+        self._is_due = True
+
+    def _update(self) -> None:
+        """Not part of `step`: several optimizers may step on one backward pass, and all need its scale."""
+        if not self._is_due:
+            return
+        held = {
+            parameter.grad: optimizer in self._unscaled
+            for optimizer in self.optimizers
+            for parameter in parameters_of(optimizer)
+            if parameter.grad is not None
+        }
+        old = self._scaler.scale(self._one) if held else self._one
+        self._scaler.update()
+        if held:
+            # The coming backward pass adds to these gradients, so they must have its scale.
+            new = self._scaler.scale(self._one)
+            for factor, unscaled in ((new, True), (new / old, False)):
+                if gradients := [gradient for gradient, state in held.items() if state is unscaled]:
+                    with torch.no_grad():
+                        torch._foreach_mul_(gradients, factor)
+        self._unscaled.clear()
+        self._is_due = False
+
+    def state_dict(self) -> dict[str, Any]:
+        self._update()
+        return self._scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self._update()
+        if state:
+            self._scaler.load_state_dict(state)

@@ -1,0 +1,266 @@
+"""The training loop. Everything else is an extension, of which it knows only the hooks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kit.errors import KitError
+from kit.pytorch import Accelerator
+from kit.pytorch.launching.group import current_group
+from kit.trainer._plain import from_plain, restore, state_of, to_plain
+from kit.trainer.reporter import Observation, Reporter, observe_models
+from kit.trainer.summary import is_scalar, is_weighted
+from kit.trainer.training._entries import Entry, in_running_order, keeping_settings, make_entry
+from kit.trainer.training._feeder import plain_accelerator
+from kit.trainer.training._signals import HeldSignals
+from kit.trainer.training.trigger import (
+    CountingTrigger,
+    TriggerFunction,
+    TriggerLike,
+    get_trigger,
+    has_ended,
+    restore_trigger,
+    trigger_state,
+)
+from kit.trainer.training.updater import Updater
+
+FORMAT, FORMAT_VERSION = "kit.trainer", 1
+
+
+class Loop:
+    def __init__(
+        self,
+        updater: Updater,
+        stop_trigger: TriggerLike = None,
+        out: str | os.PathLike[str] = "result",
+        extensions: Iterable[Any] | None = None,
+    ) -> None:
+        self.updater, self.out = updater, out
+        self.stop_trigger = get_trigger(stop_trigger)
+        self.observation: Observation = {}
+        self.reporter = Reporter()
+        observe_models(self.reporter, updater.get_all_models())
+        own = getattr(updater, "accelerator", None)
+        self.accelerator = own if isinstance(own, Accelerator) else plain_accelerator(torch.device("cpu"))
+
+        self._entries: dict[str, Entry] = {}
+        self._unclaimed_states: dict[str, Any] = {}
+        # The extensions whose turn is still to come in this iteration. A snapshot is taken among them, so a
+        # resumed run starts by giving them that turn. None until a run has begun.
+        self._waiting: list[str] | None = None
+        self._turn: tuple[list[Entry], Entry] | None = None
+        self._elapsed = 0.0
+        self._clock_started: float | None = None
+        self._agreed_elapsed: float | None = None
+        self._done = False
+        self._loads = 0  # An extension may load a snapshot when it is initialized.
+        updater.connect_trainer(self)
+        for extension in extensions or ():
+            self.extend(extension)
+
+    @property
+    def is_before_training(self) -> bool:
+        return self.updater.iteration == 0
+
+    @property
+    def elapsed_time(self) -> float:
+        """Seconds spent in `run`, earlier runs of a resumed training included."""
+        return self._read_clock() if self._agreed_elapsed is None else self._agreed_elapsed
+
+    def _read_clock(self) -> float:
+        return self._elapsed + (
+            0 if self._clock_started is None else time.perf_counter() - self._clock_started
+        )
+
+    def extend(
+        self,
+        extension: Any,
+        name: str | None = None,
+        trigger: TriggerLike = None,
+        priority: float | None = None,
+        *,
+        call_before_training: bool = False,
+    ) -> None:
+        """Add a callable on the trainer, or a torch scheduler. Its attributes fill in what is not given."""
+        extension = self._as_extension(extension)
+        entry = make_entry(extension, name, trigger, priority, call_before_training, self._entries)
+        self._entries[entry.name] = entry
+        restore(entry, self._unclaimed_states.pop(entry.name, None))
+
+    def _as_extension(self, given: Any) -> Any:
+        return given
+
+    def get_extension(self, name: str) -> Any:
+        if name not in self._entries:
+            raise ValueError(f"The trainer has no extension named {name!r}, only {list(self._entries)}.")
+        return self._entries[name].extension
+
+    def run(self, show_loop_exception_msg: bool = True) -> None:
+        """Train. After an interrupt it can be called again; after the stop trigger it cannot."""
+        if self._done:
+            raise RuntimeError(
+                "This trainer has finished. To train on, make a new Trainer with a later stop."
+            )
+        Path(self.out).expanduser().mkdir(parents=True, exist_ok=True)
+        entries = in_running_order(self._entries.values())
+        with HeldSignals() as signals, ExitStack() as endings:
+            # Each of these runs, last first, even if one before it fails.
+            endings.callback(self._stop_clock)
+            endings.callback(self.updater.finalize)
+            for entry in reversed(entries):
+                endings.callback(entry.call_hook, "finalize")
+            self._clock_started = time.perf_counter()
+            self._initialize(entries)
+            try:
+                with self.reporter.scope(self.observation):
+                    self._loop(entries, signals)
+            except Exception as error:
+                self._report_error(error, entries, show_loop_exception_msg)
+                raise
+
+    def _initialize(self, entries: list[Entry]) -> None:
+        self._require_same_extensions(entries)
+        # An uncut run does not initialize here, so a resumed one must not feel that it does.
+        randomness = None if self._waiting is None else self.accelerator.state_dict()
+        for entry in entries:
+            if getattr(entry.trigger, "finished", False):
+                continue
+            # What an extension sets from its restored state is in the optimizers' state already.
+            loads = self._loads
+            with keeping_settings(self.updater.get_all_optimizers().values()) as settings:
+                is_restored = entry.is_restored
+                entry.call_hook("initialize", self)
+                if not is_restored or self._loads > loads:
+                    settings.clear()
+            if self._loads > loads:
+                randomness = self.accelerator.state_dict()
+        if randomness is not None:
+            self.accelerator.load_state_dict(randomness)
+
+    def _require_same_extensions(self, entries: list[Entry]) -> None:
+        mine = [entry.name for entry in entries if entry.call_hook("_needs_all_processes", self)]
+        if any(theirs != mine for theirs in current_group().gather_objects(mine)):
+            raise KitError(
+                "Evaluators and snapshots must be added in every process, since all take part in them. "
+                "Remove the `if acc.is_main` around them: only the main process writes anyway."
+            )
+
+    def _loop(self, entries: list[Entry], signals: HeldSignals) -> None:
+        updater, reporter, several = self.updater, self.reporter, self.accelerator.process_count > 1
+        if several:
+            self._agree(signals)
+        if self._waiting is not None:
+            first = [entry for entry in entries if entry.name in self._waiting]
+            for entry in entries:
+                if isinstance(entry.trigger, CountingTrigger) and entry not in first:
+                    entry.trigger.join(self)
+        else:
+            first = [entry for entry in entries if entry.call_before_training and self.is_before_training]
+        self._give_turns(first, forced=self.is_before_training)
+        while True:
+            if self._agree(signals) if several else signals.received:
+                path = self.save_snapshot()
+                if self.accelerator.is_main:
+                    print(f"Stopped at iteration {updater.iteration}. Saved {path}.", file=sys.stderr)
+                return
+            if has_ended(self.stop_trigger, self):
+                self._done = True
+                return
+            self.observation = reporter.observation = {}
+            updater.update()
+            self._give_turns(entries)
+
+    def _give_turns(self, entries: list[Entry], *, forced: bool = False) -> None:
+        for entry in entries:
+            self._turn = (entries, entry)
+            if forced or entry.is_due(self):
+                entry.extension(self)
+        self._turn, self._waiting = None, []
+
+    def _still_waiting(self) -> list[str] | None:
+        if self._turn is None:
+            return self._waiting
+        entries, current = self._turn
+        return [entry.name for entry in entries[entries.index(current) + 1 :]]
+
+    def _agree(self, signals: HeldSignals) -> int:
+        """Give all processes one clock and one signal, so that they stop and save at the same iteration."""
+        everyone = current_group().gather_objects((int(signals.received), self._read_clock()))
+        self._agreed_elapsed = everyone[0][1]
+        number = max(received for received, _ in everyone)
+        signals.received = number or signals.received
+        return number
+
+    def _stop_clock(self) -> None:
+        self._elapsed, self._clock_started, self._agreed_elapsed = self.elapsed_time, None, None
+        self._waiting, self._turn = self._still_waiting(), None
+
+    def _report_error(self, error: Exception, entries: list[Entry], announce: bool) -> None:
+        if announce:
+            print(f"Training failed after {self.updater.iteration} iterations: {error}", file=sys.stderr)
+        for entry in entries:
+            try:
+                entry.call_hook("on_error", self, error, error.__traceback__)
+            except Exception as second:
+                warnings.warn(f"`on_error` of {entry.name} failed too: {second!r}", stacklevel=3)
+
+    def save_snapshot(self) -> Path:
+        raise NotImplementedError
+
+    def _stop_rule(self) -> TriggerFunction:
+        # A stop trigger that belongs to one run, as a time budget does, names the rule that outlasts it.
+        return getattr(self.stop_trigger, "_lasting_rule", self.stop_trigger)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that the run depends on, in CPU tensors and plain values."""
+        state: dict[str, Any] = to_plain(
+            {
+                "format": FORMAT,
+                "version": FORMAT_VERSION,
+                "updater": state_of(self.updater),
+                "stop_trigger": trigger_state(self._stop_rule()),
+                "extensions": {name: entry.state_dict() for name, entry in self._entries.items()},
+                "waiting": self._still_waiting(),
+                "observation": {k: v for k, v in self.observation.items() if is_scalar(v) or is_weighted(v)},
+                "elapsed_time": self.elapsed_time,
+                "accelerator": self.accelerator.state_dict(),
+            }
+        )
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        _require_known_format(state)
+        state = from_plain(state)
+        self._loads += 1
+        restore(self.updater, state["updater"])
+        restore_trigger(self._stop_rule(), state["stop_trigger"])
+        self._unclaimed_states = state["extensions"]
+        for name, entry in self._entries.items():
+            restore(entry, self._unclaimed_states.pop(name, None))
+        self._waiting, self.observation = state["waiting"], state["observation"]
+        self._elapsed = state["elapsed_time"]
+        if self._clock_started is not None:
+            self._clock_started = time.perf_counter()
+        self.accelerator.load_state_dict(state["accelerator"])
+
+
+def _require_known_format(state: Any) -> None:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise KitError(
+            "This is not a snapshot of a kit Trainer. Pass `torch.load(path)` of a file from `snapshot()`; "
+            "a file from `snapshot_object(model, ...)` goes to `model.load_state_dict`."
+        )
+    if state.get("version") != FORMAT_VERSION:
+        raise KitError(
+            f"The snapshot has format version {state.get('version')}, and this kit reads up to "
+            f"{FORMAT_VERSION}. Update the kit."
+        )
