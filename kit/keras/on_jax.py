@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import keras
 from jax.sharding import NamedSharding, PartitionSpec
 from keras.src.backend import distribution_lib
 
+from kit._signals import HeldSignals
 from kit.errors import KitError
 from kit.keras.choice import RESTART
 from kit.keras.engine import PHASES, ModelFunction, shadowed, stand_in_cores
@@ -74,7 +74,7 @@ class JaxEngine:
 
     @contextmanager
     def running(self, model: Any) -> Iterator[None]:
-        with self.scope(), _Function.wrapping(model), _interrupts.between_steps(), ExitStack() as changes:
+        with self.scope(), _Function.wrapping(model), ExitStack() as changes:
             if self._distribution:
                 for name in (f"{phase}_step" for phase in PHASES):
                     changes.enter_context(shadowed(model, name, self._split_step(getattr(model, name))))
@@ -167,7 +167,8 @@ class _Function(ModelFunction):
     """Keeps the model's record of its variables true at every moment, where Keras updates it later."""
 
     def __call__(self, state: Any, batches: Iterator[Any]) -> Any:
-        with _interrupts.held():
+        # A step consumes the weights that it is given. An interrupt in between would lose old and new.
+        with HeldSignals([signal.SIGINT]):
             self._record(state)
             outputs, state = self.compiled(tuple(map(list, state)), batches)
             self._record(state)
@@ -179,43 +180,3 @@ class _Function(ModelFunction):
 
     def _record(self, state: Any) -> None:
         vars(self.model)["_jax_state"] = dict(zip(_STATE[self.phase], state, strict=True))
-
-
-class _Interrupts:
-    """A step consumes the weights that it is given. An interrupt in between would lose old and new."""
-
-    def __init__(self) -> None:
-        self._in_step = False
-        self._waiting = False
-
-    @contextmanager
-    def between_steps(self) -> Iterator[None]:
-        is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        if not is_ours or threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        signal.signal(signal.SIGINT, self._receive)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def _receive(self, *_: Any) -> None:
-        # A second interrupt is obeyed at once, in case the step hangs on its data.
-        if not self._in_step or self._waiting:
-            raise KeyboardInterrupt
-        self._waiting = True
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        self._in_step = True
-        try:
-            yield
-        finally:
-            self._in_step = False
-            if self._waiting:
-                self._waiting = False
-                raise KeyboardInterrupt
-
-
-_interrupts = _Interrupts()

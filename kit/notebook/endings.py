@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 # How long a program that was told to stop has to save its work.
@@ -24,37 +20,3 @@ class Failure:
 
 
 INTERRUPTED = Failure("Interrupted", exit_status=130)
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, as a scheduler or `timeout` sends it."""
-
-
-@contextmanager
-def sigterm_as_interrupt() -> Iterator[None]:
-    def interrupt(*_: object) -> None:
-        raise Terminated
-
-    earlier_handler = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier_handler)
-
-
-@contextmanager
-def first_stop_noted(stop: threading.Event) -> Iterator[None]:
-    """The first SIGINT or SIGTERM only sets `stop`; a second interrupts."""
-
-    def note(*_: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    heeded = [kind for kind in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(kind) != signal.SIG_IGN]
-    earlier_handlers = {kind: signal.signal(kind, note) for kind in heeded}
-    try:
-        yield
-    finally:
-        for kind, handler in earlier_handlers.items():
-            signal.signal(kind, handler)

@@ -18,7 +18,8 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
-from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure, first_stop_noted
+from kit._signals import first_stop_noted
+from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
 from kit.notebook.files import code_cells
 from kit.notebook.outputs import without_colour
 from kit.notebook.terminal import Relay, echo, echo_output

@@ -13,8 +13,9 @@ from pathlib import Path
 import kit
 from kit._atomic import write_text
 from kit._extras import require_extra
+from kit._signals import sigterm_as_interrupt
 from kit.notebook import catalog
-from kit.notebook.endings import Failure, sigterm_as_interrupt
+from kit.notebook.endings import Failure
 from kit.notebook.environment import RunOptions, frameworks, run_environment
 from kit.notebook.files import code_cells, read_notebook
 from kit.notebook.kernel import execute

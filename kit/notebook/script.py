@@ -14,7 +14,8 @@ from pathlib import Path
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure, Terminated
+from kit._signals import Terminated
+from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
 from kit.notebook.terminal import Relay
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from kit._signals import Terminated, pass_on
 from kit.errors import KitError
 from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.backends.devices import count_eager_devices, resolve_device
@@ -55,11 +57,15 @@ def launch(
     unknown = set(options) - {"precision", "seed", "channels_last"}
     if unknown:
         raise TypeError(f"The Accelerator has no option {min(unknown)!r}.")
-    with tempfile.TemporaryDirectory(prefix="kit-launch-") as name_of_folder:
-        folder = Path(name_of_folder)
-        _send(folder, train, name, options)
-        run_workers(folder, count, _worker_environment(name, count))
-        return messages.read(folder / messages.RESULT)
+    try:
+        with tempfile.TemporaryDirectory(prefix="kit-launch-") as name_of_folder:
+            folder = Path(name_of_folder)
+            _send(folder, train, name, options)
+            run_workers(folder, count, _worker_environment(name, count))
+            return messages.read(folder / messages.RESULT)
+    except Terminated:
+        pass_on(signal.SIGTERM)
+        raise KitError("`launch` was stopped by SIGTERM.") from None
 
 
 def _count_processes(name: str, asked: int | None) -> int:

@@ -9,11 +9,10 @@ import selectors
 import signal
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
+from kit._signals import Terminated, sigterm_as_interrupt
 from kit.errors import KitError
 from kit.pytorch.launching import messages
 
@@ -22,10 +21,6 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2.0
 # How long an interrupted worker may take to finish its step and write a snapshot.
 _STOP_SECONDS = 60.0
-
-
-class _Terminated(BaseException):
-    pass
 
 
 class WorkerTraceback(Exception):
@@ -97,31 +92,10 @@ def _await(
     return codes
 
 
-@contextlib.contextmanager
-def _deferring_termination() -> Iterator[None]:
-    """Turn SIGTERM into an exception inside the block, and let it take its usual course afterwards."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def on_signal(*_: object) -> None:
-        raise _Terminated
-
-    usual = signal.signal(signal.SIGTERM, on_signal)
-    try:
-        yield
-    except _Terminated:
-        signal.signal(signal.SIGTERM, usual)
-        signal.raise_signal(signal.SIGTERM)
-        raise KitError("`launch` was stopped by SIGTERM.") from None
-    finally:
-        signal.signal(signal.SIGTERM, usual)
-
-
 def run_workers(folder: Path, count: int, environment: dict[str, str]) -> None:
     """Return when all workers have succeeded; otherwise raise the first failure."""
     workers = []
-    with _deferring_termination(), contextlib.ExitStack() as cleanup:
+    with sigterm_as_interrupt(), contextlib.ExitStack() as cleanup:
         selector = cleanup.enter_context(selectors.DefaultSelector())
         for rank in range(count):
             worker = cleanup.enter_context(_start(folder, rank, count, environment))
@@ -131,10 +105,10 @@ def run_workers(folder: Path, count: int, environment: dict[str, str]) -> None:
                 selector.register(getattr(worker, stream), selectors.EVENT_READ, _Relay(rank, stream))
         try:
             codes = _await(workers, selector, float("inf"))
-        except (KeyboardInterrupt, _Terminated) as stop:
+        except KeyboardInterrupt as stop:
             # Passed on, so that a Trainer can save. A second interrupt leaves this block, which kills them.
             for worker in workers:
-                worker.send_signal(signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+                worker.send_signal(signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
             _await(workers, selector, time.monotonic() + _STOP_SECONDS)
             raise
     if any(codes) or not (folder / messages.RESULT).exists():

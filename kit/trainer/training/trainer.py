@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from kit._signals import HeldSignals
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.pytorch.launching.group import current_group
@@ -21,7 +22,6 @@ from kit.trainer.reporter import Observation, Reporter, observe_models
 from kit.trainer.summary import is_scalar, is_weighted
 from kit.trainer.training._entries import Entry, in_running_order, keeping_settings, make_entry
 from kit.trainer.training._feeder import plain_accelerator
-from kit.trainer.training._signals import HeldSignals
 from kit.trainer.training.extensions.evaluator import Evaluator
 from kit.trainer.training.extensions.snapshots import Snapshot, snapshot_for_resuming
 from kit.trainer.training.trigger import (
