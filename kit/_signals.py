@@ -19,7 +19,7 @@ class Terminated(KeyboardInterrupt):
 
 
 def _install(handler: Callable[..., None], numbers: Iterable[int]) -> dict[int, Any]:
-    """Return the handlers that were replaced. Signals that are ignored, or handled outside Python, stay so."""
+    """Return the handlers that were replaced. A signal that is ignored or handled natively stays so."""
     if threading.current_thread() is not threading.main_thread():
         return {}
     heeded = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
@@ -67,17 +67,44 @@ def pass_on(number: int) -> None:
     signal.raise_signal(number)
 
 
+class StepInterrupts:
+    """Holds an interrupt back during a step only. Installing a handler for every step would cost too much."""
+
+    def __init__(self) -> None:
+        self._in_step = self._waiting = False
+
+    def between_steps(self) -> AbstractContextManager[None]:
+        is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return _handling(self._receive, [signal.SIGINT] if is_default else [])
+
+    def _receive(self, *_: object) -> None:
+        # A second interrupt is obeyed at once, in case the step hangs on its data.
+        if not self._in_step or self._waiting:
+            raise KeyboardInterrupt
+        self._waiting = True
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._in_step = True
+        try:
+            yield
+        finally:
+            self._in_step = False
+            if self._waiting:
+                self._waiting = False
+                raise KeyboardInterrupt
+
+
 class HeldSignals:
     """On leaving the block, the signal goes to the handler that it would have reached without it."""
 
-    def __init__(self, numbers: Iterable[int] = _STOPS) -> None:
+    def __init__(self) -> None:
         self.received = 0
-        self._numbers = numbers
         self._handlers: dict[int, Any] = {}
         self._pid = os.getpid()
 
     def __enter__(self) -> HeldSignals:
-        self._handlers = _install(self._hold, self._numbers)
+        self._handlers = _install(self._hold, _STOPS)
         return self
 
     def _hold(self, number: int, frame: FrameType | None) -> None:

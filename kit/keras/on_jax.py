@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import keras
 from jax.sharding import NamedSharding, PartitionSpec
 from keras.src.backend import distribution_lib
 
-from kit._signals import HeldSignals
+from kit._signals import StepInterrupts
 from kit.errors import KitError
 from kit.keras.choice import RESTART
 from kit.keras.engine import PHASES, ModelFunction, shadowed, stand_in_cores
@@ -28,6 +27,7 @@ _STATE = {
     "test": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
     "predict": ("trainable_variables", "non_trainable_variables"),
 }
+_interrupts = StepInterrupts()
 
 
 class JaxEngine:
@@ -74,7 +74,7 @@ class JaxEngine:
 
     @contextmanager
     def running(self, model: Any) -> Iterator[None]:
-        with self.scope(), _Function.wrapping(model), ExitStack() as changes:
+        with self.scope(), _Function.wrapping(model), _interrupts.between_steps(), ExitStack() as changes:
             if self._distribution:
                 for name in (f"{phase}_step" for phase in PHASES):
                     changes.enter_context(shadowed(model, name, self._split_step(getattr(model, name))))
@@ -168,7 +168,7 @@ class _Function(ModelFunction):
 
     def __call__(self, state: Any, batches: Iterator[Any]) -> Any:
         # A step consumes the weights that it is given. An interrupt in between would lose old and new.
-        with HeldSignals([signal.SIGINT]):
+        with _interrupts.held():
             self._record(state)
             outputs, state = self.compiled(tuple(map(list, state)), batches)
             self._record(state)
