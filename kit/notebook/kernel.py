@@ -18,11 +18,12 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
+from kit._relay import Relay, keep
 from kit._signals import first_stop_noted
 from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
 from kit.notebook.files import code_cells
 from kit.notebook.outputs import without_colour
-from kit.notebook.terminal import Relay, echo, echo_output
+from kit.notebook.terminal import echo, echo_output
 
 _FINISH_REHEARSAL = """\
 # Added by --max-steps: the notebook ended sooner, so the profile is printed here.
@@ -49,7 +50,17 @@ class _StreamingClient(NotebookClient):
         output = super().output(outs, msg, display_id, cell_index)
         if output:
             echo_output(output)
+            if output.output_type == "stream":
+                _forget_overdrawn(outs)
         return output
+
+
+def _forget_overdrawn(outputs: list[NotebookNode]) -> None:
+    """A progress bar sends an output for each of its states."""
+    new = outputs.pop()
+    pieces = [outputs.pop().text] if outputs and outputs[-1].get("name") == new.name else []
+    keep(pieces, new.text)
+    outputs += [NotebookNode(new, text=piece) for piece in pieces]
 
 
 def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: Path) -> Failure | None:
@@ -57,8 +68,8 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
     for cell in code_cells(notebook):
         cell.outputs, cell.execution_count = [], None
     reader, writer = os.pipe()
-    native_errors = Relay(os.fdopen(reader, "rb"), sys.stderr)
-    native_errors.start()
+    native_errors = Relay(lambda text: echo(text, sys.stderr), ends="\r\n")
+    native_errors.copy_in_background(os.fdopen(reader, "rb"))
     cell, where = new_code_cell(), "Starting the kernel"
     stop = threading.Event()
     try:

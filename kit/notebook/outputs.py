@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -72,9 +73,10 @@ def texts(output: NotebookNode) -> Iterator[str]:
 
 def _join_streams(outputs: Iterable[NotebookNode]) -> list[NotebookNode]:
     joined: list[NotebookNode] = []
-    for output in outputs:
-        if output.output_type == "stream" and joined and joined[-1].get("name") == output.name:
-            joined[-1].text += output.text
+    for stream, run in itertools.groupby(outputs, lambda out: out.output_type == "stream" and out.name):
+        if stream:
+            text = "".join(output.text for output in run)
+            joined.append(NotebookNode(output_type="stream", name=stream, text=text))
         else:
-            joined.append(copy.deepcopy(output))
+            joined += map(copy.deepcopy, run)
     return joined

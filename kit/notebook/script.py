@@ -7,16 +7,20 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import tokenize
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import IO, TextIO
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
+from kit._relay import Relay, keep
 from kit._signals import Terminated
 from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
-from kit.notebook.terminal import Relay
+from kit.notebook.terminal import echo
 
 
 def read_script(path: Path) -> NotebookNode:
@@ -32,7 +36,14 @@ def execute_script(
     path: Path, arguments: Sequence[str], *, record: NotebookNode, environment: Mapping[str, str]
 ) -> Failure | None:
     """Run the script in the current folder. Its text and figures become the outputs of the cell `record`."""
-    lines: list[str] = []
+    pieces: list[str] = []
+    lock = threading.Lock()
+
+    def show(stream: TextIO, text: str) -> None:
+        with lock:
+            keep(pieces, text)
+        echo(text, stream)
+
     with tempfile.TemporaryDirectory(prefix="kit-") as figures:
         variables = dict(
             environment,
@@ -44,12 +55,11 @@ def execute_script(
         process = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         assert process.stdout
         assert process.stderr
-        printed = Relay(process.stdout, sys.stdout, lines.append)
-        errors = Relay(process.stderr, sys.stderr, lines.append)
-        status = _wait(process, printed, errors)
+        printed, errors = (Relay(partial(show, stream), ends="\r\n") for stream in (sys.stdout, sys.stderr))
+        status = _wait(process, {printed: process.stdout, errors: process.stderr})
         printed.tail()
         details = errors.tail()
-        record.outputs = [new_output("stream", name="stdout", text="".join(lines))]
+        record.outputs = [new_output("stream", name="stdout", text="".join(pieces))]
         for figure in sorted(Path(figures).iterdir()):
             picture = base64.b64encode(figure.read_bytes()).decode()
             record.outputs.append(new_output("display_data", {"image/png": picture}))
@@ -65,12 +75,12 @@ def execute_script(
     return None
 
 
-def _wait(process: subprocess.Popen[bytes], *relays: Relay) -> int | None:
+def _wait(process: subprocess.Popen[bytes], pipes: Mapping[Relay, IO[bytes]]) -> int | None:
     """The exit status, or None after an interrupt."""
     try:
         # Started here, because a stop can come as soon as the first line shows.
-        for relay in relays:
-            relay.start()
+        for relay, pipe in pipes.items():
+            relay.copy_in_background(pipe)
         return process.wait()
     except KeyboardInterrupt as stop:
         # Ctrl-C in a terminal reaches the script by itself.

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import sys
-import threading
-from collections import deque
-from collections.abc import Callable
-from typing import IO, TextIO
+from typing import TextIO
 
 from nbformat import NotebookNode
 
@@ -28,30 +24,3 @@ def echo_output(output: NotebookNode) -> None:
         echo(output.text, sys.stderr if output.name == "stderr" else sys.stdout)
     elif data := output.get("data"):
         echo(data.get("text/markdown", data.get("text/plain", f"[{min(data)}]")) + "\n")
-
-
-class Relay:
-    """Copies a child process's pipe to one of our streams as it fills, and remembers the end."""
-
-    def __init__(self, pipe: IO[bytes], stream: TextIO, listener: Callable[[str], None] | None = None):
-        self._last_lines: deque[str] = deque(maxlen=200)
-        self._thread = threading.Thread(target=self._copy, args=(pipe, stream, listener), daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def _copy(self, pipe: IO[bytes], stream: TextIO, listener: Callable[[str], None] | None) -> None:
-        # With newline="" a progress bar's carriage return ends a line too, and is kept.
-        with io.TextIOWrapper(pipe, encoding="utf-8", errors="replace", newline="") as lines:
-            for line in lines:
-                self._last_lines.append(line)
-                if listener:
-                    listener(line)
-                echo(line, stream)
-
-    def tail(self) -> str:
-        """The last lines, once the child has ended."""
-        # A process that the child left running may hold the pipe open.
-        if self._thread.is_alive():
-            self._thread.join(timeout=5)
-        return "".join(self._last_lines.copy())

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from kit._relay import Relay
 from kit.errors import KitError
 from kit.runtime.explanation import explain
 from kit.runtime.machine import Machine
@@ -23,6 +24,7 @@ from kit.runtime.versions import NIGHTLY_LIBTPU_LINKS
 
 INDEX_TIMEOUT = 15  # seconds
 IMPORT_TIMEOUT = 600
+_SATISFIED = re.compile(r"^Requirement already satisfied.*\n?", re.MULTILINE)
 
 
 def wheel_options(wheels: str | os.PathLike[str]) -> list[str]:
@@ -111,14 +113,12 @@ def _show(command: Sequence[str]) -> int:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env={**os.environ, "PYTHONUNBUFFERED": "1"},
-        text=True,
-        errors="replace",
+        env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"},
     ) as process:
+        assert process.stdout
+        relay = Relay(lambda text: print(_SATISFIED.sub("", text), end="", flush=True), ends="\r\n")
         try:
-            for line in process.stdout or ():
-                if not line.startswith("Requirement already satisfied"):
-                    print(line, end="", flush=True)
+            relay.copy(process.stdout)
         except BaseException:
             process.terminate()
             raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 import selectors
@@ -12,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from kit._relay import Relay
 from kit._signals import Terminated, sigterm_as_interrupt
 from kit.errors import KitError
 from kit.pytorch.launching import messages
@@ -27,31 +27,22 @@ class WorkerTraceback(Exception):
     """Carries a worker's traceback, as the cause of the exception that `launch` raises."""
 
 
-class _Relay:
-    """Copies a worker's stream. The main process's goes through as it is; the others' lines are labelled."""
+def _relay(rank: int, stream: str) -> Relay:
+    """The main process's output goes through as it is; the others' lines are labelled."""
 
-    def __init__(self, rank: int, stream: str) -> None:
-        self._rank, self._stream = rank, stream
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unfinished = ""
+    def show(text: str) -> None:
+        if rank:
+            lines = (line.rstrip().rpartition("\r")[2] for line in text.removesuffix("\n").split("\n"))
+            text = "".join(f"[process {rank}] {line}\n" for line in lines)
+        print(text, end="", file=getattr(sys, stream), flush=True)
 
-    def write(self, data: bytes) -> None:
-        text = self._decoder.decode(data, final=not data)
-        if self._rank:
-            *lines, self._unfinished = (self._unfinished + text).split("\n")
-            lines += [self._unfinished] * bool(self._unfinished and not data)
-            text = "".join(
-                f"[process {self._rank}] {line.rstrip().rpartition(chr(13))[2]}\n" for line in lines
-            )
-        print(text, end="", file=getattr(sys, self._stream), flush=True)
+    return Relay(show, ends="\n" if rank else "")
 
 
 def _relay_output(selector: selectors.BaseSelector, timeout: float) -> bool:
     events = selector.select(timeout)
     for key, _ in events:
-        data = os.read(key.fd, 65536)
-        key.data.write(data)
-        if not data:
+        if not key.data.copy_some(key.fd):
             selector.unregister(key.fileobj)
     return bool(events)
 
@@ -102,7 +93,7 @@ def run_workers(folder: Path, count: int, environment: dict[str, str]) -> None:
             cleanup.callback(_kill, worker)
             workers.append(worker)
             for stream in ("stdout", "stderr"):
-                selector.register(getattr(worker, stream), selectors.EVENT_READ, _Relay(rank, stream))
+                selector.register(getattr(worker, stream), selectors.EVENT_READ, _relay(rank, stream))
         try:
             codes = _await(workers, selector, float("inf"))
         except KeyboardInterrupt as stop:
