@@ -15,6 +15,7 @@ from kit.errors import KitError
 from kit.keras.choice import BACKENDS, choose_backend
 from kit.keras.engine import Engine
 from kit.keras.runtime import POLICIES, Runtime
+from kit.runtime.choice import asked_device
 from kit.runtime.gpu import find_gpus
 from kit.runtime.packages import release
 
@@ -33,10 +34,8 @@ def setup(
     """
     _check("backend", backend, ("auto", *BACKENDS))
     _check("precision", precision, ("auto", *POLICIES))
-    named_by = "device"
-    if device == "auto" and os.environ.get("KIT_DEVICE"):
-        named_by, device = "KIT_DEVICE", os.environ["KIT_DEVICE"].strip().lower()
-    _check(named_by, device, ("auto", "cpu", "cuda", "gpu", "tpu", "xla"))
+    device = asked_device(device)
+    _check("The device", device, ("auto", "cpu", "cuda", "tpu", "xla"))
     device = "gpu" if device == "cuda" else device
 
     backend = choose_backend(backend, device)

@@ -11,6 +11,7 @@ from kit._extras import require_extra
 from kit.notebook import catalog, kaggle
 from kit.notebook.environment import RunOptions
 from kit.notebook.metadata import ACCELERATORS, preselect, preselected
+from kit.runtime.choice import DEVICES, asked_device
 
 
 def run(argv: list[str]) -> int:
@@ -22,7 +23,8 @@ def run(argv: list[str]) -> int:
     parser.add_argument("target", metavar="NOTEBOOK", help="an .ipynb or .py file, or a name from below")
     parser.add_argument(
         "--device",
-        choices=("auto", "cpu", "cuda", "mps", "xla", "tpu"),
+        type=_device,
+        metavar="|".join(DEVICES),
         help="what device='auto' resolves to; xla without a TPU is XLA on the CPU",
     )
     parser.add_argument("--cores", type=_count, metavar="N", help="imitate N TPU cores with XLA on the CPU")
@@ -119,6 +121,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
     return int(text)
+
+
+def _device(text: str) -> str:
+    try:
+        return asked_device(text, variables={})
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _path(text: str) -> Path:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from kit.notebook import catalog
 from kit.notebook.metadata import section
+from kit.runtime.choice import default_device
 from kit.runtime.gpu import find_gpus
 from kit.runtime.tpu import find_tpu
 
@@ -60,10 +61,11 @@ def run_environment(
 ) -> dict[str, str]:
     """Options come first, then inherited variables, then the notebook's stand-in."""
     variables = dict(inherited, KIT_PLAIN="1", PYTHONUNBUFFERED="1")
-    device = options.device or variables.pop("KIT_DEVICE", None)
+    device = options.device or default_device(variables)
+    variables.pop("KIT_DEVICE", None)
     on_tpu = find_tpu() is not None and variables.get("PJRT_DEVICE") != "CPU"
     if options.cores:
-        if device not in (None, "", "auto", "xla"):
+        if device not in ("", "auto", "xla"):
             raise ValueError(f"--cores counts XLA cores, but the device is {device}. Use --device xla.")
         if on_tpu:
             raise ValueError("--cores imitates TPU cores on a CPU, and this machine has a TPU. Leave it out.")
@@ -72,7 +74,7 @@ def run_environment(
         variables["KIT_DEVICE"] = device
     elif (wanted := stand_in(notebook)) and not has_accelerator():
         variables = wanted | variables
-    if variables.get("KIT_DEVICE") == "xla" and not on_tpu:
+    if default_device(variables) == "xla" and not on_tpu:
         variables.setdefault("PJRT_DEVICE", "CPU")
     if options.full:
         variables["KIT_FULL"] = "1"

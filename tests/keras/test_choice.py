@@ -66,7 +66,7 @@ def test_an_impossible_back_end_is_explained(machine, facts, backend, message):
 
 @pytest.mark.parametrize("option", ["backend", "device", "precision"])
 def test_unknown_options_list_the_choices(option):
-    with pytest.raises(ValueError, match=f"{option} is 'fast'.*one of: auto"):
+    with pytest.raises(ValueError, match=f"{option}( is)? 'fast'.*one of: auto"):
         kit.keras.setup(**{option: "fast"})
 
 

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 
 import torch
 
 from kit.errors import KitError
-from kit.runtime.choice import torch_tpu_backend
+from kit.runtime.choice import asked_device, torch_tpu_backend
 from kit.runtime.gpu import find_gpus
 from kit.runtime.packages import installed_version
 from kit.runtime.tpu import find_tpu
 
-KINDS = ("cpu", "cuda", "mps", "xla", "tpu")
 _ASK_THE_DOCTOR = 'Run `kit.doctor()` to see why, or use device="auto".'
 
 
 def resolve_device(asked: str | torch.device) -> str:
     """A name such as "xla" or "cuda:1" for a device that exists here."""
-    name = str(asked).strip().lower()
-    if name == "auto":
-        name = os.environ.get("KIT_DEVICE", "").strip().lower() or "auto"
+    name = asked_device(asked)
     if name == "auto":
         return _best_device()
-    name = "cuda" if name == "gpu" else name
     kind, _, index = name.partition(":")
-    if kind not in KINDS or (index and not index.isdigit()):
-        raise ValueError(f"Unknown device {name!r}. Set device= or KIT_DEVICE to auto, {', '.join(KINDS)}.")
     if kind == "tpu":
         return _tpu_backend()
     if kind == "xla" and installed_version("torch_xla") is None:
@@ -41,7 +34,7 @@ def resolve_device(asked: str | torch.device) -> str:
         )
     if kind == "mps" and not torch.backends.mps.is_available():
         raise KitError(f"Device 'mps' is missing: it needs a Mac with Apple silicon. {_ASK_THE_DOCTOR}")
-    return name if kind == "cuda" else kind
+    return name
 
 
 def _tpu_backend() -> str:

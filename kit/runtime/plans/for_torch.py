@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kit.runtime import versions
 from kit.runtime.checks import cuda, torch_packages, variables
+from kit.runtime.choice import default_device
 from kit.runtime.findings import fresh_runtime_fix, pip_fix
 from kit.runtime.machine import Machine
 from kit.runtime.packages import release
@@ -11,7 +12,7 @@ from kit.runtime.plans.plan import Plan, after, notes_or_refusal, refusal, requi
 
 
 def torch_plan(machine: Machine) -> Plan:
-    needs_backend = machine.tpu is not None or machine.env.get("KIT_DEVICE", "").startswith("xla")
+    needs_backend = machine.tpu is not None or default_device(machine.env) == "xla"
     install = [] if "torch" in machine.packages else [_missing_torch(machine, needs_backend)]
     future = after(machine, install, {})
     if "torch" in future.packages and (needs_backend or _suits_rehearsal(future)):
@@ -56,7 +57,7 @@ def _suits_rehearsal(machine: Machine) -> bool:
     return (
         machine.platform.name == "local"
         and machine.gpu_query.status == "missing"
-        and machine.env.get("KIT_DEVICE", "auto") in ("", "auto")
+        and default_device(machine.env) in ("", "auto")
         and machine.shared_libpython
         and versions.xla_obstacle(machine) is None
     )
@@ -75,7 +76,7 @@ def _missing_torch(machine: Machine, needs_backend: bool) -> str:
 
 def _torch_backend(machine: Machine) -> list[str]:
     if "torch-tpu" in machine.packages:
-        if not machine.tpu and machine.env.get("KIT_DEVICE", "").startswith("xla"):
+        if not machine.tpu and default_device(machine.env) == "xla":
             cause = "KIT_DEVICE asks for torch_xla, which cannot share an environment with TorchTPU."
             raise refusal("torch", cause, fresh_runtime_fix(machine))
         return ["libtpu==0.0.50"] if machine.tpu and not versions.libtpu_version(machine) else []
