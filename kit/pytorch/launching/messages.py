@@ -2,28 +2,71 @@
 
 from __future__ import annotations
 
+import importlib
 import marshal
+import mmap
+import sys
 from collections import ChainMap
 from pathlib import Path
-from types import CodeType, SimpleNamespace
-from typing import Any, ClassVar
+from types import CodeType, ModuleType, SimpleNamespace
+from typing import Any, BinaryIO, ClassVar
 
 import cloudpickle
+import numpy as np
 import torch
 
 from kit._atomic import atomic_path
 
 SETTINGS, FUNCTION, RESULT = "settings", "function", "result"
 
+_SMALL_BYTES = 1024
+_PIECE_BYTES = 2**20
+_ALIGNMENT = 64
+
 
 class _Pickler(cloudpickle.Pickler):
+    """Writes NumPy arrays straight to the file `arrays`, as torch does with tensors to its own."""
+
+    arrays: BinaryIO
     # cloudpickle drops the file names of code, without which a traceback cannot show a cell's lines.
     dispatch_table: ClassVar = ChainMap(
         {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}, cloudpickle.Pickler.dispatch_table
     )
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # cloudpickle sends along every submodule whose name a function uses, such as `torch.classes` for
+        # a variable `classes`, and then fails on those that are not plain modules.
+        loaded = reversed(sys.modules.copy().items())
+        self._odd_modules = {id(module): name for name, module in loaded if type(module) is not ModuleType}
 
-_PICKLE_MODULE = SimpleNamespace(Pickler=_Pickler, __name__="cloudpickle")
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._odd_modules:
+            return importlib.import_module, (self._odd_modules[id(value)],)
+        if value is self.arrays:
+            return _map, (value.name,)
+        if (
+            type(value) in (np.ndarray, np.memmap)
+            and value.nbytes > _SMALL_BYTES
+            and not value.dtype.hasobject
+        ):
+            return self._write_array(value)
+        return super().reducer_override(value)
+
+    def _write_array(self, array: np.ndarray) -> Any:
+        self.arrays.write(bytes(-self.arrays.tell() % _ALIGNMENT))
+        start, order = self.arrays.tell(), "F" if np.isfortran(array) else "C"
+        # In pieces, since an array with gaps would be copied whole.
+        flags: Any = ["external_loop", "buffered"]
+        items = max(1, _PIECE_BYTES // array.itemsize)
+        for piece in np.nditer(array.T if order == "F" else array, flags, order="C", buffersize=items):
+            self.arrays.write(np.asarray(piece).tobytes())
+        return np.ndarray, (array.shape, array.dtype, self.arrays, start, None, order)
+
+
+def _map(path: str) -> mmap.mmap:
+    with Path(path).open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def traceback_file(folder: Path, rank: int) -> Path:
@@ -40,9 +83,15 @@ def returned_file(folder: Path, rank: int) -> Path:
 
 def write(path: Path, value: Any) -> None:
     # cloudpickle carries what cells define, and torch's format lets the reader put tensors on the CPU.
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        torch.save(value, file, pickle_module=_PICKLE_MODULE)
+    with (
+        atomic_path(path) as partial,
+        partial.open("wb") as file,
+        path.with_suffix(".arrays").open("wb") as arrays,
+    ):
+        pickler = type("Pickler", (_Pickler,), {"arrays": arrays})
+        torch.save(value, file, SimpleNamespace(Pickler=pickler, __name__="cloudpickle"), pickle_protocol=5)
 
 
 def read(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=False)
+    """Arrays and tensors are mapped copy-on-write: all readers share a page until one changes its own."""
+    return torch.load(path, map_location="cpu", weights_only=False, mmap=True)
