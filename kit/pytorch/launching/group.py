@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from kit.pytorch.launching.ledger import Ledger
 
 T = TypeVar("T")
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "tpu": "tpu_dist"}
 _PATIENCE = timedelta(minutes=30)
+_POLL_SECONDS = 0.01
 
 
 class Group:
@@ -29,6 +34,9 @@ class Group:
         each, extra = divmod(rows, self.size)
         start = rank * each + min(rank, extra)
         return slice(start, start + each + (rank < extra))
+
+    def announce(self, operation: str) -> None:
+        """Precedes every collective, and raises if another process has reached a different one."""
 
     def broadcast(self, value: T) -> T:
         return value
@@ -48,8 +56,8 @@ class Group:
 
 
 class DistributedGroup(Group):
-    def __init__(self, kind: str, rank: int, size: int, rendezvous_file: str) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, kind: str, rank: int, size: int, rendezvous_file: str, ledger: Ledger) -> None:
+        self.rank, self.size, self._ledger = rank, size, ledger
         self._store = dist.FileStore(rendezvous_file, size)
         self._writes: Counter[str] = Counter()
         dist.init_process_group(
@@ -58,18 +66,24 @@ class DistributedGroup(Group):
         # Python objects live on the host, and should not make the devices wait.
         self._host = None if kind == "cpu" else dist.new_group(backend="gloo", timeout=_PATIENCE)
 
+    def announce(self, operation: str) -> None:
+        self._ledger.enter(operation)
+
     def broadcast(self, value: T) -> T:
+        self.announce("for the main process's value")
         box = [value]
         dist.broadcast_object_list(box, src=0, group=self._host)
         return box[0]
 
     def gather_objects(self, value: T) -> list[T]:
+        self.announce("for every process's value")
         values = [value] * self.size
         dist.all_gather_object(values, value, group=self._host)
         return values
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         total = tensor.clone()
+        self.announce(f"for a sum of {total.dtype} {list(total.shape)}")
         dist.all_reduce(total)
         return total
 
@@ -78,6 +92,7 @@ class DistributedGroup(Group):
         for _, same_type in itertools.groupby(sorted(tensors, key=lambda t: str(t.dtype)), lambda t: t.dtype):
             targets = list(same_type)
             flat = torch.cat([tensor.reshape(-1) for tensor in targets])
+            self.announce(f"for {len(flat)} of the main process's {flat.dtype}")
             dist.broadcast(flat, src=0)
             for tensor, values in zip(targets, flat.split([t.numel() for t in targets]), strict=True):
                 # Through `.data`, so that a graph which still needs the tensor stays valid.
@@ -90,8 +105,14 @@ class DistributedGroup(Group):
         if self.rank == 0:
             write()
             self._store.set(key, "")
-        else:
-            self._store.wait([key], _PATIENCE)
+        while self.rank:
+            # Asked first, because the main process may write the file and move on between the two questions.
+            error = self._ledger.main_has_moved_on()
+            if self._store.check([key]):
+                return
+            if error:
+                raise error
+            time.sleep(_POLL_SECONDS)
 
 
 _current = Group()
@@ -101,6 +122,6 @@ def current_group() -> Group:
     return _current
 
 
-def join_group(kind: str, rank: int, size: int, rendezvous_file: str) -> None:
+def join_group(kind: str, rank: int, size: int, rendezvous_file: str, ledger: Ledger) -> None:
     global _current
-    _current = DistributedGroup(kind, rank, size, rendezvous_file)
+    _current = DistributedGroup(kind, rank, size, rendezvous_file, ledger)

@@ -77,10 +77,6 @@ def exception_file(folder: Path, rank: int) -> Path:
     return folder / f"exception-{rank}"
 
 
-def returned_file(folder: Path, rank: int) -> Path:
-    return folder / f"returned-{rank}"
-
-
 def write(path: Path, value: Any) -> None:
     # cloudpickle carries what cells define, and torch's format lets the reader put tensors on the CPU.
     with (

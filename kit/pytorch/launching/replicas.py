@@ -50,9 +50,14 @@ class Replicas:
     def _watch(self, loss: torch.Tensor) -> torch.Tensor:
         """The same loss, whose backward pass now averages the gradients over all processes."""
         seen: set[int] = set()
+        models = []
         for model, gate in list(self._gates.items()):
             trained = [p for p in model.parameters() if p.requires_grad and id(p) not in seen]
             seen.update(map(id, trained))
+            models.append((model, gate, trained))
+        if seen:
+            self._group.announce(f"for the gradients of {len(seen)} tensors")
+        for model, gate, trained in models:
             # DDP watches a fixed set, so freezing or unfreezing a layer needs a new one.
             if gate is None or list(map(id, gate.module.watched)) != list(map(id, trained)):
                 gate = self._gates[model] = _guard(trained) if trained else None

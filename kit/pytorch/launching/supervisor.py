@@ -120,16 +120,8 @@ def _first_failure(folder: Path, codes: list[int | None]) -> BaseException:
     rank = min(raised, key=lambda rank: messages.traceback_file(folder, rank).stat().st_mtime_ns)
     text = messages.traceback_file(folder, rank).read_text("utf-8")
     error: BaseException = KitError(f"Process {rank} failed with {text.strip().splitlines()[-1]}")
-    # By their files, since a process may take longer to exit than its peer takes to fail.
-    returned = [peer for peer in range(len(codes)) if messages.returned_file(folder, peer).exists()]
-    if returned and "by peer" in text:
-        error = KitError(
-            f"Process {rank} waited for process {returned[0]}, which had already returned. Every process "
-            "must make the same calls of `acc`: take `predict`, `gather` and `mean` out of `if acc.is_main:`."
-        )
-    else:
-        # Not every exception survives pickling.
-        with contextlib.suppress(Exception):
-            error = messages.read(messages.exception_file(folder, rank))
+    # Not every exception survives pickling.
+    with contextlib.suppress(Exception):
+        error = messages.read(messages.exception_file(folder, rank))
     error.__cause__ = WorkerTraceback(f"in process {rank} of {len(codes)}\n{text}")
     return error

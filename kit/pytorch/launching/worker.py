@@ -21,6 +21,7 @@ from kit.errors import KitError
 from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.launching import messages
 from kit.pytorch.launching.group import join_group
+from kit.pytorch.launching.ledger import Ledger
 from kit.pytorch.profiling import rehearsal
 
 
@@ -55,9 +56,12 @@ def _train(folder: Path, rank: int) -> None:
     if device == "cuda":
         torch.cuda.set_device(rank)
     train = messages.read(folder / messages.FUNCTION)
+    size = int(os.environ["WORLD_SIZE"])
+    ledger = Ledger(folder / "ledger", rank, size)
     with _without_native_output():
-        join_group(device, rank, int(os.environ["WORLD_SIZE"]), str(folder / "rendezvous"))
+        join_group(device, rank, size, str(folder / "rendezvous"), ledger)
     result = train(Accelerator(device, **options))
+    ledger.leave()
     rehearsal.finish()
     if rank == 0:
         try:
@@ -82,7 +86,6 @@ def main(folder: Path) -> int:
         # A normal exit could block on the peers, who may be waiting for this process.
         sys.stdout.flush()
         os._exit(1)
-    messages.returned_file(folder, rank).touch()
     dist.destroy_process_group()
     return 0
 
