@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 import selectors
 import signal
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
+from kit._relay import Relay
+from kit._signals import Terminated, sigterm_as_interrupt
 from kit.errors import KitError
 from kit.pytorch.launching import messages
 
@@ -24,39 +23,26 @@ _GRACE_SECONDS = 2.0
 _STOP_SECONDS = 60.0
 
 
-class _Terminated(BaseException):
-    pass
-
-
 class WorkerTraceback(Exception):
     """Carries a worker's traceback, as the cause of the exception that `launch` raises."""
 
 
-class _Relay:
-    """Copies a worker's stream. The main process's goes through as it is; the others' lines are labelled."""
+def _relay(rank: int, stream: str) -> Relay:
+    """The main process's output goes through as it is; the others' lines are labelled."""
 
-    def __init__(self, rank: int, stream: str) -> None:
-        self._rank, self._stream = rank, stream
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unfinished = ""
+    def show(text: str) -> None:
+        if rank:
+            lines = (line.rstrip().rpartition("\r")[2] for line in text.removesuffix("\n").split("\n"))
+            text = "".join(f"[process {rank}] {line}\n" for line in lines)
+        print(text, end="", file=getattr(sys, stream), flush=True)
 
-    def write(self, data: bytes) -> None:
-        text = self._decoder.decode(data, final=not data)
-        if self._rank:
-            *lines, self._unfinished = (self._unfinished + text).split("\n")
-            lines += [self._unfinished] * bool(self._unfinished and not data)
-            text = "".join(
-                f"[process {self._rank}] {line.rstrip().rpartition(chr(13))[2]}\n" for line in lines
-            )
-        print(text, end="", file=getattr(sys, self._stream), flush=True)
+    return Relay(show, ends="\n" if rank else "")
 
 
 def _relay_output(selector: selectors.BaseSelector, timeout: float) -> bool:
     events = selector.select(timeout)
     for key, _ in events:
-        data = os.read(key.fd, 65536)
-        key.data.write(data)
-        if not data:
+        if not key.data.copy_some(key.fd):
             selector.unregister(key.fileobj)
     return bool(events)
 
@@ -97,44 +83,23 @@ def _await(
     return codes
 
 
-@contextlib.contextmanager
-def _deferring_termination() -> Iterator[None]:
-    """Turn SIGTERM into an exception inside the block, and let it take its usual course afterwards."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def on_signal(*_: object) -> None:
-        raise _Terminated
-
-    usual = signal.signal(signal.SIGTERM, on_signal)
-    try:
-        yield
-    except _Terminated:
-        signal.signal(signal.SIGTERM, usual)
-        signal.raise_signal(signal.SIGTERM)
-        raise KitError("`launch` was stopped by SIGTERM.") from None
-    finally:
-        signal.signal(signal.SIGTERM, usual)
-
-
 def run_workers(folder: Path, count: int, environment: dict[str, str]) -> None:
     """Return when all workers have succeeded; otherwise raise the first failure."""
     workers = []
-    with _deferring_termination(), contextlib.ExitStack() as cleanup:
+    with sigterm_as_interrupt(), contextlib.ExitStack() as cleanup:
         selector = cleanup.enter_context(selectors.DefaultSelector())
         for rank in range(count):
             worker = cleanup.enter_context(_start(folder, rank, count, environment))
             cleanup.callback(_kill, worker)
             workers.append(worker)
             for stream in ("stdout", "stderr"):
-                selector.register(getattr(worker, stream), selectors.EVENT_READ, _Relay(rank, stream))
+                selector.register(getattr(worker, stream), selectors.EVENT_READ, _relay(rank, stream))
         try:
             codes = _await(workers, selector, float("inf"))
-        except (KeyboardInterrupt, _Terminated) as stop:
+        except KeyboardInterrupt as stop:
             # Passed on, so that a Trainer can save. A second interrupt leaves this block, which kills them.
             for worker in workers:
-                worker.send_signal(signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+                worker.send_signal(signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
             _await(workers, selector, time.monotonic() + _STOP_SECONDS)
             raise
     if any(codes) or not (folder / messages.RESULT).exists():
@@ -155,16 +120,8 @@ def _first_failure(folder: Path, codes: list[int | None]) -> BaseException:
     rank = min(raised, key=lambda rank: messages.traceback_file(folder, rank).stat().st_mtime_ns)
     text = messages.traceback_file(folder, rank).read_text("utf-8")
     error: BaseException = KitError(f"Process {rank} failed with {text.strip().splitlines()[-1]}")
-    # By their files, since a process may take longer to exit than its peer takes to fail.
-    returned = [peer for peer in range(len(codes)) if messages.returned_file(folder, peer).exists()]
-    if returned and "by peer" in text:
-        error = KitError(
-            f"Process {rank} waited for process {returned[0]}, which had already returned. Every process "
-            "must make the same calls of `acc`: take `predict`, `gather` and `mean` out of `if acc.is_main:`."
-        )
-    else:
-        # Not every exception survives pickling.
-        with contextlib.suppress(Exception):
-            error = messages.read(messages.exception_file(folder, rank))
+    # Not every exception survives pickling.
+    with contextlib.suppress(Exception):
+        error = messages.read(messages.exception_file(folder, rank))
     error.__cause__ = WorkerTraceback(f"in process {rank} of {len(codes)}\n{text}")
     return error
