@@ -5,8 +5,8 @@ import pkgutil
 import pytest
 
 from kit.port import port_source
-from kit.port.xla.check_names import REMOVED
 from kit.runtime.packages import installed_version, release
+from kit.runtime.removed import XLA_FUNCTIONS, XLA_GONE
 from tests.port.running import before, ported, run
 
 
@@ -55,7 +55,8 @@ def case_the_seed_reaches_dropout():
 
 def case_the_names_called_removed_are_absent():
     assert pkgutil.resolve_name("torch_xla.core.xla_model.optimizer_step")
-    for name in REMOVED:
+    assert all(pkgutil.resolve_name(successor.name) for successor in XLA_FUNCTIONS.values())
+    for name in XLA_GONE:
         if name == "torch_xla.amp.GradScaler" and release(installed_version("torch_xla")) < (2, 9):
             assert pkgutil.resolve_name(name)  # Kaggle's 2.8 is the last release that has it
             continue

@@ -8,16 +8,17 @@ import libcst as cst
 from kit.port.common.installs import commands
 from kit.port.program import Program
 from kit.port.syntax import Node, argument, label, leaves, method, only_target, string, words
+from kit.runtime.removed import ADDRESS_VARIABLES, XRT_VARIABLES
 
 SUMMARY = "settings and assertions for TPU runtimes that no longer exist are dropped"
 
-_IGNORED = re.compile(r"XRT_\w+|XLA_TENSOR_ALLOCATOR_MAXSIZE")
-OLD_ADDRESS = re.compile(r"COLAB_TPU_ADDR|\bTPU_NAME\b")
+OLD_ADDRESS = re.compile(rf"\b({'|'.join(ADDRESS_VARIABLES)})\b")
 
 
 def rewrite(program: Program) -> None:
     for statement, name, value in settings(program):
-        if _IGNORED.fullmatch(name) or (name == "PJRT_DEVICE" and value in ("CUDA", "GPU")):
+        is_ignored = name in XRT_VARIABLES or name.startswith("XRT_")
+        if is_ignored or (name == "PJRT_DEVICE" and value in ("CUDA", "GPU")):
             program.edit.remove(statement)
     for assertion in program.every(cst.Assert):
         if OLD_ADDRESS.search(words(assertion.test)):

@@ -6,11 +6,11 @@ import libcst as cst
 
 from kit.port.keras.program import KerasProgram
 from kit.port.syntax import argument, find_argument, is_name, label, string, subscript_key
+from kit.runtime.removed import KERAS_ARGUMENTS
 
 SUMMARY = "arguments and history keys get their Keras 3 names"
 
 ACTIVATION = re.compile(r"tensorflow\.nn\.(relu|relu6|elu|selu|gelu|softmax|sigmoid|tanh|softplus|swish)$")
-_RENAMED = {"experimental_steps_per_execution": "steps_per_execution", "nb_epoch": "epochs"}
 
 
 def rewrite(program: KerasProgram) -> None:
@@ -18,8 +18,8 @@ def rewrite(program: KerasProgram) -> None:
         if (rate := find_argument(call, None, "lr")) and rate.keyword:
             program.edit.replace(rate.keyword, "learning_rate")
     for given in program.every(cst.Arg):
-        if given.keyword and given.keyword.value in _RENAMED:
-            program.edit.replace(given.keyword, _RENAMED[given.keyword.value])
+        if given.keyword and given.keyword.value in KERAS_ARGUMENTS:
+            program.edit.replace(given.keyword, KERAS_ARGUMENTS[given.keyword.value])
         elif (match := ACTIVATION.match(program.qualified(given.value))) and is_name(
             given.keyword, "activation"
         ):

@@ -7,24 +7,18 @@ import re
 import libcst as cst
 
 from kit.port.keras.program import KerasProgram
-from kit.port.keras.spellings import CONNECT, RESOLVER, STRATEGY, in_keras_3, is_gone
+from kit.port.keras.spellings import CONNECT, RESOLVER, STRATEGY
 from kit.port.kinds import Kind
 from kit.port.program import Program
 from kit.port.syntax import argument, dotted, is_name, is_print, label, method, only_target, receiver, string
-
-_TENSORFLOW_1 = re.compile(
-    r"tensorflow\.(contrib|app|flags|logging|gfile|layers|estimator|python_io|(Interactive)?Session|ConfigProto"
-    r"|placeholder|get_variable|variable_scope|global_variables_initializer|(reset|get)_default_graph|decode_raw"
-    r"|parse_(single_)?example|FixedLenFeature|VarLenFeature|read_file|set_random_seed|enable_eager_execution"
-    r"|random_(normal|uniform|crop)|truncated_normal|to_(float|int32|int64)|log|train\.\w+Optimizer"
-    r"|image\.resize_images|keras\.(experimental|engine|estimator|wrappers|utils\.multi_gpu_model|layers\.CuDNN\w+))\b"
+from kit.runtime.removed import (
+    KERAS_GENERATOR_METHODS,
+    KERAS_METHODS,
+    TENSORFLOW_GONE,
+    TENSORFLOW_GONE_FIX,
+    in_keras_3,
+    is_gone,
 )
-_METHODS = {
-    "predict_classes": "Use `runtime.predict(model, x).argmax(-1)`.",
-    "predict_proba": "Use `runtime.predict(model, x)`.",
-    "reset_states": "Call `reset_state()` on each stateful layer.",
-}
-
 
 _TESTS = (
     cst.If,
@@ -40,13 +34,8 @@ _TESTS = (
 
 def check_removed(program: Program) -> None:
     for node, name in program.uses_under("tensorflow"):
-        if _TENSORFLOW_1.match(name):
-            program.report(
-                node,
-                "todo",
-                "removed",
-                f"{name} no longer exists. Look for its successor in `tf.io`, `tf.random` or Keras 3.",
-            )
+        if re.match(rf"tensorflow\.({TENSORFLOW_GONE})\b", name):
+            program.report(node, "todo", "removed", f"{name} no longer exists. {TENSORFLOW_GONE_FIX}")
     for call in program.methods("make_one_shot_iterator", "make_initializable_iterator"):
         program.report(call, "todo", "removed", "A data set is now iterated directly: `next(iter(dataset))`.")
     for call in program.methods("get_gcs_path"):
@@ -109,12 +98,15 @@ def check(program: KerasProgram) -> None:
 
 def _check_models(program: KerasProgram) -> None:
     runtime = program.runtime
-    for call in program.methods(*_METHODS):
+    for call in program.methods(*KERAS_METHODS):
         if program.is_model(receiver(call)):
             program.report(
-                call, "todo", "removed", f"Keras 3 models have no `{method(call)}`. {_METHODS[method(call)]}"
+                call,
+                "todo",
+                "removed",
+                f"Keras 3 models have no `{method(call)}`. {KERAS_METHODS[method(call)]}",
             )
-    for call in program.methods("fit_generator", "evaluate_generator", "predict_generator"):
+    for call in program.methods(*KERAS_GENERATOR_METHODS):
         program.report(
             call,
             "todo",

@@ -9,9 +9,10 @@ import libcst as cst
 
 from kit.port.keras import check_names
 from kit.port.keras.arguments import ACTIVATION
-from kit.port.keras.spellings import RESOLVER, in_keras_3, is_gone
+from kit.port.keras.spellings import RESOLVER
 from kit.port.program import Program
 from kit.port.syntax import Node, is_name, label, walk, words
+from kit.runtime.removed import in_keras_3, is_gone
 
 _OWN_TRAINING = re.compile(
     r"tensorflow\.(GradientTape|(compat\.v1\.)?(estimator|contrib\.tpu\.TPUEstimator|(contrib\.)?tpu\.rewrite))"

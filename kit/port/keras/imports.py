@@ -3,9 +3,9 @@ from __future__ import annotations
 import libcst as cst
 
 from kit.port.keras.program import KerasProgram
-from kit.port.keras.spellings import in_keras_3, is_gone
 from kit.port.names import Import
 from kit.port.syntax import dotted, root
+from kit.runtime.removed import in_keras_3, is_gone
 
 SUMMARY = "tf.keras, np_utils and other old homes become Keras 3, which runs on JAX"
 

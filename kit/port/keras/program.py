@@ -7,10 +7,11 @@ from functools import cached_property
 
 import libcst as cst
 
-from kit.port.keras.spellings import RESOLVER, STRATEGY, in_keras_3
+from kit.port.keras.spellings import RESOLVER, STRATEGY
 from kit.port.kinds import Kind, Kinds
 from kit.port.program import Program
 from kit.port.syntax import Node, argument, dotted, is_name, method, receiver, words
+from kit.runtime.removed import in_keras_3
 
 SET_UP = "kit.keras.setup"
 _MODEL = re.compile(

@@ -7,7 +7,8 @@ import re
 import libcst as cst
 
 from kit.port.syntax import Node, argument, is_called, is_name, only_target, walk, words
-from kit.port.xla.program import DATA_PARALLEL, LAUNCH, LOADERS, XM, XR, XlaProgram
+from kit.port.xla.program import DATA_PARALLEL, LAUNCH, LOADERS, XlaProgram
+from kit.runtime.removed import XM, XR
 
 _METRIC = r"(?i)(^|[_ ])(acc|accuracy|auc|score|f1|metric|val(id)?_loss)($|[_ ])"
 _COLLECTIVES = tuple(f"{XM}.{name}" for name in ("mesh_reduce", "all_reduce", "all_gather"))

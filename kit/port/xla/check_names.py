@@ -6,25 +6,15 @@ import libcst as cst
 
 from kit.port.gpu.check_leftovers import cuda_uses
 from kit.port.syntax import is_called, is_under, only_target, string
-from kit.port.xla.program import DATA_PARALLEL, SPAWN, XM, XlaProgram
-
-REMOVED = (
-    *(f"{XM}.{name}" for name in ("xrt_world_size", "get_ordinal", "parse_xla_device", "TrainStepMetrics")),
-    *("torch_xla_py", "torch_xla.experimental.pjrt", "torch_xla.amp.GradScaler"),
-    *("torch_xla.utils.gcsfs", "torch_xla.utils.tf_record_reader", "torch_xla.utils.cached_dataset"),
-    *("torch_xla.distributed.xla_dist", "torch_xla.distributed.cluster", "cloud_tpu_client"),
-)
+from kit.port.xla.program import DATA_PARALLEL, SPAWN, XlaProgram
+from kit.runtime.removed import BF16_VARIABLES, XLA_FUNCTIONS, XLA_GONE, XLA_GONE_FIX, XM
 
 
 def check(program: XlaProgram) -> None:
-    gone = [(entry.node, entry.full) for entry in program.imported(*REMOVED)]
-    for node, name in (*gone, *program.uses_under(*REMOVED)):
-        program.report(
-            node,
-            "todo",
-            "removed",
-            f"{name} is gone in torch_xla 2.9. Remove it, or find its successor in `torch_xla.runtime`.",
-        )
+    gone = [(entry.node, entry.full) for entry in program.imported(*XLA_GONE)]
+    for node, name in (*gone, *program.uses_under(*XLA_GONE)):
+        fix = f"Use `{XLA_FUNCTIONS[name].name}()`." if name in XLA_FUNCTIONS else XLA_GONE_FIX
+        program.report(node, "todo", "removed", f"{name} is gone in torch_xla 2.9. {fix}")
     for node, _ in program.uses_under("torch_xla._XLAC"):
         program.report(
             node,
@@ -57,7 +47,7 @@ def check(program: XlaProgram) -> None:
             "Use `torch_xla.device()`.",
         )
     for node in program.every(cst.SimpleString):
-        if string(node) in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
+        if string(node) in BF16_VARIABLES:
             program.report(
                 node,
                 "warning",

@@ -8,9 +8,8 @@ import libcst as cst
 
 from kit.port.program import Program
 from kit.port.syntax import Node, root
+from kit.runtime.removed import XM, XR
 
-XM = "torch_xla.core.xla_model"
-XR = "torch_xla.runtime"
 SPAWN = "torch_xla.distributed.xla_multiprocessing.spawn"
 LAUNCH = "torch_xla.launch"
 LOADERS = "torch_xla.distributed.parallel_loader"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from kit.runtime.findings import Finding, setup_fix, variable_fix
 from kit.runtime.machine import Machine
+from kit.runtime.removed import BF16_VARIABLES, XRT_VARIABLES
 
 _ROUNDS = "makes XLA round tensors to bfloat16 behind their dtype, which causes NaN losses. Use autocast."
 _IGNORED = "has been ignored since torch_xla 2.1."
@@ -15,10 +16,10 @@ def check(machine: Machine) -> Iterator[Finding]:
     env = machine.env
     yield from _tpu_node(machine)
     yield from check_devices(machine)
-    for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
+    for name in BF16_VARIABLES:
         if env.get(name, "").lower() not in ("", "0", "false"):
             yield Finding("warning", "implicit-bf16", f"{name} {_ROUNDS}", variable_fix(machine, name))
-    for name in ("XRT_TPU_CONFIG", "XLA_TENSOR_ALLOCATOR_MAXSIZE"):
+    for name in XRT_VARIABLES:
         if name in env:
             yield Finding("note", "ignored-variable", f"{name} {_IGNORED}", variable_fix(machine, name))
     if machine.tpu and "torch_xla" in machine.packages:

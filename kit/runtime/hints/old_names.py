@@ -1,5 +1,9 @@
-"""Names from old tutorials that are now deprecated, ignored or gone."""
+"""How the names in `kit.runtime.removed` show up in errors and warnings."""
 
+import re
+from collections.abc import Iterable
+
+from kit.runtime import removed
 from kit.runtime.hints.hint import Hint
 
 _PORT = " `kit port FILE` updates old notebooks."
@@ -13,39 +17,44 @@ def _deprecated(name: str) -> str:
     return rf"{_gone(name)}|\b{name}\b\S{{0,4}}( and \S{{1,40}})? (is|are|will be|has been) (deprecated|gone)"
 
 
+def _any(names: Iterable[str]) -> str:
+    return "|".join(map(re.escape, names))
+
+
+def _unimportable(name: str) -> str:
+    parent, _, last = map(re.escape, name.rpartition("."))
+    return (
+        rf"No module named '?{re.escape(name)}\b|'{parent}' has no attribute '{last}'"
+        rf"|cannot import name '{last}' from '{parent}'"
+    )
+
+
 # Each hint comes with the bare name, which is looked up when a user gives nothing but that.
 _NAMES = {
-    "xrt_world_size": Hint(
-        "xrt-world-size",
-        _deprecated("xrt_world_size"),
-        "`xm.xrt_world_size` was removed in torch_xla 2.7.",
-        "Use `torch_xla.runtime.world_size()`, and `global_ordinal()` for `xm.get_ordinal`." + _PORT,
-    ),
-    "get_ordinal": Hint(
-        "get-ordinal",
-        _deprecated("get_ordinal"),
-        "`xm.get_ordinal` was removed in torch_xla 2.7.",
-        "Use `torch_xla.runtime.global_ordinal()`." + _PORT,
-    ),
-    "get_local_ordinal": Hint(
-        "get-local-ordinal",
-        _deprecated("get_local_ordinal"),
-        "`xm.get_local_ordinal` is an old name.",
-        "Use `torch_xla.runtime.local_ordinal()`.",
-    ),
-    "xla_device": Hint(
-        "xla-device",
-        _deprecated("xla_device") + r"|Use torch_xla\.device instead",
-        "`xm.xla_device` is deprecated.",
-        "Use `torch_xla.device()`.",
-    ),
-    "mark_step": Hint(
-        "mark-step",
-        _deprecated("mark_step") + r"|Use torch_xla\.sync instead",
-        "`xm.mark_step` is deprecated.",
-        "Use `torch_xla.sync()`.",
-    ),
-    "XLA_USE_BF16|XLA_DOWNCAST_BF16": Hint(
+    **{
+        name: Hint(
+            name.replace("_", "-"),
+            rf"{_deprecated(name)}|Use {re.escape(successor.name)} instead",
+            f"`xm.{name}` {successor.fate}.",
+            f"Use `{successor.name}()`." + _PORT,
+        )
+        for old, successor in removed.XLA_FUNCTIONS.items()
+        if (name := old.removeprefix(f"{removed.XM}.")) != old
+    },
+    **{
+        name: Hint("keras-method", _gone(name), f"Keras 3 models have no `{name}`.", fix)
+        for name, fix in removed.KERAS_METHODS.items()
+    },
+    **{
+        old: Hint(
+            new.replace("_", "-"),
+            rf"{_gone(old)}|Invalid keyword.{{0,80}}{old}",
+            f"`{old}` was renamed.",
+            f"Pass `{new}` in its place.",
+        )
+        for old, new in removed.KERAS_ARGUMENTS.items()
+    },
+    _any(removed.BF16_VARIABLES): Hint(
         "implicit-bf16",
         r"XLA_(USE|DOWNCAST)_[BF][FP]16'? (is|will be) deprecated",
         "XLA_USE_BF16 rounds tensors to bfloat16 while they still report float32, and does nothing if set "
@@ -53,11 +62,10 @@ _NAMES = {
         'Remove the variable, restart, and use `torch.autocast("xla", dtype=torch.bfloat16)` or '
         "`acc.autocast()`.",
     ),
-    "XRT_TPU_CONFIG|XLA_TENSOR_ALLOCATOR_MAXSIZE": Hint(
+    _any(removed.XRT_VARIABLES): Hint(
         "xrt-variable",
-        r"KeyError: '(XRT_TPU_CONFIG|XLA_TENSOR_ALLOCATOR_MAXSIZE)'|Missing XLA configuration",
-        "XRT_TPU_CONFIG and XLA_TENSOR_ALLOCATOR_MAXSIZE set up the XRT runtime, which torch_xla 2.1 "
-        "dropped.",
+        rf"KeyError: '({_any(removed.XRT_VARIABLES)})'|Missing XLA configuration",
+        f"{' and '.join(removed.XRT_VARIABLES)} set up the XRT runtime, which torch_xla 2.1 dropped.",
         'Delete the lines that use them, and call `kit.setup("torch")`. The device is found automatically.',
     ),
     r"PJRT_DEVICE\W{1,6}(CUDA|GPU)": Hint(
@@ -70,7 +78,7 @@ _NAMES = {
     ),
     "COLAB_TPU_ADDR": Hint(
         "colab-tpu-addr",
-        r"KeyError: '(COLAB_TPU_ADDR|TPU_NAME)'|AssertionError: Make sure to select TPU"
+        rf"KeyError: '({_any(removed.ADDRESS_VARIABLES)})'|AssertionError: Make sure to select TPU"
         r"|Please provide a TPU Name to connect to",
         "The code looks for a remote TPU Node, whose address was in COLAB_TPU_ADDR. Those were retired in "
         "2024: today's TPU is part of the machine and has no address.",
@@ -91,22 +99,15 @@ _NAMES = {
         "`tf.distribute.experimental.TPUStrategy` is an old name.",
         "Use `tf.distribute.TPUStrategy`, or `kit.keras.setup()` where TensorFlow has no TPU build.",
     ),
-    "experimental_steps_per_execution": Hint(
-        "steps-per-execution",
-        _gone("experimental_steps_per_execution")
-        + r"|Invalid keyword.{0,80}experimental_steps_per_execution",
-        "`experimental_steps_per_execution` was renamed.",
-        "Pass `steps_per_execution` to `compile`.",
-    ),
     "np_utils": Hint(
         "np-utils",
         _gone("np_utils") + r"|No module named '?[\w.]{0,40}keras[\w.]{0,20}\.np_utils",
         "`keras.utils.np_utils` was removed.",
         "Use `from keras.utils import to_categorical`.",
     ),
-    "(fit|evaluate|predict)_generator": Hint(
+    _any(removed.KERAS_GENERATOR_METHODS): Hint(
         "fit-generator",
-        _gone("(fit|evaluate|predict)_generator"),
+        _gone(_any(removed.KERAS_GENERATOR_METHODS)),
         "Keras dropped its `_generator` methods.",
         "Pass the generator to `fit`, `evaluate` or `predict`.",
     ),
@@ -120,7 +121,21 @@ _NAMES = {
     ),
 }
 
-ERRORS = tuple(_NAMES.values())
+ERRORS = (
+    *_NAMES.values(),
+    Hint(
+        "xla-gone",
+        "|".join(map(_unimportable, removed.XLA_GONE)),
+        "This part of the old torch_xla is gone.",
+        removed.XLA_GONE_FIX + _PORT,
+    ),
+    Hint(
+        "tensorflow-1",
+        rf"module 'tensorflow' has no attribute '({removed.TENSORFLOW_GONE})'",
+        "This name belonged to an earlier TensorFlow.",
+        removed.TENSORFLOW_GONE_FIX + _PORT,
+    ),
+)
 MENTIONS = tuple(
     hint._replace(pattern=rf"^\S{{0,60}}\b({name})\b\S{{0,40}}$") for name, hint in _NAMES.items()
 )
