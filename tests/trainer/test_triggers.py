@@ -1,6 +1,7 @@
 import math
 import os
-import time
+import subprocess
+import sys
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -169,11 +170,10 @@ def test_the_default_budget_is_the_platforms_from_the_start_of_the_kernel(tmp_pa
     )
 
 
-@pytest.mark.skipif(not os.access("/proc/uptime", os.R_OK), reason="needs /proc")
-def test_this_process_is_older_than_the_import_and_younger_than_its_parent():
-    since_import = time.monotonic() - time_budget._IMPORTED_AT
-    assert (
-        since_import + 0.1
-        < time_budget.process_age(os.getpid())
-        <= time_budget.process_age(os.getppid()) + 0.1
-    )
+def test_a_new_process_is_seconds_old_and_younger_than_its_parent():
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
+        age = time_budget.process_age(child.pid)
+        child.communicate(b"\n")
+    # The system gives its boot time in whole seconds.
+    assert -2 < age < 10
+    assert age < time_budget.process_age(os.getpid())

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+import psutil
 
 from kit.display.frontend import print_line
 from kit.runtime.platforms import detect_platform
@@ -15,20 +16,12 @@ from kit.trainer.training.trigger import TriggerLike, get_trigger, has_ended, tr
 if TYPE_CHECKING:
     from kit.trainer.training.trainer import Trainer
 
-_IMPORTED_AT = time.monotonic()
 _MARGIN_SHARE, _LONGEST_MARGIN_MINUTES = 0.05, 15.0
 
 
 def process_age(pid: int) -> float:
-    """Seconds since a process started; where /proc cannot say, since this module was imported."""
-    at_least = time.monotonic() - _IMPORTED_AT
-    try:
-        # The start time is the 22nd field, and the second, the program's name, may hold spaces.
-        ticks = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
-        uptime = float(Path("/proc/uptime").read_text().split()[0])
-    except (OSError, ValueError, IndexError):
-        return at_least
-    return max(at_least, uptime - ticks / os.sysconf("SC_CLK_TCK"))
+    """Seconds since a process started."""
+    return time.time() - psutil.Process(pid).create_time()
 
 
 class TimeBudgetTrigger:
