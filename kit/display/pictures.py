@@ -94,7 +94,6 @@ class LivePicture:
         self._live = frontend.is_live()
         if self._live:
             self._slot.show({"text/plain": ""})  # Keeps its place above whatever the loop prints.
-        if self._live and not sketch:
             # Loading matplotlib and a font is no redraw: counted as one, it would stop the next for a minute.
             blank = new_figure(0.2, 0.2)
             blank.text(0, 0, "0")

@@ -6,7 +6,6 @@ seconds. This takes about a millisecond. The picture that stays behind is still 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from kit.display.curves import (
@@ -28,16 +27,16 @@ _GRID = 'stroke="gray" stroke-opacity="0.2"'
 class _Scale:
     """Maps values to pixels, with a margin, and finds round numbers for the ticks."""
 
-    def __init__(self, values: Sequence[float], start: int, end: int, *, finest: float = 0.0) -> None:
+    def __init__(self, values: Sequence[float], start: int, end: int, *, whole: bool = False) -> None:
+        from matplotlib.ticker import MaxNLocator
+
         low, high = min(values, default=0.0), max(values, default=1.0)
         margin = max((high - low) * 0.05, abs(high) * 1e-5) if high - low > 1e-30 else abs(high) * 0.05 + 1e-9
-        self._low, self._span = low - margin, high - low + 2 * margin
+        low, high = low - margin, high + margin
+        self._low, self._span = low, high - low
         self._start, self._length = start, end - start
-        unit = 10.0 ** math.floor(math.log10(self._span / 6))
-        step = max(finest, next(unit * n for n in (1, 2, 5, 10, 20) if unit * n * 6 >= self._span))
-        self.ticks = [
-            n * step for n in range(math.ceil(self._low / step), math.floor((high + margin) / step) + 1)
-        ]
+        ticks = MaxNLocator(6, steps=(1, 2, 5, 10), integer=whole, min_n_ticks=1).tick_values(low, high)
+        self.ticks = [float(tick) for tick in ticks if low <= tick <= high]
 
     def __call__(self, value: float) -> float:
         return round(self._start + (value - self._low) / self._span * self._length, 1)
@@ -50,7 +49,7 @@ def _text(x: float, y: float, text: str, attributes: str) -> str:
 def _panel(metric: str, curves: Curves, x_label: str) -> str:
     drawn = [point for curve in curves.values() for point in zip(*curve, strict=True) if is_drawable(*point)]
     xs, ys = [x for x, _ in drawn], [y for _, y in drawn]
-    to_x = _Scale(xs, _LEFT, _RIGHT, finest=1 if all(x % 1 == 0 for x in xs) else 0)
+    to_x = _Scale(xs, _LEFT, _RIGHT, whole=all(x % 1 == 0 for x in xs))
     to_y = _Scale(ys, _BOTTOM, _TOP)
     parts = [
         _text(_LEFT, _TOP - 9, panel_heading(metric, curves), 'font-size="13"'),
