@@ -99,7 +99,7 @@ def _identity(tensor: torch.Tensor) -> Any:
 def to_cpu(value: Any) -> Any:
     """A copy on the CPU that later training does not change. What was one tensor stays one."""
     tensors = {_identity(tensor): tensor for tensor in tensors_in(value)}
-    copies = {key: t.detach().to("cpu", copy=True) for key, t in tensors.items() if not t.is_xla}
+    copies = {key: t.detach().to("cpu", copy=True) for key, t in tensors.items() if t.device.type != "xla"}
     if lazy := [key for key in tensors if key not in copies]:
         from kit.pytorch.backends.xla import fetch
 

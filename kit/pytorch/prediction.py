@@ -29,6 +29,7 @@ def modules_of(function: Any) -> list[nn.Module]:
     """The module itself, or those that a method, a partial or a plain function refers to."""
     if isinstance(function, nn.Module):
         return [function]
+    near: list[Any]
     if isinstance(function, functools.partial):
         near = [*modules_of(function.func), *function.args, *function.keywords.values()]
     elif inspect.isfunction(function):

@@ -130,6 +130,14 @@ class Randomness:
         finally:
             set_host_state(_shared.pop())
 
+    @contextmanager
+    def own_masks(self, step: int) -> Iterator[None]:
+        """As `apart`, for one forward pass and torch alone: a model may choose its layers with `random`."""
+        with torch.random.fork_rng(devices=[], enabled=self._group.size > 1):
+            if self._group.size > 1:
+                torch.default_generator.manual_seed(mixed_seed(torch.initial_seed(), step, self._group.rank))
+            yield
+
     def state_dict(self) -> dict[str, Any]:
         mine = {**host_state(), "device": self._backend.get_rng_state()}
         return {

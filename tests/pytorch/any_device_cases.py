@@ -242,6 +242,49 @@ def case_saved_files_hold_cpu_tensors_and_plain_values():
     assert (saved["score"], saved["order"].tolist()) == (0.5, [0, 1, 2])
 
 
+def case_saved_values_open_plainly_and_tied_weights_are_stored_once():
+    acc, model = exact(), nn.Sequential(nn.Embedding(500, 40), nn.Linear(40, 500, bias=False))
+    model[1].weight = model[0].weight
+    history = collections.defaultdict(list, {np.int64(1): [np.float32(0.5)]})
+    others = [
+        np.array(["cat", "dog"]),
+        Path("a"),
+        np.array([Path("b"), 1]),
+        np.datetime64("2020-01-02"),
+        history,
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        acc.save([acc.prepare(model).state_dict(), *others], path := Path(folder) / "model.pth")
+        (state, *loaded), size = torch.load(path), path.stat().st_size
+        with pytest.warns(UserWarning, match="weights_only=False.*Pair"):
+            acc.save(Pair(1, 2), path)
+    assert loaded == [["cat", "dog"], "a", ["b", 1], "2020-01-02", {1: [0.5]}]
+    assert torch.equal(state["1.weight"], model[0].weight.cpu())
+    assert 80_000 < size < 90_000
+
+
+def case_a_label_or_token_out_of_range_is_an_error_in_any_batch():
+    def run(tokens, labels, convert=lambda y: y):
+        acc, model = exact(), nn.Sequential(nn.Embedding(5, 3))
+        model, optimizer = acc.prepare(model, make_optimizer(model))
+        for x, y in acc.batches((torch.tensor(tokens), torch.tensor(labels)), 8):
+            take_step(acc, model, optimizer, x, convert(y))
+
+    fine = [0, 1, 2, -100] * 5
+    run([4] * 24, [*fine, 0, 1, 2, 2])
+    run([4] * 24, [1, 2, 3] * 8, lambda y: y - 1)
+    for tokens, labels, convert in [
+        ([4] * 24, [3, 0, 0, 0, *fine], lambda y: y),
+        ([4] * 24, [*fine, 0, 0, 0, 3], lambda y: y),
+        ([4] * 24, [*fine, 0, 0, 0, -1], lambda y: y.view(-1)),
+        ([4] * 24, [*fine, 0, 0, 0, 3.0], lambda y: y.long()),
+        ([4] * 24, [1, 2, 3] * 7 + [1, 2, 0], lambda y: y - 1),
+        ([4] * 23 + [5], [0] * 24, lambda y: y),
+    ]:
+        with pytest.raises(IndexError, match=r"out of (bounds|range)|scores 3 classes|entries 0 to 4"):
+            run(tokens, labels, convert)
+
+
 def case_launch_on_one_process_returns_the_result_on_the_cpu():
     data = make_data()
     model = launch(lambda acc: train(acc, make_model(), acc.batches(data, BATCH)), precision="fp32")
@@ -297,6 +340,20 @@ def case_profile_finds_changing_shapes():
     report = profile(lengths=(5, 6, 7, 8, 9))
     assert found(report) == [("compile", "loss = model(tokens).mean()")]
     assert "from (8, 6) to (8, 7)" in str(report)
+
+
+def case_profile_finds_a_loss_that_needs_its_weight():
+    def kinds(labels, class_weights=None, weight=None):
+        acc, model = exact(), nn.Linear(2, 3)
+        model, optimizer = acc.prepare(model, make_optimizer(model))
+        with acc.profile() as report:
+            for x, y in acc.batches((torch.ones(16, 2), torch.tensor(labels * 4)), 8):
+                acc.backward(F.cross_entropy(model(x), y, acc.shard(class_weights)), weight=weight)
+                acc.step(optimizer)
+        return [(kind, code[:12]) for kind, code in found(report)]
+
+    assert kinds([0, 1, 2, -100]) == kinds([0, 1, 2, 0], torch.ones(3)) == [("weight", "acc.backward")]
+    assert kinds([0, 1, 2, 0]) == kinds([0, 1, 2, -100], weight=6) == []
 
 
 def case_profile_accepts_a_few_buckets():

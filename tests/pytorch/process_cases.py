@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from kit.errors import KitError
+from kit.pytorch import Accelerator
+from tests.pytorch import positions
 from tests.pytorch.problem import (
     BATCH,
     difference,
@@ -138,3 +140,57 @@ def case_a_bare_backward_or_an_unprepared_model_is_an_error(acc):
     model(DATA[0]).mean().backward()
     with pytest.raises(KitError, match=r"acc\.backward"):
         acc.step(optimizer)
+
+
+def case_a_saved_position_gives_the_remaining_batches(acc):
+    with tempfile.TemporaryDirectory() as folder:
+        for source in positions.SOURCES:
+            positions.check(acc, source, 6, acc.broadcast(Path(folder)))
+            acc.broadcast(None)
+
+
+def case_each_process_loads_only_its_share(acc):
+    for source in ("dataset", "loader"):
+        data = positions.Noisy()
+        list(positions.SOURCES[source](acc, data))
+        # The last batch has two rows, so the third process borrows one.
+        assert [len(loaded) for loaded in everyones(data.loaded)] == [4, 4, 4]
+
+
+def case_a_stream_that_shuffles_stays_in_step_although_shares_draw_differently(acc):
+    batches = acc.batches(positions.Shuffled(), 4)
+    for _ in range(3):
+        rows = [(batch, torch.rand(len(batch) + acc.is_main))[0] for batch in batches]
+        assert sorted(acc.gather(torch.cat(rows)).tolist()) == list(range(11))
+
+
+def case_gather_and_mean_take_containers_after_the_pass_too(acc):
+    x, names = zip(*acc.batches((torch.arange(7.0), list("abcdefg")), 5), strict=True)
+    whole = acc.gather(
+        {"x": torch.cat(x), "more": ([n for part in names for n in part], torch.cat(x).numpy())}
+    )
+    assert (whole["x"].tolist(), whole["more"][0]) == ([*range(7)], list("abcdefg"))
+    assert whole["more"][1].tolist() == [*range(7)]
+    assert acc.mean({"x": torch.cat(x)}) == {"x": 3}
+    with pytest.raises(ValueError, match="one row for each"):
+        acc.gather(torch.ones(50))
+
+
+def case_a_process_without_weight_adds_nothing_although_its_loss_is_nan(acc):
+    model, x = acc.prepare(nn.Linear(1, 1)), torch.arange(6.0)[:, None]
+    mine = acc.shard(x)
+    counted = mine > 1
+    acc.backward((model(mine) * counted).sum() / counted.sum(), weight=counted.sum())
+    torch.testing.assert_close((model.weight.grad.item(), model.bias.grad.item()), (3.5, 1.0))
+
+
+def case_a_weighted_loss_without_its_weight_gets_a_warning(acc):
+    acc = Accelerator("cpu", "fp32")
+    model, (x, y) = acc.prepare(make_model()), acc.shard(DATA)
+    with pytest.warns(RuntimeWarning, match="weight=class_weights"):
+        acc.backward(F.cross_entropy(model(x), y, torch.tensor([1.0, 2, 3])))
+
+
+def case_predict_gives_lists_in_order(acc):
+    names = acc.predict(lambda x: [str(int(each)) for each in x], DataLoader(range(9), 4, shuffle=True))
+    assert names == list("012345678")

@@ -130,6 +130,27 @@ def test_fp16_skips_an_overflowing_step_for_two_optimizers_and_halves_the_scale_
     assert acc.state_dict()["scaler"]["scale"] == 2.0**15
 
 
+@pytest.mark.parametrize("calls", ["buus", "bubus", "bubs", "buzbus", "bsbs", "bobs", "buobs"])
+def test_fp16_gradients_are_unscaled_once_in_any_order_of_calls(calls):
+    def run(precision):
+        acc, (x, y), model = Accelerator(precision=precision), make_data(16), make_model()
+        optimizer, other = acc.prepare(make_optimizer(model[0]), make_optimizer(model[4]))
+        if precision == "fp16":  # The scale changes at every chance.
+            acc._scaler._scaler.set_growth_interval(1)
+        actions = {
+            "b": lambda: acc.backward(F.cross_entropy(model(x), y)),
+            "u": lambda: acc.unscale(optimizer),
+            "z": optimizer.zero_grad,
+            "s": lambda: acc.step(optimizer, clip_norm=1e9),
+            "o": lambda: acc.step(other),
+        }
+        for call in calls:
+            actions[call]()
+        return model
+
+    assert difference(run("fp16"), run("fp32")) < 1e-6 < difference(run("fp32"), make_model())
+
+
 def test_fp16_refuses_a_bare_backward():
     model = make_model()
     model(make_data()[0]).sum().backward()

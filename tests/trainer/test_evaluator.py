@@ -7,6 +7,7 @@ from kit.pytorch import Accelerator
 from kit.trainer import DictSummary, iterators, report, report_scope
 from kit.trainer.dataset import concat_examples
 from kit.trainer.training import extensions
+from tests.routes.kinds import KINDS, Net, X, Y
 from tests.trainer.programs import Classifier, auc, in_order, points, run, simple
 
 
@@ -116,3 +117,28 @@ def test_a_subclass_with_its_own_evaluate(tmp_path):
     trainer = simple(tmp_path, model=model)
     trainer.extend(Own(DataLoader(points(6), 3), {"main": model}, concat_examples))
     assert run(trainer).observation["own/main/loss"] == pytest.approx(model.eval()(*points(6).tensors).item())
+
+
+@pytest.mark.parametrize("names", [["dev"], ["test", "validation"], ["dev", "test"]])
+def test_a_plateau_watches_the_evaluator_under_any_name(tmp_path, names):
+    trainer = simple(tmp_path, (1, "epoch"))
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(trainer.updater.get_optimizer("main"))
+    trainer.extend(plateau)
+    for seed, name in enumerate(names, 1):
+        model = trainer.updater.get_all_models()["main"]
+        trainer.extend(extensions.Evaluator(in_order(points(7, seed), 3), model), name)
+    if names == ["dev", "test"]:
+        with pytest.raises(ValueError, match='monitor="dev/main/loss"'):
+            trainer.run()
+    else:
+        assert run(trainer).observation[f"{names[-1]}/main/loss"] == plateau.best
+
+
+@pytest.mark.parametrize("kind", ["dict", "namedtuple", "dataclass", "mapping with a loss"])
+def test_metrics_get_the_labels_of_named_batches(kind):
+    kind = KINDS[kind]
+    model = kind.model()
+    scores = (lambda x, y: model(x)) if kind.model is Net else None
+    metrics = {"right": lambda scores, labels: (scores.argmax(1) == labels).sum()}
+    result = extensions.Evaluator(in_order(kind.examples, 5), model, eval_func=scores, metrics=metrics)()
+    assert result["main/right"] == (model.linear(X).argmax(1) == Y).sum()

@@ -177,3 +177,15 @@ def test_a_new_process_is_seconds_old_and_younger_than_its_parent():
     # The system gives its boot time in whole seconds.
     assert -2 < age < 10
     assert age < time_budget.process_age(os.getpid())
+
+
+@pytest.mark.parametrize("period", [0.1, 0.2, 0.3, 0.7, 1.1])
+def test_fractions_of_an_epoch_fire_on_the_iteration_that_reaches_them(tmp_path, period):
+    every, fired, scheduled = round(period * 10), [], []
+    trainer = simple(tmp_path, (period * 9, "epoch"), rows=20, batch_size=2)
+    trainer.extend(lambda t: fired.append(t.updater.iteration), trigger=(period, "epoch"))
+    points = triggers.ManualScheduleTrigger([period * n for n in range(1, 10)], "epoch")
+    trainer.extend(lambda t: scheduled.append(t.updater.iteration), trigger=points)
+    trainer.run()
+    assert fired == scheduled == list(range(every, 9 * every + 1, every))
+    assert trainer.updater.iteration == 9 * every

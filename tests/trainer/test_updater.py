@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from kit.pytorch import Accelerator
 from kit.trainer import dataset, iterators, report, training
 from kit.trainer.training import extensions
+from tests.routes.kinds import KINDS
 from tests.trainer.programs import Classifier, points, run, seed_all, simple, weights
 
 
@@ -148,3 +149,10 @@ def test_mistakes_are_explained():
         training.StandardUpdater({"train": iterator}, sgd(model), model)
     with pytest.raises(TypeError, match=r"one number, but returned shape \(2, 2\)"):
         training.StandardUpdater(iterator, sgd(model), model).update()
+
+
+def test_accumulating_a_weighted_loss_without_its_weight_gets_a_warning():
+    kind = KINDS["ignored labels"]
+    model = kind.model()
+    with pytest.warns(RuntimeWarning, match="loss_weight="):
+        training.StandardUpdater(DataLoader(kind.examples, 4), sgd(model), model, accumulate=2).update()

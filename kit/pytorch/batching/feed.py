@@ -30,7 +30,7 @@ _hooks: list[Any] = []
 def _origin_of(value: Any) -> tuple[Feed, Rows] | None:
     for tensor in tensors_in(value):
         if origin := _origins.get(tensor) or (tensor._base is not None and _origins.get(tensor._base)):
-            return origin  # type: ignore[no-any-return]
+            return origin
     return None
 
 
@@ -99,7 +99,8 @@ class Feed:
     def serve(self, batches: Iterable[Batch], source: Source, resumed: Any) -> Iterator[Any]:
         """One pass of a plain loop."""
         lazy, several = self.backend.lazy, self.group.size > 1
-        scale, move, served = source.scales_images, not source.needs_no_move, []
+        scale, move = source.scales_images, not source.needs_no_move
+        served: list[Rows] = []
         # What is pending, such as a fresh running total, would make this pass's first step a new program.
         self.backend.sync()
         asked = time.perf_counter() if active_profiles else 0.0
@@ -155,6 +156,6 @@ class Feed:
         if self.group.size == 1:
             return value.detach().float().mean()
         if value.ndim:
-            return self.gather(value).float().mean()  # type: ignore[no-any-return]
+            return self.gather(value).float().mean()
         value, share = value.detach().float().to(self.backend.device), self.share(self.current, weight)
         return self.group.sum(value * share if share else torch.zeros_like(value))

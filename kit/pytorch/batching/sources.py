@@ -139,6 +139,9 @@ class _NextEpoch:
     def __iter__(self) -> Iterator[Any]:
         return self.indices
 
+    def __len__(self) -> int:
+        raise TypeError("The number of batches is the source's to tell.")
+
 
 class LoaderSource(Source):
     """A DataLoader with a sampler. It draws the same random numbers as a plain loop over it."""

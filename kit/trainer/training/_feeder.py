@@ -87,7 +87,7 @@ class Feeder:
             iterator.follow_main_process(self.accelerator.broadcast)
 
     def apart(self) -> AbstractContextManager[None]:
-        """Inside, each process draws its own augmentations and dropout masks."""
+        """Inside, each process draws its own augmentations."""
         return self._feed.randomness.apart()
 
     def take(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:

@@ -205,8 +205,7 @@ class StandardUpdater(Updater):
             loss = self._loss(model, feeder.place(batch, iterator, self.converter))
             self.accelerator.backward(loss, weight=None if self._loss_weight is None else 1)
         else:
-            with feeder.apart():
-                self._add_gradients_in_parts(model, iterator)
+            self._add_gradients_in_parts(model, iterator)
         self.accelerator.step(optimizer, self._clip_norm)
 
     def _loss(self, model: Any, batch: Any) -> torch.Tensor:
@@ -226,17 +225,22 @@ class StandardUpdater(Updater):
     def _add_gradients_in_parts(self, model: Any, iterator: Any) -> None:
         acc, feeder, is_weighted = self.accelerator, self._feeder, self._loss_weight is not None
         self._began_at = iterator.epoch_detail if self._batches_per_step > 1 else None
-        batches = [feeder.take(iterator, self.converter, self.device) for _ in range(self._batches_per_step)]
+        with feeder.apart():
+            batches = [
+                feeder.take(iterator, self.converter, self.device) for _ in range(self._batches_per_step)
+            ]
         parts = [Part({}, batch.rows.own, feeder.loss_weight(self._loss_weight, batch)) for batch in batches]
         weights: list[float] = [batch.rows.total for batch in batches]
         if is_weighted and len(batches) > 1:
             everyones = feeder.group.gather_objects([part.loss_weight for part in parts])
-            weights = summed if any(summed := list(map(sum, zip(*everyones, strict=True)))) else weights
-        for batch, part, weight in zip(batches, parts, weights, strict=True):
-            if part is not parts[0]:
+            summed = [float(sum(shares)) for shares in zip(*everyones, strict=True)]
+            weights = summed if any(summed) else weights
+        for at, (batch, part, weight) in enumerate(zip(batches, parts, weights, strict=True)):
+            if at:
                 # One program for each batch, or XLA could hold the activations of all at once.
                 acc.sync()
-            with report_scope(part.observation) if is_reporting() else nullcontext():
+            masks = acc._randomness.own_masks(self.iteration * len(batches) + at)
+            with masks, report_scope(part.observation) if is_reporting() else nullcontext():
                 loss = self._loss(model, feeder.place(batch, iterator, self.converter))
             if not (is_weighted or self._has_examined_loss or feeder.group.size > 1):
                 warn_if_weighted(loss, "the accumulated batches")
