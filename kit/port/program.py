@@ -40,6 +40,15 @@ class Program(Names):
         cell = self.cell(node)
         self.remarks.append(Remark(cell, cell.line_of(node), level, code, message))
 
+    def todo(self, node: Node, code: str, message: str) -> None:
+        self.report(node, "todo", code, message)
+
+    def warn(self, node: Node, code: str, message: str) -> None:
+        self.report(node, "warning", code, message)
+
+    def note(self, node: Node, code: str, message: str) -> None:
+        self.report(node, "note", code, message)
+
     def report_text(self, cell: Cell, pattern: str, level: Level, code: str, message: str) -> None:
         """Report the first line of the cell's raw text that matches."""
         if match := re.search(pattern, cell.text):

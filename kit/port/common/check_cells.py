@@ -34,19 +34,16 @@ def check(program: Program) -> None:
     shell = [*program.magics(), *((call, program.text(call)) for call in program.calls(*SHELL_CALLS))]
     for node, text in shell:
         if re.search(_OLD_INSTALL, text):
-            program.report(node, "todo", "old-install", _USE_SET_UP)
+            program.todo(node, "old-install", _USE_SET_UP)
         elif (
             re.search(r"\b(python3?|torchrun|%run)\b.*\w\.py\b", text.replace("%run", "python"))
             and "setup.py" not in text
         ):
-            program.report(
-                node, "warning", "other-file", "This runs another file. If that one trains, port it too."
-            )
+            program.warn(node, "other-file", "This runs another file. If that one trains, port it too.")
     for node in program.every(cst.SimpleString):
         if OLD_ADDRESS.fullmatch(node.raw_value):
-            program.report(
+            program.todo(
                 node,
-                "todo",
                 "tpu-address",
                 "Remote TPUs are gone, and this variable is never set: the chips "
                 "are in the machine. Remove the code that reads it.",

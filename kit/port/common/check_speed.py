@@ -28,9 +28,8 @@ def check(program: Program) -> None:
         if program.called(call).endswith(".DistributedSampler") and not is_name(
             argument(call, 3, "shuffle"), "False"
         ):
-            program.report(
+            program.warn(
                 call,
-                "warning",
                 "no-set-epoch",
                 "Without `sampler.set_epoch(epoch)` at the start of each "
                 "epoch, every epoch has the same order.",
@@ -61,9 +60,8 @@ def _check_waits(program: Program, loops: set[Node]) -> None:
                 for node in walk(test)
             ):
                 reported.add(loop)
-                program.report(
+                program.warn(
                     call,
-                    "warning",
                     "wait-every-step",
                     "Reading a value in every step makes the host wait for a TPU. Keep a "
                     "running sum as a tensor (`total += loss.detach()`), and read it now and then.",
@@ -97,4 +95,4 @@ def _check_shapes(program: Program, loops: set[Node]) -> None:
         ):
             found.append(cut)
     for node in found:
-        program.report(node, "warning", "changing-shapes", _SHAPES)
+        program.warn(node, "changing-shapes", _SHAPES)

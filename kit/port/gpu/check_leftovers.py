@@ -32,13 +32,10 @@ def check(program: GpuProgram) -> None:
             continue  # the test that the advice below asks for
         name = program.qualified(node)
         if program.is_cuda_only_branch(node) or _HARMLESS.match(name) or _is_only_compared(program, node):
-            program.report(
-                node, "note", "gpu-only", "This matters on a GPU only, and does no harm elsewhere."
-            )
+            program.note(node, "gpu-only", "This matters on a GPU only, and does no harm elsewhere.")
         else:
-            program.report(
+            program.todo(
                 node,
-                "todo",
                 "cuda",
                 f'{message} Use `{acc}.device`, or put it under `if {acc}.device.type == "cuda":`.',
             )
@@ -61,22 +58,18 @@ def check(program: GpuProgram) -> None:
         )
     for node in program.every(cst.SimpleString):
         if string(node) == "CUDA_VISIBLE_DEVICES":
-            program.report(node, "note", "gpu-only", "This counts only on a GPU, and only before the set-up.")
+            program.note(node, "gpu-only", "This counts only on a GPU, and only before the set-up.")
         elif re.search(
             r"(?m)^\s*device\s*[:=]\s*['\"]?cuda", string(node) or ""
         ) and not program.is_statement(node):
-            program.report(
-                node, "note", "gpu-only", "A device in configuration text: the Accelerator's is used instead."
+            program.note(
+                node, "gpu-only", "A device in configuration text: the Accelerator's is used instead."
             )
     for statement, text in program.magics():
         if re.search(r"nvidia-smi|nvcc", text):
-            program.report(
-                statement, "note", "gpu-only", "Without a GPU this prints an error, and the run goes on."
-            )
+            program.note(statement, "gpu-only", "Without a GPU this prints an error, and the run goes on.")
         elif re.search(r"^%.*(\.cuda\b|['\"]cuda)", text):
-            program.report(
-                statement, "todo", "cuda", f"Code inside a magic is not rewritten. Use `{acc}.device`."
-            )
+            program.todo(statement, "cuda", f"Code inside a magic is not rewritten. Use `{acc}.device`.")
 
 
 def cuda_uses(program: Program) -> Iterator[tuple[Node, str]]:

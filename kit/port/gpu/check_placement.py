@@ -31,9 +31,8 @@ def check(program: GpuProgram) -> None:
             f"Add `model = {acc}.prepare(model)`.",
         )
     if steps and not (in_loops or program.acc_calls("shard", "batches")):
-        program.report(
+        program.warn(
             steps[0],
-            "warning",
             "not-sharded",
             "No batch is split, so every TPU core would do the same work. "
             f"Move each batch with `{acc}.shard(batch)`.",
@@ -41,9 +40,8 @@ def check(program: GpuProgram) -> None:
     moved_always = any(not _doubtful_tests(program, call) for call in models)
     for node in (*program.moves, *([] if moved_always else models)):
         for test in _doubtful_tests(program, node):
-            program.report(
+            program.todo(
                 test,
-                "todo",
                 "guard",
                 "This test decides whether the device is used, and may leave training on "
                 f'the CPU. Remove it, or write `{acc}.device.type != "cpu"`.',
@@ -55,11 +53,8 @@ def check(program: GpuProgram) -> None:
             and program.kinds(device) is not Kind.CPU
             and program.is_model(receiver(call))
         ):
-            program.report(
-                call,
-                "warning",
-                "either-device",
-                f"This is sometimes the CPU. For training use `{acc}.prepare(model)`.",
+            program.warn(
+                call, "either-device", f"This is sometimes the CPU. For training use `{acc}.prepare(model)`."
             )
 
 
@@ -72,9 +67,8 @@ def _check_optimized_models(program: GpuProgram) -> None:
             if (variable := program.variable(model)) not in stays:
                 stays[variable] = _never_moves(program, variable)
             if stays[variable]:
-                program.report(
+                program.warn(
                     call,
-                    "warning",
                     "cpu-model",
                     "This model is never moved, so it trains on the CPU, as it did before. "
                     f"To change that, use `{program.acc}.prepare` on it and on its loader.",

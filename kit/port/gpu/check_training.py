@@ -20,30 +20,23 @@ def check(program: GpuProgram) -> None:
     acc = program.acc
     for clip in program.calls(*CLIPS) if program.may_scale_loss else ():
         if not is_unscaled(program, clip):
-            program.report(
+            program.warn(
                 clip,
-                "warning",
                 "scaled-clip",
                 "With fp16 this clips scaled gradients, and on a TPU true ones. "
                 f"Clip once a step instead: `{acc}.step(optimizer, clip_norm=...)`.",
             )
     for node in program.uses("torch.inference_mode"):
-        program.report(node, "todo", "inference-mode", "This fails on XLA. Use `torch.no_grad()`.")
+        program.todo(node, "inference-mode", "This fails on XLA. Use `torch.no_grad()`.")
     for element, _ in first_elements(program):
-        program.report(
-            element,
-            "warning",
-            "old-scalar",
-            "If this tensor is a single number, `.data[0]` fails. Use `.item()`.",
+        program.warn(
+            element, "old-scalar", "If this tensor is a single number, `.data[0]` fails. Use `.item()`."
         )
     for call in program.methods("half"):
-        program.report(
-            call, "warning", "fp16", f"TPUs have no fp16. Use `.bfloat16()` or `{acc}.autocast()`."
-        )
+        program.warn(call, "fp16", f"TPUs have no fp16. Use `.bfloat16()` or `{acc}.autocast()`.")
     for call in program.calls("torch.set_default_device"):
-        program.report(
+        program.warn(
             call,
-            "warning",
             "default-device",
             "Loaders and samplers then make their tensors on the "
             "device too, which fails or is slow. Pass `device=` where it is needed instead.",
@@ -62,9 +55,8 @@ def _check_steps(program: GpuProgram) -> None:
         and not (wrappers and program.kinds(receiver(call)) is Kind.OTHER)
     ]
     for call in left:
-        program.report(
+        program.todo(
             call,
-            "todo",
             "step",
             f"This step could not be handed to `{acc}.step(optimizer)`. Do that if it is a "
             f"plain optimizer; otherwise call `{acc}.sync()` after it, or XLA never runs the step.",
@@ -73,28 +65,23 @@ def _check_steps(program: GpuProgram) -> None:
         return
     for call in program.every(cst.Call):
         if program.called(call).startswith("torch.optim") and program.kinds(call) is Kind.OPTIMIZER:
-            program.report(
+            program.todo(
                 call,
-                "todo",
                 "no-step",
                 "No step of this optimizer is in this file. Port the module that "
                 f"holds the training loop too, so that it calls `{acc}.step(optimizer)`.",
             )
             return
     for call in program.methods("backward")[:1] if not program.acc_calls("sync") else ():
-        program.report(
-            call,
-            "warning",
-            "no-step",
-            f"If weights are updated by hand, call `{acc}.sync()` after each update.",
+        program.warn(
+            call, "no-step", f"If weights are updated by hand, call `{acc}.sync()` after each update."
         )
 
 
 def _check_files(program: GpuProgram) -> None:
     for call in program.calls("torch.save"):
-        program.report(
+        program.warn(
             call,
-            "warning",
             "save",
             "XLA tensors saved this way cannot be loaded without torch_xla. Use "
             f"`{program.acc}.save(value, path)`, or move them to the CPU first.",
@@ -102,24 +89,21 @@ def _check_files(program: GpuProgram) -> None:
     for call in program.calls("torch.load"):
         place = argument(call, 1, "map_location")
         if place and targets_device(program, place):
-            program.report(
+            program.todo(
                 call,
-                "todo",
                 "load",
                 'torch.load cannot target a TPU. Use `map_location="cpu"`, then move what it gives.',
             )
         elif place is None:
-            program.report(
+            program.warn(
                 call,
-                "warning",
                 "load",
                 "Tensors saved on a GPU do not load here, and those from "
                 f'`{program.acc}.save` arrive on the CPU. Add `map_location="cpu"`, then move what needs it.',
             )
         if program.is_acc(program.passed_to(call), "prepare") and not argument(call, None, "weights_only"):
-            program.report(
+            program.todo(
                 call,
-                "todo",
                 "load",
                 "Since PyTorch 2.6 a whole model loads only with `weights_only=False`, "
                 "which runs code from the file. Add that if you trust it, or save the `state_dict()`.",

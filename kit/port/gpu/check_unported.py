@@ -9,21 +9,19 @@ from kit.port.program import Program
 
 def check(program: Program) -> None:
     if library := own_trainer(program):
-        program.report(
+        program.todo(
             library,
-            "todo",
             "own-trainer",
             "This library chooses the device and runs the loop itself, so nothing was "
             "rewritten. Turn on its own TPU support, or write the loop with the Accelerator.",
         )
     elif not program.uses("kit"):
         for call in program.methods("backward")[:1]:
-            program.report(
+            program.todo(
                 call,
-                "todo",
                 "cpu-only",
                 "This program never moves its model to a device, so it trains on the CPU. "
                 'Move the model and each batch with `.to("cuda")`, and port it again.',
             )
     for node, message in cuda_uses(program):
-        program.report(node, "todo", "cuda", f"{message} It was left because the program was not ported.")
+        program.todo(node, "cuda", f"{message} It was left because the program was not ported.")

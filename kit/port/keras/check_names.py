@@ -35,15 +35,12 @@ _TESTS = (
 def check_removed(program: Program) -> None:
     for node, name in program.uses_under("tensorflow"):
         if re.match(rf"tensorflow\.({TENSORFLOW_GONE})\b", name):
-            program.report(node, "todo", "removed", f"{name} no longer exists. {TENSORFLOW_GONE_FIX}")
+            program.todo(node, "removed", f"{name} no longer exists. {TENSORFLOW_GONE_FIX}")
     for call in program.methods("make_one_shot_iterator", "make_initializable_iterator"):
-        program.report(call, "todo", "removed", "A data set is now iterated directly: `next(iter(dataset))`.")
+        program.todo(call, "removed", "A data set is now iterated directly: `next(iter(dataset))`.")
     for call in program.methods("get_gcs_path"):
-        program.report(
-            call,
-            "warning",
-            "gcs-path",
-            "A TPU no longer needs its data in a bucket. Read it from /kaggle/input.",
+        program.warn(
+            call, "gcs-path", "A TPU no longer needs its data in a bucket. Read it from /kaggle/input."
         )
 
 
@@ -51,43 +48,37 @@ def check(program: KerasProgram) -> None:
     check_removed(program)
     left = sorted(program.uses_under("tensorflow"), key=lambda use: program.order[use[0]])
     for node, _ in left[:1]:
-        program.report(
+        program.warn(
             node,
-            "warning",
             "tensorflow",
             "JAX trains the model, but TensorFlow must still be installed for lines like this. "
             "Kaggle's TPU runtime has it; on Colab's, install tensorflow-cpu.",
         )
     for node, name in left:
         if RESOLVER.match(name) or STRATEGY.match(name) or CONNECT.match(name):
-            program.report(
+            program.todo(
                 node,
-                "todo",
                 "strategy",
                 f"Remove this, and use `{program.runtime}.scope()` and `{program.runtime}.device_count`.",
             )
     for node, name in program.uses_under("keras"):
         if is_gone(name) or in_keras_3(name) != name:
-            program.report(
+            program.todo(
                 node,
-                "todo",
                 "removed",
                 f"Keras 3 has no {name}. Operations are in `keras.ops`, and preprocessing in `keras.layers`.",
             )
     for node in program.every(cst.Attribute):
         if program.kinds(node.value) is Kind.STRATEGY and not is_name(node.value, program.runtime):
-            program.report(
-                node, "todo", "strategy", f"This is now the kit's runtime, which has no `{label(node)}`."
-            )
+            program.todo(node, "strategy", f"This is now the kit's runtime, which has no `{label(node)}`.")
     for test in program.every(cst.Comparison):
         flag = (
             only_target(program.statement(test)) if dotted(test.left) == f"{program.runtime}.device" else None
         )
         for read in program.variable(flag).reads if isinstance(flag, cst.Name) else ():
             if not isinstance(program.parents[read], _TESTS) and not is_print(program.statement(read)):
-                program.report(
+                program.todo(
                     read,
-                    "todo",
                     "resolver",
                     f"`{read.value}` now only says whether there is a TPU, which has no "
                     "resolver or address any more. Remove this use.",
@@ -100,42 +91,33 @@ def _check_models(program: KerasProgram) -> None:
     runtime = program.runtime
     for call in program.methods(*KERAS_METHODS):
         if program.is_model(receiver(call)):
-            program.report(
-                call,
-                "todo",
-                "removed",
-                f"Keras 3 models have no `{method(call)}`. {KERAS_METHODS[method(call)]}",
+            program.todo(
+                call, "removed", f"Keras 3 models have no `{method(call)}`. {KERAS_METHODS[method(call)]}"
             )
     for call in program.methods(*KERAS_GENERATOR_METHODS):
-        program.report(
+        program.todo(
             call,
-            "todo",
             "removed",
             f"Use `{runtime}.{method(call).partition('_')[0]}(model, generator, ...)`, with named arguments.",
         )
     for call in program.methods("fit", "evaluate", "predict", "train_on_batch", "predict_on_batch"):
         kinds = program.kinds(receiver(call))
         if program.is_model(receiver(call)) or kinds & Kind.MODEL:
-            program.report(
+            program.warn(
                 call,
-                "warning",
                 "uneven-batch",
                 "On several cores, Keras fails on a batch that does not divide evenly among them. "
                 f"`{runtime}.fit`, `.evaluate` (which gives a dict) and `.predict` take any size.",
             )
     for call in program.keras_calls(r"keras\.optimizers\.\w+"):
         if argument(call, None, "decay"):
-            program.report(
-                call,
-                "warning",
-                "decay",
-                "Keras 3 ignores `decay`. Use `keras.optimizers.schedules.InverseTimeDecay`.",
+            program.warn(
+                call, "decay", "Keras 3 ignores `decay`. Use `keras.optimizers.schedules.InverseTimeDecay`."
             )
     is_left_open = bool(program.methods("__enter__"))
     for call in program.keras_calls(r"keras\.(backend|utils)\.clear_session") if is_left_open else ():
-        program.report(
+        program.todo(
             call,
-            "todo",
             "clear-session",
             "This makes Keras forget the devices. Remove it, or build each later model "
             f"inside `with {runtime}.scope():`.",
@@ -160,9 +142,8 @@ def _check_files(program: KerasProgram) -> None:
             getattr(path.parts[-1], "value", None) if isinstance(path, cst.FormattedString) else string(path)
         )
         if text and not text.endswith(allowed):
-            program.report(
+            program.todo(
                 call,
-                "todo",
                 "file-name",
                 f"Keras 3 wants this name to end in {allowed[0]}. Change it here and where it is loaded.",
             )

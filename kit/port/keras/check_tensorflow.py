@@ -31,9 +31,8 @@ def needs_tensorflow(program: Program) -> bool:
 
 def check(program: Program) -> None:
     for node, reason in list(_reasons(program))[:5]:
-        program.report(
+        program.todo(
             node,
-            "todo",
             "needs-tensorflow",
             f"{reason}, so this needs TensorFlow's own TPU support (the tensorflow-tpu "
             "package), which neither Colab nor Kaggle has. "
@@ -41,9 +40,8 @@ def check(program: Program) -> None:
         )
     for call in program.calls(*filter(RESOLVER.match, program.references)):
         if program.enclosing(call, cst.Try):
-            program.report(
+            program.todo(
                 call,
-                "todo",
                 "silent-fallback",
                 "Without tensorflow-tpu this fails, and the `except` lets the program train on "
                 "the CPU. Remove the `try`.",

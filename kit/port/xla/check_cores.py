@@ -18,9 +18,8 @@ def check(program: XlaProgram) -> None:
     if not any(program.uses_under(LOADERS, DATA_PARALLEL, "torch_xla.sync", "torch_xla.step")):
         for call in program.calls(f"{XM}.optimizer_step"):
             if not is_name(argument(call, 1, "barrier"), "True"):
-                program.report(
+                program.warn(
                     call,
-                    "warning",
                     "no-barrier",
                     "Nothing ends the step, so XLA compiles an ever longer graph. Add `barrier=True`.",
                 )
@@ -30,19 +29,15 @@ def check(program: XlaProgram) -> None:
     for call in program.calls("torch_xla.device", f"{XR}.world_size", f"{XR}.global_ordinal"):
         is_in_parent = not (program.enclosing(call, cst.FunctionDef) or program.enclosing(call, cst.Lambda))
         if is_in_parent and program.order[call] < program.order[launches[-1]]:
-            program.report(
+            program.todo(
                 call,
-                "todo",
                 "early-device",
                 "This starts XLA in the parent process, and `launch` then refuses to run. "
                 "Move it into the launched function.",
             )
     for call in launches[:1]:
-        program.report(
-            call,
-            "note",
-            "one-chip",
-            "On a TPU with one chip, such as Colab's, pass `debug_single_process=True`.",
+        program.note(
+            call, "one-chip", "On a TPU with one chip, such as Colab's, pass `debug_single_process=True`."
         )
     if not program.uses(*_COLLECTIVES):
         _check_metrics(program)
@@ -74,18 +69,16 @@ def _check_metrics(program: XlaProgram) -> None:
             and is_called(only_target(assign), _METRIC)
             and launched.intersection(program.ancestors(assign))
         ):
-            program.report(
+            program.warn(
                 assign,
-                "warning",
                 "per-core-metric",
                 "Each core computes this from its own batches. Add up the sums and "
                 "counts with `xm.mesh_reduce` before dividing.",
             )
     for call in program.calls(f"{XM}.save", f"{XM}.rendezvous"):
         if any(re.search(_METRIC, words(test)) for test, _ in program.conditions(call)):
-            program.report(
+            program.warn(
                 call,
-                "warning",
                 "per-core-branch",
                 "The cores can disagree about the test above, so the wrong model is "
                 "saved or some cores wait for ever. Reduce the metric with `xm.mesh_reduce` first.",

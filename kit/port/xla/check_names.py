@@ -14,50 +14,40 @@ def check(program: XlaProgram) -> None:
     gone = [(entry.node, entry.full) for entry in program.imported(*XLA_GONE)]
     for node, name in (*gone, *program.uses_under(*XLA_GONE)):
         fix = f"Use `{XLA_FUNCTIONS[name].name}()`." if name in XLA_FUNCTIONS else XLA_GONE_FIX
-        program.report(node, "todo", "removed", f"{name} is gone in torch_xla 2.9. {fix}")
+        program.todo(node, "removed", f"{name} is gone in torch_xla 2.9. {fix}")
     for node, _ in program.uses_under("torch_xla._XLAC"):
-        program.report(
+        program.warn(
             node,
-            "warning",
             "private",
             "This is private to torch_xla, and changes without notice. Remove it; "
             "reports are in `torch_xla.debug.metrics`.",
         )
     for node in program.uses(SPAWN):
-        program.report(
-            node,
-            "todo",
-            "spawn",
-            "Use `torch_xla.launch(function, args=...)`: `nprocs` may only be 1 or None.",
+        program.todo(
+            node, "spawn", "Use `torch_xla.launch(function, args=...)`: `nprocs` may only be 1 or None."
         )
     for node in program.uses(DATA_PARALLEL):
-        program.report(
+        program.todo(
             node,
-            "todo",
             "data-parallel",
             "Threads no longer reach the cores of a TPU, so this works on one device only. "
             "Move the loop into a function of the core's index, and give that to `torch_xla.launch`.",
         )
     for call in program.calls(f"{XM}.xla_device"):
-        program.report(
+        program.todo(
             call,
-            "todo",
             "core-number",
             "Cores are now counted from 0, and a launched process sees only its own. "
             "Use `torch_xla.device()`.",
         )
     for node in program.every(cst.SimpleString):
         if string(node) in BF16_VARIABLES:
-            program.report(
-                node,
-                "warning",
-                "bf16",
-                'This rounds tensors that still say float32. Use `torch.autocast("xla")`.',
+            program.warn(
+                node, "bf16", 'This rounds tensors that still say float32. Use `torch.autocast("xla")`.'
             )
         elif _is_switch(program, node):
-            program.report(
+            program.todo(
                 node,
-                "todo",
                 "switch",
                 "This switch turns the TPU code off, so a TPU runtime would train on its CPU. "
                 "Set it to the TPU.",
@@ -74,9 +64,8 @@ def check(program: XlaProgram) -> None:
             "written for both is left as it is; the TPU path must not depend on it.",
         )
     for entry in program.imported("torch_xla")[:1]:
-        program.report(
+        program.note(
             entry.node,
-            "note",
             "torch-xla",
             "This needs a runtime with torch_xla, such as Kaggle's TPU. Where TorchTPU has "
             "replaced it, use `kit.pytorch.Accelerator`, which runs on both.",
