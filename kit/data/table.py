@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import gzip
 import io
 import itertools
+import json
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -111,18 +111,10 @@ def _open_text(file: TableFile, stack: ExitStack) -> io.TextIOWrapper:
         stream = stack.enter_context(file.path.open("rb"))
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
+    # JSON's rule goes by the byte-order mark, or else by where the first characters have zero bytes.
+    encoding = json.detect_encoding(stream.peek(4)[:4])
     # Only a title can be in another encoding; in a number the replaced character is reported.
-    return stack.enter_context(io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), "replace", newline=""))
-
-
-def _encoding(start: bytes) -> str:
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8"
+    return stack.enter_context(io.TextIOWrapper(stream, encoding, "replace", newline=""))
 
 
 def _lines(text: io.TextIOWrapper, file: TableFile) -> Iterator[str]:
