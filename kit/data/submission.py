@@ -13,6 +13,8 @@ from kit._atomic import atomic_path
 from kit.data.table import open_table, table_files
 from kit.errors import KitError
 
+_AS_GIVEN = "Use the sample submission as the competition gives it."
+
 
 def write_submission(
     path: str | os.PathLike[str], predictions: Any, *, sample: str | os.PathLike[str], ids: Any = None
@@ -43,18 +45,22 @@ def write_submission(
 def _read_sample(sample: Path) -> tuple[list[str], list[list[str]]]:
     files = table_files(sample)
     file = next((file for file in files if "submission" in file.name), files[0])
-    with open_table(file, lambda cells: len(cells) > 1, "an id column and the columns to predict") as table:
+    with open_table(file, lambda cells: any(cells[1:]), "an id column and the columns to predict") as table:
+        width = max(column + 1 for column, name in enumerate(table.header) if name)
         rows = []
         for number, row in table.rows:
-            if len(row) != len(table.header):
+            if len(row) < width or any(map(str.strip, row[width:])):
                 raise KitError(
-                    f"{file}, row {number}: {len(row)} cells under a header of {len(table.header)}. "
-                    "Use the sample submission as the competition gives it."
+                    f"{file}, row {number}: {len(row)} cells under a header of {width}. {_AS_GIVEN}"
                 )
-            rows.append([cell.strip() for cell in row])
+            rows.append([cell.strip() for cell in row[:width]])
     if not rows:
-        raise KitError(f"{file} has no rows. Use the sample submission as the competition gives it.")
-    return table.header, rows
+        raise KitError(f"{file} has no rows. {_AS_GIVEN}")
+    if len(rows) > 1 and len({row[0] for row in rows}) == 1:
+        raise KitError(
+            f"{file} should start with the ids, but its first column is all {rows[0][0]!r}. {_AS_GIVEN}"
+        )
+    return table.header[:width], rows
 
 
 def _as_table(predictions: Any, header: list[str], rows: int, sample: Path) -> np.ndarray:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from kit.data import write_submission
+from kit.errors import KitError
 
 
 @pytest.fixture
@@ -17,6 +18,24 @@ def submit(tmp_path):
 @pytest.mark.parametrize("predictions", [[7, 0, 9], np.array([[7.0], [0.0], [9.0]])])
 def test_classes_stand_beside_the_samples_ids(submit, predictions):
     assert submit(predictions) == "ImageId,Label\n1,7\n2,0\n3,9\n"
+
+
+@pytest.mark.parametrize("sample", ["id,y,\n1,0,\n2,0,\n", "sep=;\nid;y\n1;0\n2;0\n", "id,y\n1,0,,\n2,0\n"])
+def test_what_a_spreadsheet_adds_to_the_sample_is_left_out(submit, sample):
+    assert submit([7, 9], sample) == "id,y\n1,7\n2,9\n"
+
+
+@pytest.mark.parametrize(
+    ("sample", "message"),
+    [
+        ("y,id\n0,1\n0,2\n", "should start with the ids"),
+        ("id,y\n1,0\n2\n", "row 3: 1 cells under a header of 2"),
+        ("id,y\n1,0,5\n2,0\n", "row 2: 3 cells under a header of 2"),
+    ],
+)
+def test_a_faulty_sample_is_refused(submit, sample, message):
+    with pytest.raises(KitError, match=message):
+        submit([7, 9], sample)
 
 
 def test_ids_put_rows_in_the_samples_order(submit):
