@@ -17,7 +17,7 @@ _OVERDRAWN = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)
 
 def keep(pieces: MutableSequence[str], text: str) -> None:
     """Append `text`, and forget what its carriage returns draw over."""
-    if "\r" in text:
+    if "\r" in text or (pieces and pieces[-1].endswith("\r")):
         if pieces and "\n" not in pieces[-1]:
             text = pieces.pop() + text
         text = _OVERDRAWN.sub("\r", text)

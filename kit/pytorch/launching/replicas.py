@@ -40,6 +40,9 @@ class Replicas:
 
     def backward(self, loss: torch.Tensor, share: float, **options: Any) -> None:
         """Add to every process's gradients the sum over all processes of `share` times their own."""
+        # Not how many: each process's garbage collector drops a discarded model at another time.
+        if any(parameter.requires_grad for model in self._gates for parameter in model.parameters()):
+            self._group.announce("for the gradients")
         with ExitStack() as hooks:
             if not share:
                 # A mean over nothing is NaN, and so is its gradient, even times zero.
@@ -50,14 +53,9 @@ class Replicas:
     def _watch(self, loss: torch.Tensor) -> torch.Tensor:
         """The same loss, whose backward pass now averages the gradients over all processes."""
         seen: set[int] = set()
-        models = []
         for model, gate in list(self._gates.items()):
             trained = [p for p in model.parameters() if p.requires_grad and id(p) not in seen]
             seen.update(map(id, trained))
-            models.append((model, gate, trained))
-        if seen:
-            self._group.announce(f"for the gradients of {len(seen)} tensors")
-        for model, gate, trained in models:
             # DDP watches a fixed set, so freezing or unfreezing a layer needs a new one.
             if gate is None or list(map(id, gate.module.watched)) != list(map(id, trained)):
                 gate = self._gates[model] = _guard(trained) if trained else None
