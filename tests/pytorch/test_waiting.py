@@ -37,6 +37,12 @@ def errors(tmp_path_factory):
                     call(acc, model, path)
                 found[name] = str(caught.value)
             step(acc, model)
+        # A model that only one process has collected yet must not change what `step` exchanges.
+        discarded = acc.prepare(torch.nn.BatchNorm1d(2))
+        if acc.is_main:
+            del discarded
+        step(acc, model)
+        acc.step(torch.optim.SGD(model.parameters(), 0.1))
         # None of this is a fault: the main process works and saves alone, and the lines differ.
         if acc.is_main:
             time.sleep(0.5)

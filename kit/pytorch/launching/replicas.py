@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import nn
@@ -33,10 +33,16 @@ class Replicas:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._gates: WeakKeyDictionary[nn.Module, DistributedDataParallel | None] = WeakKeyDictionary()
+        self._buffers: list[tuple[ref[nn.Module], list[torch.Tensor]]] = []
 
     def add(self, model: nn.Module) -> None:
         self._group.copy_from_main([*model.parameters(), *model.buffers()])
-        self._gates.setdefault(model, None)
+        # Each process collects a discarded model at its own time, so its buffers go only by agreement.
+        alive = self._group.gather_objects([owner() is not None for owner, _ in self._buffers])
+        self._buffers = [entry for entry, *votes in zip(self._buffers, *alive, strict=True) if all(votes)]
+        if model not in self._gates:
+            self._gates[model] = None
+            self._buffers.append((ref(model), list(model.buffers())))
 
     def backward(self, loss: torch.Tensor, share: float, **options: Any) -> None:
         """Add to every process's gradients the sum over all processes of `share` times their own."""
@@ -73,7 +79,10 @@ class Replicas:
 
     def align_buffers(self) -> None:
         """Each process's BatchNorm sees other rows; as in DDP, the main one's statistics count."""
-        self._group.copy_from_main([buffer for model in self._gates for buffer in model.buffers()])
+        for owner, buffers in self._buffers:
+            if (model := owner()) is not None:
+                buffers[:] = model.buffers()
+        self._group.copy_from_main([buffer for _, buffers in self._buffers for buffer in buffers])
 
 
 def _guard(parameters: list[nn.Parameter]) -> DistributedDataParallel:
