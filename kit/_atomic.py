@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kit.runtime.platforms import require_mounted
+
 PARTIAL_PREFIX = ".kit-partial-"
 
 
@@ -17,6 +19,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
+    require_mounted(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     # The ending is kept because Keras, NumPy and matplotlib choose the format by it.
     partial = target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}-{target.name}")

@@ -43,5 +43,7 @@ def test_the_trainer_has_no_import_circle_and_its_loop_knows_no_extension():
     modules = graph.find_descendants("kit.trainer")
     imports = {module: graph.find_modules_directly_imported_by(module) & modules for module in modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
-    needed = graph.find_upstream_modules("kit.trainer.training._loop")
+    needed = {"kit.trainer.training._loop"}
+    for _ in modules:
+        needed = needed.union(*(imports[module] for module in needed))
     assert [module for module in needed if ".extensions" in module or ".triggers" in module] == []

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from kit.errors import KitError
 from kit.runtime.tpu import find_tpu
 
 DRIVE = Path("/content/drive/MyDrive")
+KAGGLE_INPUT, KAGGLE_WORKING = Path("/kaggle/input"), Path("/kaggle/working")
+_DRIVE_FOLDERS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def identify_platform(env: Mapping[str, str], *, colab: bool, drive_mounted: boo
     # Kaggle comes first: its CPU and GPU images are built on Colab's and inherit its marks.
     if run_type := env.get("KAGGLE_KERNEL_RUN_TYPE"):
         hours = 9.0 if has_tpu else 12.0
-        return Platform("kaggle", run_type.lower() == "batch", hours, Path("/kaggle/working"))
+        return Platform("kaggle", run_type.lower() == "batch", hours, KAGGLE_WORKING)
     if colab:
         return Platform("colab", False, 12.0, DRIVE if drive_mounted else None)
     return Platform("local", kept_folder=Path())
@@ -48,6 +51,33 @@ def has_colab_marks() -> bool:
 
 def is_drive_mounted() -> bool:
     return os.access(DRIVE, os.F_OK)
+
+
+def drive_of(path: Path) -> Path | None:
+    """Where Drive is or should be mounted, if the absolute `path` is on it."""
+    content = DRIVE.parent.parent
+    inside = path.relative_to(content).parts if path.is_relative_to(content) else ()
+    return content / inside[0] if len(inside) > 1 and inside[1] in _DRIVE_FOLDERS else None
+
+
+def require_mounted(path: Path) -> None:
+    """Without the mount, writing there succeeds and makes a local folder that ends with the session."""
+    path = path.resolve()
+    if (mount := drive_of(path)) is None:
+        return
+    exists = (mount / path.relative_to(mount).parts[0]).is_dir()
+    if not exists or (has_colab_marks() and not mount.is_mount()):
+        leftover = f" A local folder {mount} is in the way: move what it holds, and delete it." * exists
+        raise KitError(
+            f"{path} is on Google Drive, which is not mounted, so it would be lost with this session. First "
+            f'run `from google.colab import drive; drive.mount("{mount}")`.{leftover}'
+        )
+
+
+def kaggle_inputs() -> list[Path]:
+    """The folder of each attached competition, data set and notebook output."""
+    layouts = ("competitions/*", "datasets/*/*", "notebooks/*/*", "*")
+    return [path for layout in layouts for path in sorted(KAGGLE_INPUT.glob(layout)) if path.name[0] != "."]
 
 
 def detect_platform() -> Platform:

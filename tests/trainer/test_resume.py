@@ -135,10 +135,6 @@ def test_sessions_with_a_time_budget_hand_on_through_read_only_folders(tmp_path)
     last = session(2)
     assert not last.stop_trigger.out_of_time
     assert [files(tmp_path / name) for name in ("input [1]", "input 2")] == before
-    if "best" not in files(tmp_path / "working"):
-        shutil.copy(
-            max(tmp_path.glob("in*/best"), key=lambda path: path.stat().st_mtime_ns), tmp_path / "working"
-        )
     assert_same(outcome(last), uncut())
 
 

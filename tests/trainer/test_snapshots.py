@@ -187,7 +187,7 @@ def test_a_place_to_resume_from_that_holds_nothing_gets_a_warning(tmp_path):
     [
         ({"model": Classifier(width=9)}, r"another model: its net.0.weight has the shape \(8, 4\)"),
         ({"model": Classifier(norm=True)}, r"another model: it lacks \['net.1.weight'"),
-        ({"rows": 21}, "made with 20 examples, but this iterator has 21"),
+        ({"rows": 21}, "had 20 rows and now has 21"),
     ],
 )
 def test_a_snapshot_of_something_else_is_refused_and_changes_nothing(tmp_path, options, message):

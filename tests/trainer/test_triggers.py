@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kit.checkpoints import budget as time_budget
 from kit.runtime.platforms import Platform
 from kit.trainer.training import get_trigger, triggers
-from kit.trainer.training.triggers import time_budget
 from tests.trainer.programs import files, run, simple
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)

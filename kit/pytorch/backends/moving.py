@@ -88,6 +88,18 @@ def follow_model(optimizer: Optimizer, device: torch.device, models: Iterable[nn
     ):
         # Loading applies torch's own rules for which state lives on the device.
         optimizer.load_state_dict(optimizer.state_dict())
+    match_layout(optimizer)
+
+
+def match_layout(optimizer: Optimizer) -> None:
+    """A fused step reads state and weights as flat memory, and loaded state keeps its saved layout."""
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        for name, value in state.items() if isinstance(state, dict) else ():
+            is_like = (
+                torch.is_tensor(value) and value.layout is torch.strided and value.shape == parameter.shape
+            )
+            if is_like and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def require_on_device(optimizer: Optimizer, device: torch.device) -> None:

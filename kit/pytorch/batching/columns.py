@@ -70,23 +70,23 @@ def _not_numeric(found: str) -> TypeError:
 
 class Columns:
     def __init__(self, data: Any) -> None:
-        self._columns: list[Any] = []
+        self.columns: list[Any] = []
         self._assemble = self._take_apart(dict(data) if isinstance(data, Mapping) else data)
-        lengths = [len(column) for column in self._columns]
+        lengths = [len(column) for column in self.columns]
         if len(set(lengths)) > 1:
             raise ValueError(f"The parts of the data must have equally many rows, but have {lengths}.")
-        if all(isinstance(column, list) for column in self._columns):
+        if all(isinstance(column, list) for column in self.columns):
             raise _not_numeric("no part is one")
         self._rows = lengths[0]
-        self.has_images = any(map(is_image, self._columns))
+        self.has_images = any(map(is_image, self.columns))
 
     def _take_apart(self, data: Any) -> Callable[[list[Any]], Any]:
         """Add the columns of `data`, and return what makes a like batch from the rows of all columns."""
         parts = None if isinstance(data, list) else split(data)
         # Inside the data, a tuple of plain values is a column just as a list is.
         if parts is None or (self._nested and type(data) is tuple and not any(map(_is_array, data))):
-            self._columns.append(_as_column(data))
-            at = len(self._columns) - 1
+            self.columns.append(_as_column(data))
+            at = len(self.columns) - 1
             return lambda taken: taken[at]
         self._nested = True
         rebuild, fields = parts[1], [self._take_apart(item) for item in parts[0]]
@@ -116,20 +116,20 @@ class Columns:
         return self._rows
 
     def move_if_room(self, backend: Backend) -> bool:
-        if any(isinstance(column, list) for column in self._columns):
+        if any(isinstance(column, list) for column in self.columns):
             return False
-        if not backend.has_room_for(sum(column.nbytes for column in self._columns)):
+        if not backend.has_room_for(sum(column.nbytes for column in self.columns)):
             return False
-        tensors = [as_model_input(c) if isinstance(c, np.ndarray) else c for c in self._columns]
-        self._columns = [tensor.to(backend.device) for tensor in tensors]
+        tensors = [as_model_input(c) if isinstance(c, np.ndarray) else c for c in self.columns]
+        self.columns = [tensor.to(backend.device) for tensor in tensors]
         return True
 
     def all_on_cpu(self) -> bool:
-        return all(isinstance(c, np.ndarray) or getattr(c, "is_cpu", False) for c in self._columns)
+        return all(isinstance(c, np.ndarray) or getattr(c, "is_cpu", False) for c in self.columns)
 
     def take(self, index: torch.Tensor) -> Any:
         """A copy of those rows, so that a loop which changes its batch does not change the data."""
-        return self._assemble([_take(column, index) for column in self._columns])
+        return self._assemble([_take(column, index) for column in self.columns])
 
 
 def _take(column: Any, index: torch.Tensor) -> Any:

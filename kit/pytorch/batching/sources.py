@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, default_collate
 
 from kit.pytorch.backends import Backend
 from kit.pytorch.batching import order
@@ -43,6 +43,11 @@ class Source:
     def open(self, epoch: int, skip: int, sharers: Group) -> Iterator[Batch]:
         """The batches after the first `skip`. `sharers` divide them: all processes, or this one alone."""
         raise NotImplementedError
+
+    @property
+    def described(self) -> Any:
+        """What tells this source's data from another's."""
+        return self.dataset.columns if isinstance(self.dataset, Columns) else self.dataset
 
     def stated_length(self) -> int | None:
         try:
@@ -139,9 +144,6 @@ class _NextEpoch:
     def __iter__(self) -> Iterator[Any]:
         return self.indices
 
-    def __len__(self) -> int:
-        raise TypeError("The number of batches is the source's to tell.")
-
 
 class LoaderSource(Source):
     """A DataLoader with a sampler. It draws the same random numbers as a plain loop over it."""
@@ -153,6 +155,15 @@ class LoaderSource(Source):
 
     def __len__(self) -> int:
         return len(order.global_batches(self.loader))
+
+    @property
+    def described(self) -> Any:
+        sampler = self.loader.sampler
+        return (
+            Subset(self.dataset, sampler.indices)
+            if isinstance(sampler, SubsetRandomSampler)
+            else self.dataset
+        )
 
     def open(self, epoch: int, skip: int, sharers: Group) -> Iterator[Batch]:
         loader, group = self.loader, current_group()
@@ -174,9 +185,8 @@ class LoaderSource(Source):
         if not loader.num_workers and loader.collate_fn is default_collate and can_slice(loader.dataset):
             return (Batch(slice_rows(loader.dataset, batch[rows.share]), rows) for batch, rows in divided)
         to_load, counted = itertools.tee(divided)
-        copy = self._with_workers or order.changed(
-            loader, batch_sampler=_NextEpoch(), generator=seeder, in_order=True
-        )
+        if (copy := self._with_workers) is None:
+            copy = order.changed(loader, batch_sampler=_NextEpoch(), generator=seeder, in_order=True)
         refill: Any = copy.batch_sampler
         refill.indices = (batch[rows.share] if sharers.size > 1 else batch for batch, rows in to_load)
         self._with_workers = copy if loader.persistent_workers else None
@@ -221,7 +231,8 @@ class StreamSource(Source):
         batches: Iterator[Batch]
         if loader.batch_size and _iterates_plainly(loader):
             share = _CollateShare(loader.collate_fn, sharers, epoch)
-            copy = self._with_workers or order.changed(loader, collate_fn=share)
+            if (copy := self._with_workers) is None:
+                copy = order.changed(loader, collate_fn=share)
             self._with_workers = copy if loader.persistent_workers else None
             batches = iter(copy)
         else:

@@ -14,8 +14,8 @@ from kit.pytorch.batching.columns import can_slice, slice_rows
 from kit.pytorch.batching.rows import Batch, Rows
 from kit.pytorch.launching.group import Group
 from kit.pytorch.randomness import together
+from kit.pytorch.resuming.plain import from_plain, restore, state_of, to_plain
 from kit.trainer._checks import require_count
-from kit.trainer._plain import from_plain, restore, state_of, to_plain
 from kit.trainer.dataset.iterator import Iterator
 from kit.trainer.iterators.order_samplers import ShuffleOrderSampler
 

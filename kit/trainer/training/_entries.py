@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kit.trainer._plain import restore, state_of
+from kit.pytorch.resuming.plain import restore, state_of
 from kit.trainer.training.extension import EACH_ITERATION, PRIORITY_READER
 from kit.trainer.training.trigger import (
     SharedTrigger,

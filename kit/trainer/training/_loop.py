@@ -17,7 +17,8 @@ from kit._signals import HeldSignals
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.pytorch.launching.group import current_group
-from kit.trainer._plain import from_plain, restore, state_of, to_plain
+from kit.pytorch.resuming.plain import from_plain, restore, state_of, to_plain
+from kit.runtime.platforms import require_mounted
 from kit.trainer.reporter import Observation, Reporter, observe_models
 from kit.trainer.summary import is_scalar, is_weighted
 from kit.trainer.training._entries import Entry, in_running_order, keeping_settings, make_entry
@@ -62,6 +63,7 @@ class Loop:
         self._clock_started: float | None = None
         self._agreed_elapsed: float | None = None
         self._done = False
+        self._run = object()  # A new one for each call of `run`.
         self._loads = 0  # An extension may load a snapshot when it is initialized.
         updater.connect_trainer(self)
         for extension in extensions or ():
@@ -91,12 +93,12 @@ class Loop:
         call_before_training: bool = False,
     ) -> None:
         """Add a callable on the trainer, or a torch scheduler. Its attributes fill in what is not given."""
-        extension = self._as_extension(extension)
+        extension = self._as_extension(extension, name)
         entry = make_entry(extension, name, trigger, priority, call_before_training, self._entries)
         self._entries[entry.name] = entry
         restore(entry, self._unclaimed_states.pop(entry.name, None))
 
-    def _as_extension(self, given: Any) -> Any:
+    def _as_extension(self, given: Any, name: str | None) -> Any:
         return given
 
     def get_extension(self, name: str) -> Any:
@@ -110,7 +112,9 @@ class Loop:
             raise RuntimeError(
                 "This trainer has finished. To train on, make a new Trainer with a later stop."
             )
-        Path(self.out).expanduser().mkdir(parents=True, exist_ok=True)
+        self._run, folder = object(), Path(self.out).expanduser()
+        require_mounted(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         entries = in_running_order(self._entries.values())
         with HeldSignals() as signals, ExitStack() as endings:
             # Each of these runs, last first, even if one before it fails.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, TypeAlias
 
-from kit.trainer._plain import restore, state_of
+from kit.pytorch.resuming.plain import restore, state_of
 
 __all__ = ["IntervalTrigger", "get_trigger"]
 

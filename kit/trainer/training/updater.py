@@ -15,18 +15,18 @@ from kit.pytorch.backends.moving import follow_model
 from kit.pytorch.batching.calling import loss_of
 from kit.pytorch.losses import warn_if_weighted
 from kit.pytorch.modes import ensure_training
-from kit.trainer._checks import require_count
-from kit.trainer._plain import restore, state_of
-from kit.trainer.dataset.convert import Converter, Device, concat_examples
-from kit.trainer.iterators.loader import as_iterator
-from kit.trainer.reporter import get_current_reporter, is_reporting, report, report_scope
-from kit.trainer.training._feeder import Feeder, by_name, named, report_loss
-from kit.trainer.training._matching import (
+from kit.pytorch.resuming.matching import (
     load_optimizer,
     require_same_model,
     require_same_names,
     require_same_optimizer,
 )
+from kit.pytorch.resuming.plain import restore, state_of
+from kit.trainer._checks import require_count
+from kit.trainer.dataset.convert import Converter, Device, concat_examples
+from kit.trainer.iterators.loader import as_iterator
+from kit.trainer.reporter import get_current_reporter, is_reporting, report, report_scope
+from kit.trainer.training._feeder import Feeder, by_name, named, report_loss
 from kit.trainer.training._parts import Part, combined
 
 __all__ = ["StandardUpdater", "Updater"]

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kit._atomic import write_text
+from kit.checkpoints.files import remove_partial_files
 from kit.trainer.training._interval import IntervalMeans
 from kit.trainer.training.extension import EACH_EPOCH, Extension
-from kit.trainer.training.extensions._files import output_path, remove_partial_files
+from kit.trainer.training.extensions._files import output_path
 from kit.trainer.training.trigger import TriggerLike
 
 if TYPE_CHECKING:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from kit.trainer._plain import restore, state_of
+from kit.pytorch.resuming.hyperparameters import is_scheduler
+from kit.pytorch.resuming.matching import mismatch
+from kit.pytorch.resuming.plain import restore, state_of, without_functions
 from kit.trainer.training._interval import IntervalMeans, not_reported
-from kit.trainer.training._matching import mismatch
 from kit.trainer.training.extension import EACH_EPOCH, EACH_ITERATION, Extension
 from kit.trainer.training.extensions.evaluator import Evaluator
 from kit.trainer.training.trigger import TriggerLike
@@ -17,17 +18,6 @@ if TYPE_CHECKING:
     from kit.trainer.training._loop import Loop
 
 _VALIDATION_LOSS, _TRAINING_LOSS = "validation/main/loss", "main/loss"
-
-
-def is_scheduler(value: Any) -> bool:
-    return not callable(value) and hasattr(value, "step") and hasattr(value, "optimizer")
-
-
-def _without_functions(state: Any) -> Any:
-    """Some schedulers, such as SWALR, list functions as state. The resumed program has built its own."""
-    if type(state) is dict:
-        return {key: _without_functions(item) for key, item in state.items() if not callable(item)}
-    return list(map(_without_functions, state)) if type(state) is list else state
 
 
 class LRScheduler(Extension):
@@ -82,7 +72,7 @@ class LRScheduler(Extension):
             self.scheduler.step(means[key])
 
     def state_dict(self) -> dict[str, Any]:
-        kind, state = type(self.scheduler).__name__, _without_functions(state_of(self.scheduler))
+        kind, state = type(self.scheduler).__name__, without_functions(state_of(self.scheduler))
         return {"kind": kind, "scheduler": state, "means": state_of(self._means)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kit._atomic import atomic_path
-from kit.trainer.training.extensions._files import BORROWED_ENDING
+from kit.checkpoints import files
 
 __all__ = [
     "ProcessQueueWriter",
@@ -33,22 +30,6 @@ class Writer:
         """Return once everything is written."""
 
 
-def _os_error_behind(error: BaseException | None) -> OSError | None:
-    while error is not None and not isinstance(error, OSError):
-        error = error.__context__
-    return error
-
-
-def _sync_folder(folder: Path) -> None:
-    # Until the folder is on disk, a power cut could undo the renaming after older snapshots have gone.
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 class SimpleWriter(Writer):
     """Calls `savefun(state, path, **options)` and waits for it."""
 
@@ -56,20 +37,8 @@ class SimpleWriter(Writer):
         self._savefun, self._options = savefun, options
 
     def __call__(self, filename: str, outdir: str | os.PathLike[str], state: Any) -> None:
-        path = Path(outdir, filename)
-        try:
-            with atomic_path(path) as partial:
-                self._save(state, partial)
-        except (OSError, RuntimeError) as error:
-            cause = _os_error_behind(error)
-            if cause is None or cause.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise OSError(
-                cause.errno,
-                f"There is no space for {path} ({cause.strerror}). Earlier snapshots are intact. "
-                "Free some space, or keep fewer with n_retains=.",
-            ) from error
-        _sync_folder(path.parent)
+        with files.writing(Path(outdir, filename)) as partial:
+            self._save(state, partial)
 
     def _save(self, state: Any, path: Path) -> None:
         if self._savefun is torch.save:
@@ -78,7 +47,7 @@ class SimpleWriter(Writer):
                 torch.save(state, file, **self._options)
             return
         # A savefun may call `torch.save`, which refuses a hidden file that has no ending.
-        named = path if path.suffix else path.with_suffix(BORROWED_ENDING)
+        named = path if path.suffix else path.with_suffix(files.BORROWED_ENDING)
         try:
             self._savefun(state, str(named), **self._options)
         except BaseException:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -13,14 +12,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from kit.checkpoints import places
+from kit.checkpoints.names import NamePattern
+from kit.checkpoints.settings import differences, sketch
+from kit.checkpoints.store import Folder, OtherRun, Store, as_folders, diverged
 from kit.display.frontend import print_line
-from kit.errors import KitError
+from kit.pytorch.resuming import hyperparameters
+from kit.pytorch.resuming.matching import non_finite, require_same_model
+from kit.pytorch.resuming.plain import from_plain, read_plain, to_plain
 from kit.trainer._checks import require_count
-from kit.trainer._plain import from_plain, to_plain
-from kit.trainer.training._matching import require_same_model
+from kit.trainer.iterators.loader import LoaderIterator
 from kit.trainer.training.extension import EACH_EPOCH, Extension
-from kit.trainer.training.extensions._files import output_path, remove_partial_files
-from kit.trainer.training.extensions._snapshot_files import NamePattern, read_checked
+from kit.trainer.training.extensions._files import output_path
 from kit.trainer.training.extensions.snapshot_writers import SimpleWriter, ThreadWriter
 from kit.trainer.training.triggers import BestValueTrigger
 
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
     from kit.trainer.training._entries import Entry
     from kit.trainer.training._loop import Loop
 
-Folder = str | os.PathLike[str]
+_DATA, _BATCH_SIZE = "the data", "the batch size"
 
 
 class Snapshot(Extension):
@@ -73,9 +76,10 @@ class Snapshot(Extension):
         self.writer = SimpleWriter(savefun or torch.save) if writer is None else writer
         self.loaded_from: Path | None = None
         self._target, self._snapshot_on_error = target, snapshot_on_error
-        self._resume_from = (
-            [resume_from] if isinstance(resume_from, str | os.PathLike) else [*(resume_from or ())]
-        )
+        self._resume_from = as_folders(resume_from)
+        self._store: Store | None = None
+        self._trainer: Loop | None = None
+        self._settings: dict[str, Any] = {}
 
     def saves(self, trainer: Loop) -> bool:
         """Whether this snapshot holds the whole trainer."""
@@ -85,60 +89,68 @@ class Snapshot(Extension):
         return self.saves(trainer)
 
     def initialize(self, trainer: Loop) -> None:
-        self.loaded_from = None
+        self.loaded_from, self._trainer = None, trainer
+        if self.saves(trainer):
+            self._settings = _settings_of(trainer)
         if callable(self.filename):
             return
-        pattern, folder = NamePattern(self.filename, trainer), output_path(trainer, self.filename).parent
+        self._store = store = Store(
+            output_path(trainer), NamePattern(self.filename, trainer), self._resume_from
+        )
         if trainer.accelerator.is_main:
-            remove_partial_files(folder, lambda name: pattern.progress(folder / name) is not None)
-        if self.autoload:
-            self._load_newest(trainer, pattern)
-
-    def _folders_to_search(self, trainer: Loop) -> list[Path]:
-        folders = [output_path(trainer)]
-        for given in self._resume_from:
-            path = Path(given).expanduser()
-            if path.is_file():
-                raise ValueError(f"resume_from takes the folder of the snapshots, here {path.parent}.")
-            folders += [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
-        return folders
-
-    def _load_newest(self, trainer: Loop, pattern: NamePattern) -> None:
-        found = [pair for folder in self._folders_to_search(trainer) for pair in pattern.find(folder)]
-        if self._resume_from and not found:
-            places = ", ".join(map(str, self._resume_from))
-            warnings.warn(f"There is no snapshot in {places}, so training starts anew.", stacklevel=2)
-        for _, path in sorted(found, key=lambda pair: pair[0], reverse=True):
-            try:
-                state = read_checked(path)
-            except (MemoryError, PermissionError):
-                raise
-            except Exception as error:  # Damage shows as almost any exception.
-                reason = (str(error) or type(error).__name__).splitlines()[0][:100]
-                warnings.warn(f"Skipping the damaged snapshot {path}: {reason}", stacklevel=2)
-            else:
-                self._load(trainer, state, path)
-                return
-        if found:
-            raise KitError(
-                f"No snapshot can be read: {found[0][1]} and any before it are damaged, or were not written "
-                "by the kit with `torch.save`. To start anew, remove them or choose another `out` folder."
-            )
-
-    def _load(self, trainer: Loop, state: Any, path: Path) -> None:
-        try:
             if self.saves(trainer):
-                trainer.load_state_dict(state)
-            else:
-                state = from_plain(state)
-                if isinstance(self._target, nn.Module):
-                    require_same_model(state, self._target)
-                self._target.load_state_dict(state)
-        except KitError as error:
-            raise KitError(f"Cannot resume from {path}. {error}") from None
-        self.loaded_from = path
-        if trainer.accelerator.is_main:
-            print_line(f"Resumed from {path}")
+                store.claim()
+            store.clear_partial_files(output_path(trainer, self.filename).parent)
+        if self.autoload:
+            self.loaded_from = store.load_newest(
+                lambda path: self._read(path, trainer), lambda state: self._load(state, trainer)
+            )
+        if self.loaded_from and trainer.accelerator.is_main:
+            print_line(f"Resumed from {self.loaded_from}")
+
+    def _read(self, path: Path, trainer: Loop) -> Any:
+        state = read_plain(path)
+        if spoilt := self._spoilt(state, trainer):
+            raise ValueError(f"{spoilt} holds NaN or infinity")
+        return state
+
+    def _spoilt(self, state: Any, trainer: Loop) -> str | None:
+        if not self.saves(trainer):
+            return None
+        saved = (state.get("updater") or {}).get("models", {}) if isinstance(state, Mapping) else {}
+        for name, model in trainer.updater.get_all_models().items():
+            if isinstance(model, nn.Module) and (found := non_finite(saved.get(name) or {}, model)):
+                return f"{name}/{found}"
+        return None
+
+    def _load(self, state: Any, trainer: Loop) -> None:
+        if not self.saves(trainer):
+            state = from_plain(state)
+            if isinstance(self._target, nn.Module):
+                require_same_model(state, self._target)
+            self._target.load_state_dict(state)
+            return
+        saved = state.get("settings", {}) if isinstance(state, Mapping) else {}
+        changes = differences(saved, self._settings)
+        accepted = self._accepted(changes, trainer) if changes else {}
+        with hyperparameters.keeping_new(_owners(trainer), accepted):
+            trainer.load_state_dict(state)
+        self._settings |= {name: saved[name] for name in changes.keys() - {*accepted, _BATCH_SIZE}}
+
+    def _accepted(self, changes: Mapping[str, str], trainer: Loop) -> Mapping[str, str]:
+        """Those changes that take effect. The stored settings win, as programs written for that expect."""
+        advice = (
+            f"To go on with the new settings, give the Trainer out=kit.Checkpoints({str(trainer.out)!r}, "
+            "accept_changes=True). To start afresh, choose another `out` folder."
+        )
+        if _DATA in changes:
+            raise OtherRun(f"The snapshot is of another run: {changes[_DATA]}. {advice}")
+        warnings.warn(
+            f"This run was started differently: {'; '.join(changes.values())}. It continues with the stored "
+            f"optimizer and schedule. {advice}",
+            stacklevel=2,
+        )
+        return {}
 
     def __call__(self, trainer: Loop) -> None:
         wanted = self.condition is None or bool(self.condition())
@@ -148,38 +160,78 @@ class Snapshot(Extension):
     def on_error(self, trainer: Loop, exc: Exception, tb: TracebackType | None) -> None:
         # The other processes have not failed, and would never join in saving the whole trainer.
         if self._snapshot_on_error and not (self.saves(trainer) and trainer.accelerator.process_count > 1):
-            self.save(trainer)
+            self.save(trainer, as_evidence=True)
 
-    def save(self, trainer: Loop, *, wait: bool = False) -> Path:
+    def save(self, trainer: Loop, *, wait: bool = False, as_evidence: bool = False) -> Path:
+        """A diverged state is written only `as_evidence`, and never replaces a good one."""
         name = self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
         path, folder = output_path(trainer, name), output_path(trainer)
         state = trainer.state_dict() if self.saves(trainer) else to_plain(self._target.state_dict())
         if not trainer.accelerator.is_main:
             return path
+        if (spoilt := self._spoilt(state, trainer)) and not as_evidence:
+            raise diverged(spoilt, trainer.updater.iteration)
+        if spoilt and path.exists():
+            return path
+        store = self._store or Store(
+            folder, NamePattern("" if callable(self.filename) else self.filename, trainer)
+        )
+        if self.saves(trainer):
+            state["settings"] = self._settings
+            others = [e.extension for e in trainer._entries.values() if isinstance(e.extension, Snapshot)]
+            for other in others:
+                # This state says that the best model so far is saved, so that must be true first.
+                if isinstance(other.writer, ThreadWriter):
+                    other.writer.wait()
+            if [other.filename for other in others].count(self.filename) == 1:
+                store.require_alone(path)
         self.writer(name, str(folder), state)
-        if self.n_retains > 0:
-            pattern = NamePattern(str(self.filename), trainer)
+        if self.n_retains > 0 and not spoilt:
             if isinstance(self.writer, ThreadWriter):
-                self.writer.then(lambda: self._remove_older(pattern, folder, path))
+                self.writer.then(lambda: store.prune(path, self.n_retains))
             else:
-                self._remove_older(pattern, folder, path)
+                store.prune(path, self.n_retains)
         if wait and isinstance(self.writer, ThreadWriter):
             self.writer.wait()
         return path
 
-    def _remove_older(self, pattern: NamePattern, folder: Path, newest: Path) -> None:
-        """Files further on than `newest` stay: they are another run's, or are about to be replaced."""
-        reached = pattern.progress(newest)
-        if reached is None:
-            return
-        older = [path for progress, path in pattern.find(folder) if progress <= reached and path != newest]
-        # Someone else's writer may not have finished.
-        for path in older[self.n_retains - newest.is_file() :]:
-            path.unlink(missing_ok=True)
-
     def finalize(self) -> None:
-        if hasattr(self.writer, "finalize"):
-            self.writer.finalize()
+        store, trainer, self._store, self._trainer = self._store, self._trainer, None, None
+        try:
+            if hasattr(self.writer, "finalize"):
+                self.writer.finalize()
+        finally:
+            if store:
+                store.release()
+        is_last = (
+            trainer and trainer._done and self is snapshot_for_resuming(trainer, trainer._entries.values())
+        )
+        if trainer and is_last and trainer.accelerator.is_main:
+            places.flush(output_path(trainer))
+
+
+def _owners(trainer: Loop) -> dict[str, Any]:
+    optimizers = trainer.updater.get_all_optimizers()
+    owners = {
+        "the optimizer" if name == "main" else f"optimizer {name}": each for name, each in optimizers.items()
+    }
+    return owners | {
+        name: getattr(entry.extension, "scheduler", None) for name, entry in trainer._entries.items()
+    }
+
+
+def _settings_of(trainer: Loop) -> dict[str, Any]:
+    iterator = getattr(trainer.updater, "_iterators", {}).get("main")
+    data = (
+        iterator.source.described
+        if isinstance(iterator, LoaderIterator)
+        else getattr(iterator, "dataset", None)
+    )
+    return {
+        **hyperparameters.settings_of(_owners(trainer), output_path(trainer)),
+        _BATCH_SIZE: getattr(iterator, "batch_size", None),
+        _DATA: sketch(data),
+    }
 
 
 snapshot = Snapshot

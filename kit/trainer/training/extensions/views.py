@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TextIO
 
+from kit.checkpoints.files import remove_partial_files
 from kit.display import Dashboard
 from kit.display.curves import curves_figure
 from kit.display.pictures import LivePicture, save_figure
@@ -15,7 +16,7 @@ from kit.display.table import LiveTable
 from kit.trainer._checks import require_count
 from kit.trainer.training._interval import IntervalMeans, as_keys
 from kit.trainer.training.extension import EACH_EPOCH, Extension
-from kit.trainer.training.extensions._files import output_path, remove_partial_files
+from kit.trainer.training.extensions._files import output_path
 from kit.trainer.training.extensions.log_report import LogReport
 from kit.trainer.training.trigger import IntervalTrigger, TriggerLike, training_length
 

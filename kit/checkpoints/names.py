@@ -1,15 +1,12 @@
-"""Find the files that a snapshot's name template has made, and read one back."""
+"""Find the files that a name template has made."""
 
 from __future__ import annotations
 
 import glob
 import re
 import string
-import zipfile
 from pathlib import Path
 from typing import Any
-
-import torch
 
 _COUNTS = ("iteration", "epoch")
 _PROGRESS = ("iteration", "epoch_detail", "epoch", "elapsed_time")
@@ -17,23 +14,23 @@ _COUNT = r" *\d[\d,]* *"
 _NUMBER = r" *[-+]?(?:\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf) *"
 
 
-def _fixed_text(field: str, trainer: Any) -> str | None:
+def _fixed_text(field: str, subject: Any) -> str | None:
     """The value of a field that holds a word, such as a run's name, rather than a number."""
     try:
-        value, _ = string.Formatter().get_field(field if field[:1].isdigit() else f"0{field}", [trainer], {})
+        value, _ = string.Formatter().get_field(field if field[:1].isdigit() else f"0{field}", [subject], {})
     except (AttributeError, LookupError):
         return None
     return value if isinstance(value, str) else None
 
 
 class NamePattern:
-    """Matches only what `template.format(trainer)` can give: "iter_5", not "iter_best" or "iter_5.bak"."""
+    """Matches only what `template.format(subject)` can give: "iter_5", not "iter_best" or "iter_5.bak"."""
 
-    def __init__(self, template: str, trainer: Any) -> None:
+    def __init__(self, template: str, subject: Any) -> None:
         self._fields: list[tuple[str, str]] = []
         wildcard = expression = ""
         for literal, field, spec, _ in string.Formatter().parse(template):
-            text = None if field is None else _fixed_text(field, trainer)
+            text = None if field is None else _fixed_text(field, subject)
             literal += "" if text is None else format(text, spec or "")
             wildcard += glob.escape(literal)
             expression += re.escape(literal)
@@ -63,13 +60,3 @@ class NamePattern:
         found = [(progress, path) for path in paths if (progress := self.progress(path)) is not None]
         files = [(progress, path) for progress, path in found if path.is_file()]
         return sorted(files, key=lambda pair: (pair[0], pair[1].stat().st_mtime_ns), reverse=True)
-
-
-def read_checked(path: Path) -> Any:
-    """The file's content. `torch.load` alone ignores the checksums, and would return changed weights."""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            # They are 0 after `torch.serialization.set_crc32_options(False)`.
-            if any(member.CRC for member in archive.infolist()) and (bad := archive.testzip()):
-                raise ValueError(f"the checksum of {bad} is wrong")
-    return torch.load(path, map_location="cpu", weights_only=True)

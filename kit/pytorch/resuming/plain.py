@@ -101,3 +101,14 @@ def state_of(owner: Any) -> Any:
 def restore(owner: Any, state: Any) -> None:
     if state is not None and hasattr(owner, "load_state_dict"):
         owner.load_state_dict(state)
+
+
+def read_plain(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def without_functions(state: Any) -> Any:
+    """Some schedulers, such as SWALR, list functions as state. The resumed program has built its own."""
+    if type(state) is dict:
+        return {key: without_functions(item) for key, item in state.items() if not callable(item)}
+    return list(map(without_functions, state)) if type(state) is list else state

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from kit.errors import KitError
+from kit.checkpoints.store import OtherRun
+from kit.pytorch.backends.moving import match_layout
 
 # How an optimizer computes depends on the device at hand, not on the one that saved it.
-_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
+DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 
 
-def mismatch(what: str, detail: str) -> KitError:
-    return KitError(
+def mismatch(what: str, detail: str) -> OtherRun:
+    return OtherRun(
         f"The snapshot is of another {what}: {detail}. Build the {what} as it was when the snapshot was "
-        "made, or train into another `out` folder."
+        "made, or train into another folder."
     )
 
 
@@ -52,7 +54,19 @@ def require_same_optimizer(saved: Mapping[str, Any], saved_type: str, optimizer:
 
 def load_optimizer(optimizer: Any, saved: Mapping[str, Any]) -> None:
     groups = [
-        {**theirs, **{option: mine[option] for option in _DEVICE_OPTIONS if option in mine}}
+        {**theirs, **{option: mine[option] for option in DEVICE_OPTIONS if option in mine}}
         for theirs, mine in zip(saved["param_groups"], optimizer.param_groups, strict=True)
     ]
     optimizer.load_state_dict({**saved, "param_groups": groups})
+    match_layout(optimizer)
+
+
+def non_finite(state: Mapping[str, Any], model: Any) -> str | None:
+    """The first of a model's weights or statistics that training has spoilt. A mask may hold -inf or NaN."""
+    trained = {name for name, _ in model.named_parameters()}
+    for name, tensor in state.items():
+        is_trained = torch.is_tensor(tensor) and (name in trained or ".running_" in f".{name}")
+        # NaN is also the greatest value.
+        if is_trained and tensor.is_floating_point() and tensor.numel() and not tensor.max() < math.inf:
+            return str(name)
+    return None

@@ -1,0 +1,93 @@
+"""One run's use of its `Checkpoints`, for a loop in any framework."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, BinaryIO
+
+from kit.checkpoints import files, places
+from kit.checkpoints.names import NamePattern
+from kit.checkpoints.policy import Checkpoints
+from kit.checkpoints.schedule import Schedule
+from kit.checkpoints.settings import differences
+from kit.checkpoints.store import Store
+from kit.errors import KitError
+
+
+def require_accepted(changes: Mapping[str, str], checkpoints: Checkpoints) -> None:
+    if changes and not checkpoints.accept_changes:
+        raise KitError(
+            f"The run in {checkpoints.folder} was started differently: {'; '.join(changes.values())}. To "
+            "continue it, undo the change, or pass accept_changes=True to kit.Checkpoints to go on with the "
+            "new settings. To start afresh, choose another folder."
+        )
+
+
+class Keeper:
+    """`ending` is that of the framework's files. A rehearsal neither reads nor writes any."""
+
+    def __init__(self, checkpoints: Checkpoints, ending: str) -> None:
+        if not isinstance(checkpoints, Checkpoints):
+            raise TypeError(f"Pass `kit.Checkpoints(folder)`, not {checkpoints!r}.")
+        self.checkpoints, self.folder = checkpoints, checkpoints.folder
+        self.is_rehearsal = bool(os.environ.get("KIT_MAX_STEPS", "").strip())
+        self._template = "checkpoint-{.iteration}" + ending
+        pattern = NamePattern(self._template, SimpleNamespace(iteration=0))
+        self._store = Store(self.folder, pattern, checkpoints._resume_from)
+        self._schedule = Schedule(checkpoints.every)
+        self._is_open = False
+
+    def open(self, read: Callable[[Path], Any], take: Callable[[Any], None]) -> Path | None:
+        """Claim the folder, and give `take` the newest state, if there is one."""
+        if self.is_rehearsal:
+            return None
+        self._store.claim()
+        self._is_open = True
+        try:
+            files.remove_partial_files(self.folder, lambda name: True)  # The folder is this run's alone.
+            return self._store.load_newest(read, take)
+        except BaseException:
+            self._store.release()
+            raise
+
+    def begin(self, iteration: int, epoch: int) -> None:
+        """Training starts here, after that many whole epochs."""
+        if self._is_open:
+            self._store.hold()
+        self._schedule.begin(iteration, epoch)
+        budget = self.checkpoints._budget
+        budget.begin(time.time(), budget.seconds_left())
+
+    def changes(self, saved: Mapping[str, Any], mine: Mapping[str, Any]) -> dict[str, str]:
+        """Raises if settings differ, unless the user accepts that."""
+        found = differences(saved, mine)
+        require_accepted(found, self.checkpoints)
+        return found
+
+    def is_due(self, iteration: int, epoch: int) -> bool:
+        """`epoch` counts whole epochs."""
+        return self._schedule.is_due(iteration, epoch)
+
+    def is_out_of_time(self) -> bool:
+        return self.checkpoints._budget.is_spent(time.time())
+
+    def save(self, iteration: int, epoch: int, write: Callable[[BinaryIO], None] | None) -> Path:
+        """`write` should also fetch the state, so that its time counts. None if another process writes."""
+        path = self.folder / self._template.format(SimpleNamespace(iteration=iteration))
+        with self._schedule.saving(iteration, epoch):
+            if write and self._is_open:
+                self._store.require_alone(path)
+                with files.writing(path) as partial, partial.open("wb") as file:
+                    write(file)
+                self._store.prune(path, self.checkpoints.keep)
+        return path
+
+    def close(self, *, flush: bool) -> None:
+        """`flush` when the run has finished or is out of time, since the session may end next."""
+        self._store.release()
+        if flush and self._is_open:
+            places.flush(self.folder)

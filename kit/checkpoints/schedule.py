@@ -1,0 +1,49 @@
+"""When the next checkpoint is due."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600}
+_UNITS = (*_SECONDS, "iteration", "epoch")
+# Saving by the clock waits at least this many times as long as the last write took: under 2% of the time.
+_PAUSE_PER_WRITE = 60
+
+
+class Schedule:
+    """Its `epoch` arguments count whole epochs."""
+
+    def __init__(self, every: tuple[float, str]) -> None:
+        period, unit = every if isinstance(every, tuple | list) and len(every) == 2 else (None, "")
+        unit = str(unit).removesuffix("s")
+        if not isinstance(period, Real) or not period > 0 or unit not in _UNITS:
+            raise ValueError(
+                f'every must be a pair such as (10, "minute") in {", ".join(_UNITS)}, not {every!r}.'
+            )
+        if unit not in _SECONDS and float(period) % 1:
+            raise ValueError(f"every takes a whole number of {unit}s, not {period}. Count smaller units.")
+        self.period: float = float(period)
+        self.unit: str = unit
+        self._write_seconds: float = 0.0
+        self.begin(0, 0)
+
+    def begin(self, iteration: int, epoch: int) -> None:
+        self.iteration, self._epoch, self._since = iteration, epoch, time.monotonic()
+
+    def is_due(self, iteration: int, epoch: int) -> bool:
+        if self.unit in _SECONDS:
+            pause = max(self.period * _SECONDS[self.unit], _PAUSE_PER_WRITE * self._write_seconds)
+            return time.monotonic() - self._since >= pause
+        before, now = (self._epoch, epoch) if self.unit == "epoch" else (self.iteration, iteration)
+        return before // self.period != now // self.period
+
+    @contextmanager
+    def saving(self, iteration: int, epoch: int) -> Iterator[None]:
+        """Around all that a checkpoint costs, fetching the state from the device included."""
+        began = time.monotonic()
+        yield
+        self.begin(iteration, epoch)
+        self._write_seconds = self._since - began

@@ -1,0 +1,150 @@
+"""A folder of one run's checkpoints: claim it, find the newest that can be read, and remove older ones."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from kit._atomic import PARTIAL_PREFIX
+from kit.checkpoints import files, lock, places
+from kit.checkpoints.names import NamePattern
+from kit.errors import KitError
+from kit.runtime.platforms import require_mounted
+
+Folder: TypeAlias = str | os.PathLike[str]
+
+
+def as_folders(given: Folder | Iterable[Folder] | None) -> list[Folder]:
+    return [given] if isinstance(given, str | os.PathLike) else [*(given or ())]
+
+
+class OtherRun(KitError):
+    """A checkpoint cannot be this run's, whatever the user accepts."""
+
+
+class Store:
+    """Only files that `pattern` can name are read or removed. `resume_from` is never written to."""
+
+    def __init__(self, folder: Path, pattern: NamePattern, resume_from: Iterable[Folder] = ()) -> None:
+        self.folder, self.pattern, self._resume_from = folder, pattern, list(resume_from)
+        self._known: set[Path] | None = None
+
+    def claim(self) -> None:
+        require_mounted(self.folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.hold()
+        places.warn_if_not_kept(self.folder)
+        self._known = self._present()
+
+    def clear_partial_files(self, inside: Path) -> None:
+        files.remove_partial_files(inside, lambda name: self.pattern.progress(inside / name) is not None)
+
+    def hold(self) -> None:
+        """Lock a claimed folder, also again after `release`."""
+        lock.acquire(self.folder, self)
+
+    def release(self) -> None:
+        lock.release(self)
+
+    def _present(self) -> set[Path]:
+        return {path for _, path in self.pattern.find(self.folder)}
+
+    def require_alone(self, writing: Path) -> None:
+        """Before each write. No lock reaches from one machine to another that has the same Drive."""
+        if self._known is None:
+            return
+        if strangers := self._present() - self._known:
+            raise KitError(
+                f"Another run has written {min(strangers)} since this one began. Stop one of them, or give "
+                "each its own folder."
+            )
+        self._known.add(writing)
+
+    def _named_folders(self) -> list[Path]:
+        folders: list[Path] = []
+        for given in self._resume_from:
+            path = Path(given).expanduser()
+            if path.is_file():
+                raise ValueError(f"resume_from takes the folder of the snapshots, here {path.parent}.")
+            require_mounted(path)
+            folders += [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
+        return folders
+
+    def load_newest(self, read: Callable[[Path], Any], take: Callable[[Any], None]) -> Path | None:
+        """Give `take` what `read` makes of the newest whole file, and return its path. None to start anew.
+
+        If that file is in an earlier output, the output is carried into this run's folder.
+        """
+        named = [self.folder, *self._named_folders()]
+        attached = [folder for folder in places.earlier_outputs(self.folder) if folder not in named]
+        found = [(*pair, folder) for folder in (*named, *attached) for pair in self.pattern.find(folder)]
+        if self._resume_from and not found:
+            places_asked = ", ".join(map(str, self._resume_from))
+            warnings.warn(f"There is no snapshot in {places_asked}, so training starts anew.", stacklevel=2)
+        damaged = []
+        for _, path, folder in sorted(found, key=lambda each: each[0], reverse=True):
+            try:
+                files.verify(path)
+                state = read(path)
+            except (MemoryError, PermissionError):
+                raise
+            except Exception as error:  # Damage shows as almost any exception.
+                reason = (str(error) or type(error).__name__).splitlines()[0][:100]
+                warnings.warn(f"Skipping the damaged snapshot {path}: {reason}", stacklevel=2)
+                damaged.append(path)
+                continue
+            try:
+                take(state)
+            except KitError as error:
+                if not isinstance(error, OtherRun) or folder not in attached:
+                    raise KitError(f"Cannot resume from {path}. {error}") from None
+                warnings.warn(f"Skipping {path}. {error}", stacklevel=2)
+                continue
+            if folder != self.folder and self._known is not None:
+                self._carry(folder, path, with_subfolders=folder in attached)
+            return path
+        if damaged:
+            raise KitError(
+                f"No snapshot can be read: {damaged[0]} and any before it are damaged, or were not written "
+                "by the kit. To start anew, remove them or choose another folder."
+            )
+        return None
+
+    def _carry(self, earlier: Path, newest: Path, with_subfolders: bool) -> None:
+        """The next version sees only this one's output, which must hold the best model and the run itself."""
+        checkpoints = {path for _, path in self.pattern.find(earlier)}
+        others = [
+            path for path in earlier.glob("**/*" if with_subfolders else "*") if path not in checkpoints
+        ]
+        # The checkpoint comes last, so that a cut in between leaves the copying to be done again.
+        for path in (*others, newest):
+            target = self.folder / path.relative_to(earlier)
+            is_wanted = path == newest or not (target.exists() or path.name.startswith(PARTIAL_PREFIX))
+            if is_wanted and path.is_file():
+                with files.writing(target) as partial:
+                    shutil.copyfile(path, partial)
+        self._known = self._present()
+
+    def prune(self, newest: Path, keep: int) -> None:
+        """Files further on than `newest` stay: they are another run's, or are about to be replaced."""
+        reached = self.pattern.progress(newest)
+        if reached is None:
+            return
+        found = self.pattern.find(self.folder)
+        older = [path for progress, path in found if progress <= reached and path != newest]
+        # Someone else's writer may not have finished.
+        for path in older[keep - newest.is_file() :]:
+            files.discard(path)
+
+
+def diverged(what: str, iteration: int) -> KitError:
+    return KitError(
+        f"Training diverged: {what} holds NaN or infinity after iteration {iteration}. It was not saved, so "
+        "the last good checkpoint is kept. Lower the learning rate or clip the gradients, and check the data "
+        "for NaN."
+    )
