@@ -46,13 +46,14 @@ class Replicas:
 
     def backward(self, loss: torch.Tensor, share: float, **options: Any) -> None:
         """Add to every process's gradients the sum over all processes of `share` times their own."""
-        # Not how many: each process's garbage collector drops a discarded model at another time.
-        if any(parameter.requires_grad for model in self._gates for parameter in model.parameters()):
+        # Held to the end: a discarded model that was collected midway would take its gate with it.
+        models = list(self._gates)
+        if any(parameter.requires_grad for model in models for parameter in model.parameters()):
             self._group.announce("for the gradients")
         with ExitStack() as hooks:
             if not share:
                 # A mean over nothing is NaN, and so is its gradient, even times zero.
-                for parameter in (p for model in self._gates for p in model.parameters() if p.requires_grad):
+                for parameter in (p for model in models for p in model.parameters() if p.requires_grad):
                     hooks.enter_context(parameter.register_hook(torch.zeros_like))
             self._watch(loss * (share * self._group.size)).backward(**options)
 
