@@ -12,7 +12,7 @@ from nbval.plugin import IPyNbCell, IPyNbFile
 from kit.notebook.environment import RunOptions, has_accelerator, run_environment, stand_in
 from kit.notebook.outputs import tidy
 
-collect_ignore = ["scripts", "result"]
+collect_ignore = ["scripts", "result", "runs"]
 
 
 class Cell(IPyNbCell):

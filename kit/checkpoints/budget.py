@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import math
 import os
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from kit.runtime.platforms import detect_platform
 
 _MARGIN_SHARE, _LONGEST_MARGIN_MINUTES = 0.05, 15.0
+_STOP_FILE = "_KIT_OUT_OF_TIME"
 
 
 def process_age(pid: int) -> float:
@@ -47,6 +52,24 @@ class Budget:
         """Whether the longest stretch between two questions would no longer fit."""
         self._slowest, self._last_asked = max(self._slowest, now - self._last_asked), now
         return now + self._slowest >= self._deadline
+
+
+@contextmanager
+def watching_for_stops() -> Iterator[Callable[[], bool]]:
+    """Gives a test of whether a budget has cut training short inside the block, here or in a worker."""
+    outer = os.environ.get(_STOP_FILE)
+    with tempfile.TemporaryDirectory(prefix="kit-") as folder:
+        os.environ[_STOP_FILE] = mark = outer or str(Path(folder, "out-of-time"))
+        try:
+            yield Path(mark).exists
+        finally:
+            if outer is None:
+                del os.environ[_STOP_FILE]
+
+
+def note_stop() -> None:
+    if mark := os.environ.get(_STOP_FILE):
+        Path(mark).touch()
 
 
 def _kernel_id() -> int:

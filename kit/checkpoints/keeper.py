@@ -75,11 +75,11 @@ class Keeper:
     def is_out_of_time(self) -> bool:
         return self.checkpoints._budget.is_spent(time.time())
 
-    def save(self, iteration: int, epoch: int, write: Callable[[BinaryIO], None] | None) -> Path:
-        """`write` should also fetch the state, so that its time counts. None if another process writes."""
+    def save(self, iteration: int, epoch: int, write: Callable[[BinaryIO], None]) -> Path:
+        """`write` should also fetch the state, so that its time counts. Only an opened keeper calls it."""
         path = self.folder / self._template.format(SimpleNamespace(iteration=iteration))
         with self._schedule.saving(iteration, epoch):
-            if write and self._is_open:
+            if self._is_open:
                 self._store.require_alone(path)
                 with files.writing(path) as partial, partial.open("wb") as file:
                     write(file)

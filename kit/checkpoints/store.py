@@ -23,6 +23,26 @@ def as_folders(given: Folder | Iterable[Folder] | None) -> list[Folder]:
     return [given] if isinstance(given, str | os.PathLike) else [*(given or ())]
 
 
+def expand(given: Iterable[Folder]) -> list[Path]:
+    """The folders that exist. A name may hold wildcards."""
+    folders: list[Path] = []
+    for path in (Path(each).expanduser() for each in given):
+        if path.is_file():
+            raise ValueError(f"resume_from takes the folder of the snapshots, here {path.parent}.")
+        require_mounted(path)
+        folders += [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
+    return folders
+
+
+def carry(earlier: Path, folder: Path, paths: Iterable[Path]) -> None:
+    """Copy files from an earlier output, in order, unless this session has them already."""
+    for path in paths:
+        target = folder / path.relative_to(earlier)
+        if path.is_file() and not (target.exists() or path.name.startswith(PARTIAL_PREFIX)):
+            with files.writing(target) as partial:
+                shutil.copyfile(path, partial)
+
+
 class OtherRun(KitError):
     """A checkpoint cannot be this run's, whatever the user accepts."""
 
@@ -65,22 +85,12 @@ class Store:
             )
         self._known.add(writing)
 
-    def _named_folders(self) -> list[Path]:
-        folders: list[Path] = []
-        for given in self._resume_from:
-            path = Path(given).expanduser()
-            if path.is_file():
-                raise ValueError(f"resume_from takes the folder of the snapshots, here {path.parent}.")
-            require_mounted(path)
-            folders += [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
-        return folders
-
     def load_newest(self, read: Callable[[Path], Any], take: Callable[[Any], None]) -> Path | None:
         """Give `take` what `read` makes of the newest whole file, and return its path. None to start anew.
 
         If that file is in an earlier output, the output is carried into this run's folder.
         """
-        named = [self.folder, *self._named_folders()]
+        named = [self.folder, *expand(self._resume_from)]
         attached = [folder for folder in places.earlier_outputs(self.folder) if folder not in named]
         found = [(*pair, folder) for folder in (*named, *attached) for pair in self.pattern.find(folder)]
         if self._resume_from and not found:
@@ -121,13 +131,11 @@ class Store:
         others = [
             path for path in earlier.glob("**/*" if with_subfolders else "*") if path not in checkpoints
         ]
+        # A file of that name here has been passed over as damaged.
+        if (self.folder / newest.relative_to(earlier)).exists() and not self.folder.samefile(earlier):
+            files.discard(self.folder / newest.relative_to(earlier))
         # The checkpoint comes last, so that a cut in between leaves the copying to be done again.
-        for path in (*others, newest):
-            target = self.folder / path.relative_to(earlier)
-            is_wanted = path == newest or not (target.exists() or path.name.startswith(PARTIAL_PREFIX))
-            if is_wanted and path.is_file():
-                with files.writing(target) as partial:
-                    shutil.copyfile(path, partial)
+        carry(earlier, self.folder, [*others, newest])
         self._known = self._present()
 
     def prune(self, newest: Path, keep: int) -> None:

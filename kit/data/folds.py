@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,11 @@ from typing import Any
 import numpy as np
 
 from kit._atomic import atomic_path
+from kit.checkpoints import Checkpoints, places
+from kit.checkpoints.budget import watching_for_stops
+from kit.checkpoints.keeper import require_accepted
+from kit.checkpoints.settings import differences
+from kit.checkpoints.store import carry, expand
 from kit.data.npz import read_arrays
 from kit.errors import KitError
 
@@ -22,12 +29,13 @@ _PREDICTIONS = "predictions.npz"
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """`train` and `validation` are row numbers. `folder` is for this fold's checkpoints."""
+    """`train` and `validation` are row numbers. `checkpoints` keeps this fold's training in `folder`."""
 
     number: int
     train: np.ndarray
     validation: np.ndarray
     folder: Path
+    checkpoints: Checkpoints | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +43,14 @@ class CrossValidation:
     """Predictions in the rows' original order.
 
     A row that several folds held out has their mean in `out_of_fold`; one that none did has NaN.
-    `test` is the mean over the folds, or None without test predictions.
+    `test` is the mean over the folds, or None without test predictions. With `out_of_time`, the last
+    fold that has predictions is unfinished and later ones have none.
     """
 
     out_of_fold: np.ndarray
     test: np.ndarray | None
     folds: tuple[Fold, ...]
+    out_of_time: bool = False
 
 
 def cross_validate(
@@ -48,15 +58,17 @@ def cross_validate(
     labels: Any,
     splitter: Any = 5,
     *,
-    folder: str | os.PathLike[str],
+    folder: str | os.PathLike[str] | Checkpoints,
     groups: Any = None,
 ) -> CrossValidation:
     """Call `train_fold` on each fold that `folder` does not hold yet, and join the predictions.
 
     train_fold: returns predictions for `fold.validation`, or a tuple of those and the test predictions.
     splitter: a number of stratified folds, a scikit-learn splitter, or (train, validation) pairs.
+    folder: or a `kit.Checkpoints`, whose options each `fold.checkpoints` then has.
     """
-    labels, root = np.asarray(labels), Path(folder).expanduser()
+    checkpoints = folder if isinstance(folder, Checkpoints) else Checkpoints(Path(folder))
+    labels, root = np.asarray(labels), checkpoints.folder
     if not labels.ndim or not len(labels):
         raise ValueError("`labels` should hold a label for each training row.")
     folds = tuple(
@@ -66,8 +78,17 @@ def cross_validate(
     if not folds:
         raise ValueError("The splitter gave no folds. If it is a generator, it may have been used up.")
     split = _fingerprint(folds, labels)
+    folds = tuple(
+        replace(
+            fold,
+            checkpoints=checkpoints._inside(fold.folder.name, {"the split": split, "the fold": fold.number}),
+        )
+        for fold in folds
+    )
+    places.warn_if_not_kept(root)
+    _carry_finished(checkpoints, split)
     # All are checked first, so that a refusal does not come hours into the run.
-    saved = {path.parent: _load(path, split) for path in root.glob(f"fold-*/{_PREDICTIONS}")}
+    saved = {path.parent: _load(path, split, checkpoints) for path in root.glob(f"fold-*/{_PREDICTIONS}")}
 
     results: list[dict[str, np.ndarray]] = []
     for fold in folds:
@@ -76,19 +97,43 @@ def cross_validate(
             results.append(saved[fold.folder])
             continue
         fold.folder.mkdir(parents=True, exist_ok=True)
-        # Copies, since shuffling the row numbers in place would misplace the predictions.
-        returned = train_fold(Fold(fold.number, fold.train.copy(), fold.validation.copy(), fold.folder))
+        with watching_for_stops() as was_cut_short:
+            # Copies, since shuffling the row numbers in place would misplace the predictions.
+            returned = train_fold(replace(fold, train=fold.train.copy(), validation=fold.validation.copy()))
+            out_of_time = was_cut_short()
         result = _check_predictions(returned, fold, next(iter(results or saved.values()), None))
+        if out_of_time:
+            print(f"Fold {fold.number} of {len(folds)} is out of time. Run this again to go on with it.")
+            return replace(_join(folds, [*results, result], len(labels)), out_of_time=True)
         stored: dict[str, Any] = {
             "version": FORMAT_VERSION,
             "split": split,
+            "settings": json.dumps(checkpoints._settings),
             "rows": fold.validation,
             **result,
         }
         with atomic_path(fold.folder / _PREDICTIONS) as partial:
             np.savez(partial, **stored)
         results.append(result)
+    if len(saved) < len(folds):
+        places.flush(root)
     return _join(folds, results, len(labels))
+
+
+def _carry_finished(checkpoints: Checkpoints, split: str) -> None:
+    """Copy the folds that earlier outputs have finished, with their models. The predictions come last."""
+    root = checkpoints.folder
+    for earlier in (*expand(checkpoints._resume_from), *places.earlier_outputs(root)):
+        for path in sorted(earlier.glob(f"fold-*/{_PREDICTIONS}")):
+            if (root / path.relative_to(earlier)).exists():
+                continue
+            try:
+                _load(path, split, checkpoints)
+            except KitError as error:
+                warnings.warn(f"Skipping an earlier output. {error}", stacklevel=3)
+                continue
+            carry(earlier, root, [*(file for file in path.parent.rglob("*") if file != path), path])
+            print(f"Took {path.parent.name} from {earlier}.")
 
 
 def _pairs(splitter: Any, labels: np.ndarray, groups: Any) -> Any:
@@ -141,7 +186,7 @@ def _fingerprint(folds: tuple[Fold, ...], labels: np.ndarray) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
 
-def _load(path: Path, split: str) -> dict[str, np.ndarray]:
+def _load(path: Path, split: str, checkpoints: Checkpoints) -> dict[str, np.ndarray]:
     stored = read_arrays(path)
     if str(stored.get("version")) != str(FORMAT_VERSION) or "validation" not in stored:
         raise KitError(
@@ -153,6 +198,8 @@ def _load(path: Path, split: str) -> dict[str, np.ndarray]:
             f"{path.parent} was saved for another split or other labels, and mixing them would leak. "
             "Use another folder, or delete the saved folds. A shuffling splitter needs a fixed random_state."
         )
+    settings = json.loads(str(stored.get("settings", "{}")))
+    require_accepted(differences(settings, checkpoints._settings), checkpoints)
     return {name: stored[name] for name in ("validation", "test") if name in stored}
 
 
@@ -200,7 +247,7 @@ def _join(folds: tuple[Fold, ...], results: list[dict[str, np.ndarray]], rows: i
     first = results[0]["validation"]
     total = np.zeros((rows, *first.shape[1:]))
     count = np.zeros((rows, *[1] * (first.ndim - 1)))
-    for fold, result in zip(folds, results, strict=True):
+    for fold, result in zip(folds, results, strict=False):
         np.add.at(total, fold.validation, result["validation"])
         np.add.at(count, fold.validation, 1)
     out_of_fold = np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)

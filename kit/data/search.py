@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kit.data.catalogue import squeeze
+from kit.runtime.platforms import kaggle_inputs
 
-KAGGLE_INPUT = Path("/kaggle/input")
 _DEPTH_INSIDE = 2  # enough for torchvision's MNIST/raw inside an attached data set
 
 
@@ -37,7 +37,11 @@ def candidates(name: str) -> Iterator[Path]:
     if own and own.is_dir():
         yield from mentioning(_children(own))
         yield own
-    yield from mentioning(_attached())
+    inputs = kaggle_inputs()
+    yield from mentioning(inputs)
+    # A notebook's output is named after the notebook, not after the data that it holds.
+    for output in (path for path in inputs if path.parent.parent.name == "notebooks"):
+        yield from mentioning(_children(output))
 
 
 def find_attached(slug: str) -> Path | None:
@@ -46,13 +50,8 @@ def find_attached(slug: str) -> Path | None:
     It is looked for under KIT_DATA, then in each of the places where Kaggle mounts inputs.
     """
     own = own_folder()
-    places = [*([own, *_children(own)] if own else []), *_attached()]
+    places = [*([own, *_children(own)] if own else []), *kaggle_inputs()]
     return next((path for path in places if path.name == slug and path.is_dir()), None)
-
-
-def _attached() -> list[Path]:
-    by_owner = [slug for owner in _children(KAGGLE_INPUT / "datasets") for slug in _children(owner)]
-    return _children(KAGGLE_INPUT / "competitions") + by_owner + _children(KAGGLE_INPUT)
 
 
 def _walk(path: Path, depth: int) -> Iterator[Path]:

@@ -51,7 +51,7 @@ class Dashboard:
         out: TextIO | None = None,
     ) -> None:
         self._total = None if total_steps is None else _count("total_steps", total_steps)
-        self._step = _count("initial_step", initial_step)
+        self._step = self._first_step = _count("initial_step", initial_step)
         self._examples = 0
         self._compiles = any(name in sys.modules for name in _COMPILERS) if compiles is None else compiles
         self._out = out
@@ -189,7 +189,10 @@ class Dashboard:
 
     def _summary(self, finished: bool) -> Status:
         outcome = "done" if finished else "stopped"
-        facts = [f"{outcome} after {self._steps()} in {duration(time.monotonic() - self._start)}"]
+        took, ran = duration(time.monotonic() - self._start), self._step - self._first_step
+        facts = [f"{outcome} after {self._steps()} in {took}"]
+        if self._first_step:
+            facts = [f"{outcome} at {self._steps()}", f"of which {ran:,} since the resume, in {took}"]
         facts += self._speed()[1]
         if self._compiles and self._warm:
             facts.append(f"{duration(self._warm[0] - self._start)} for the first steps, which compile")

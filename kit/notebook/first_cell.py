@@ -31,7 +31,8 @@ def get_kit():
             return
     if other:
         raise ImportError(f"Another `kit` is in the way: {{other}}. Uninstall or rename it, then restart.")
-    folders = [Path.cwd(), *Path("/kaggle/input").glob("*"), *Path("/kaggle/input").glob("datasets/*/*")]
+    layouts = ("*", "datasets/*/*", "notebooks/*/*")
+    folders = [Path.cwd(), *(folder for layout in layouts for folder in Path("/kaggle/input").glob(layout))]
     wheels = [wheel for folder in folders for wheel in folder.glob("tpu_notebook_kit-*-any.whl")]
     if not wheels and not KIT_GIT_URL.strip():
         raise ImportError(

@@ -6,26 +6,29 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ContextDecorator, nullcontext
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from kit.checkpoints import Checkpoints
 from kit.errors import KitError
 from kit.pytorch import losses, prediction, saving
 from kit.pytorch.backends import moving, start_backend
 from kit.pytorch.backends.devices import count_eager_devices, resolve_device
 from kit.pytorch.batching.batches import Batches, PreparedLoader
+from kit.pytorch.batching.choice import source_of
 from kit.pytorch.batching.feed import Feed
-from kit.pytorch.batching.sources import IndexedSource, source_of
+from kit.pytorch.batching.sources import IndexedSource
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.launching.replicas import Replicas
 from kit.pytorch.modes import evaluating
 from kit.pytorch.profiling import rehearsal
 from kit.pytorch.profiling.profile import Profile, active_profiles
 from kit.pytorch.randomness import Randomness
+from kit.pytorch.resuming.run import Run
 from kit.pytorch.scaling import LossScaler
 
 T = TypeVar("T")
@@ -81,7 +84,8 @@ class Accelerator:
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         # For each optimizer that has been checked, how many backward passes preceded its last step.
         self._stepped_after: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._backward_passes = 0
+        self._backward_passes = self._steps = 0
+        self._last_stepped: Callable[[], Optimizer | None] | None = None
         rehearsal.begin_if_asked(backend)
 
     def __repr__(self) -> str:
@@ -215,6 +219,7 @@ class Accelerator:
             optimizer.step()
         if self._replicas:
             self._replicas.align_buffers()
+        self._steps, self._last_stepped = self._steps + 1, ref(optimizer)
         self._backend.end_step()
         if active_profiles:
             for profile in active_profiles:
@@ -291,6 +296,13 @@ class Accelerator:
         """Write atomically, from the main process, a file that plain `torch.load` opens on any machine."""
         self._backend.sync()
         self._group.write_once(os.fspath(path), lambda: saving.save(value, path))
+
+    def resume(self, checkpoints: Checkpoints, /, **parts: Any) -> Run:
+        """Load the newest checkpoint into the `parts`, and return the run, whose loops write the next ones.
+
+        Name everything with a `state_dict()` that training changes: `model=`, `optimizer=`, `scheduler=`.
+        """
+        return Run(self, checkpoints, parts)
 
     def manual_seed(self, seed: int) -> None:
         """Seed torch again, say for the next fold. Unlike `torch.manual_seed`, it also reaches XLA."""

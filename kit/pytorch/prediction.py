@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from kit.pytorch.batching.batches import Batches, PreparedLoader
 from kit.pytorch.batching.calling import Caller
+from kit.pytorch.batching.choice import require_batch_size, source_of
 from kit.pytorch.batching.columns import Columns
 from kit.pytorch.batching.feed import Feed
+from kit.pytorch.batching.loaders import source_of_loader
 from kit.pytorch.batching.order import in_known_order
 from kit.pytorch.batching.rows import Layout, RowsMismatch, is_ambiguous, join_rows
-from kit.pytorch.batching.sources import Source, source_of, source_of_loader
+from kit.pytorch.batching.sources import Source
 from kit.pytorch.nested import fields_of, from_numpy, map_leaves, map_tensors, split
 
 
@@ -43,7 +45,8 @@ def modules_of(function: Any) -> list[nn.Module]:
 
 def _source(inputs: Any, batch_size: int, scale_images: bool) -> Source:
     asked = None if isinstance(batch_size, DefaultBatchSize) else batch_size
-    source = source_of(range(1), batch_size, None, False)  # Checks the batch size.
+    require_batch_size(batch_size)
+    source: Source
     if isinstance(inputs, Batches):
         scale_images &= inputs._source.scales_images
         if not isinstance(inputs, PreparedLoader):

@@ -43,8 +43,12 @@ print(acc)
 # ## Settings
 #
 # The batch size is global: several cores share each batch. After a change in a form, run the cells below it.
+#
+# Training is saved in the folder `CHECKPOINTS`. Run all again, and it goes on from there; name another folder
+# to start afresh. On Colab choose one on your mounted Drive. On Kaggle, attach the last version's output.
 
 # %%
+CHECKPOINTS = "runs/autoencoder_pytorch_xla"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run on CIFAR-10." if FULL else "No accelerator: a quick run on the MNIST sample.")
 settings = settings_form(
@@ -138,9 +142,9 @@ def start(build, acc):
     return acc.prepare(model, torch.optim.Adam(model.parameters(), settings.learning_rate))
 
 
-def train_steps(model, optimizer, images, acc, noise=0.0):
+def train_steps(model, optimizer, batches, acc, noise=0.0):
     """Train on each batch once, and yield its loss without fetching it from the device."""
-    for clean in acc.batches(images, settings.batch_size, shuffle=True):
+    for clean in batches:
         inputs = (clean + noise * torch.randn_like(clean)).clamp(0, 1) if noise else clean
         optimizer.zero_grad()
         with acc.autocast():
@@ -155,7 +159,7 @@ def time_an_epoch(build, acc):
     seconds = []
     for images in (x_train[: 2 * settings.batch_size], x_train):
         began = time.perf_counter()
-        list(train_steps(model, optimizer, images, acc))
+        list(train_steps(model, optimizer, acc.batches(images, settings.batch_size, shuffle=True), acc))
         acc.wait()
         seconds.append(time.perf_counter() - began)
     return seconds
@@ -177,7 +181,8 @@ for device in [cpu] if acc.device.type == "cpu" else [cpu, acc]:
 # ## Train
 #
 # The losses stay on the device until the epoch ends: reading one at every step would make a TPU wait.
-# XLA has kept the programs that it compiled above, so these two runs start without that delay.
+# XLA has kept the programs that it compiled above, so these two runs start without that delay. Each
+# model has its own checkpoints, and `run.values` holds the loop's own figures across a cut-off.
 
 
 # %%
@@ -199,17 +204,28 @@ def train(build, title, noise=0.0):
     acc.manual_seed(0)
     model, optimizer = start(build, acc)
     val_inputs = add_noise(x_val) if noise else x_val
-    with Dashboard(settings.epochs * steps_per_epoch, title) as board:
-        for epoch in range(1, settings.epochs + 1):
-            losses = []
-            for loss in train_steps(model, optimizer, x_train, acc, noise):
-                losses.append(loss)
+    folder = f"{CHECKPOINTS}/{'full' if FULL else 'quick'}/{title}"
+    fixed = {"batch size": settings.batch_size, "data": x_train, "noise": noise}
+    run = acc.resume(kit.Checkpoints(folder, (1, "minute"), settings=fixed), model=model, optimizer=optimizer)
+    batches, log = run.batches(x_train, settings.batch_size, shuffle=True), run.values.setdefault("log", [])
+    with Dashboard(settings.epochs * steps_per_epoch, title, initial_step=run.iteration) as board:
+        for row in log:
+            board.log(**row)
+        for epoch in run.epochs(settings.epochs):
+            total = run.values["total"] = torch.zeros((), device=acc.device)
+            for loss in train_steps(model, optimizer, batches, acc, noise):
+                total += loss
                 board.advance(settings.batch_size)
-            val_loss = mse(predict(model, val_inputs), x_val)
-            board.log(epoch=epoch, loss=torch.stack(losses).mean().item(), val_loss=val_loss)
+            if not run.out_of_time:
+                val_loss = mse(predict(model, val_inputs), x_val)
+                log.append({"epoch": epoch + 1, "loss": total.item() / len(batches), "val_loss": val_loss})
+                board.log(**log[-1])
+        board.close(finished=not run.out_of_time)
+    finished[title] = not run.out_of_time
     return model
 
 
+finished = {}
 models = {name: train(build, name) for name, build in kinds.items()}
 
 # %% [markdown]
@@ -280,14 +296,15 @@ noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise)
 # same pictures again.
 
 # %%
-assert all(errors[name] < errors["mean image"] for name in models)
-assert noise_errors["trained on noise"] < noise_errors["with noise"]
+if all(finished.values()):  # otherwise the time budget ended training, and the next session goes on
+    assert all(errors[name] < errors["mean image"] for name in models)
+    assert noise_errors["trained on noise"] < noise_errors["with noise"]
 
 acc.save(models["convolutional"].state_dict(), "result/autoencoder.pth")
 reloaded = convolutional()
 reloaded.load_state_dict(torch.load("result/autoencoder.pth"))
 np.testing.assert_allclose(predict(reloaded, x_test), rebuilt["convolutional"], atol=1e-5)
-print("All checks passed.")
+print("All checks passed." if all(finished.values()) else "Training is unfinished. Run all again to go on.")
 
 # %% [markdown]
 # ## Next

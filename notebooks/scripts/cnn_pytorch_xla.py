@@ -47,8 +47,12 @@ print(acc)
 #
 # The batch size is global: eight cores each take an eighth of it, so the result does not depend on how
 # many there are. Without an accelerator the numbers shrink and the code stays the same.
+#
+# Training is saved in the folder `CHECKPOINTS`. Run all again, and it goes on from there; name another folder
+# to start afresh. On Colab choose one on your mounted Drive. On Kaggle, attach the last version's output.
 
 # %%
+CHECKPOINTS = "runs/cnn_pytorch_xla"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 LEARNING_RATE = 1e-3
 print("Full run on all of MNIST." if FULL else "Quick run on a sample, since there is no accelerator.")
@@ -103,8 +107,10 @@ print(f"{sum(parameter.numel() for parameter in model.parameters()):,} parameter
 
 
 # %%
-def train_epoch(model, optimizer, batches, after_step=lambda rows: None, smoothing=0.0):
+def train_epoch(model, optimizer, batches, after_step=lambda rows: None, smoothing=0.0, values=None):
     total = torch.zeros((), device=acc.device)
+    if values is not None:
+        values["total"] = total  # saved with the run, in case the epoch is cut off
     for x, y in batches:
         optimizer.zero_grad()
         with acc.autocast():
@@ -120,15 +126,39 @@ def accuracy_of(scores, labels):
     return float((scores.argmax(1).numpy() == labels).mean())
 
 
+# %% [markdown]
+# `acc.resume` loads the newest checkpoint, if there is one. `run.epochs` and `run.batches` then start where
+# it was written, and write the next ones. Whatever the loop keeps in `run.values` is saved too.
+
 # %%
-batches = acc.batches((x_train, y_train), settings.batch_size, shuffle=True)
+acc.manual_seed(SEED)
+model, optimizer = make_classic()
+folder, fixed = (
+    f"{CHECKPOINTS}/{'full' if FULL else 'quick'}",
+    {"batch size": settings.batch_size, "data": x_train},
+)
+run = acc.resume(kit.Checkpoints(folder, (1, "minute"), settings=fixed), model=model, optimizer=optimizer)
+batches, log = (
+    run.batches((x_train, y_train), settings.batch_size, shuffle=True),
+    run.values.setdefault("log", []),
+)
 began = time.perf_counter()
-with kit.display.Dashboard(settings.epochs * len(batches), "Classic CNN") as board:
-    for epoch in range(1, settings.epochs + 1):
-        loss = train_epoch(model, optimizer, batches, board.advance) / len(x_train)
-        scores = acc.predict(model, x_val, settings.batch_size)
-        val_loss = F.cross_entropy(scores, torch.as_tensor(y_val).long()).item()
-        board.log(epoch=epoch, loss=loss, val_loss=val_loss, val_accuracy=accuracy_of(scores, y_val))
+with kit.display.Dashboard(
+    settings.epochs * len(batches), "Classic CNN", initial_step=run.iteration
+) as board:
+    for row in log:
+        board.log(**row)
+    for epoch in run.epochs(settings.epochs):
+        loss = train_epoch(model, optimizer, batches, board.advance, values=run.values) / len(x_train)
+        if not run.out_of_time:
+            scores = acc.predict(model, x_val, settings.batch_size)
+            val_loss, right = (
+                F.cross_entropy(scores, torch.as_tensor(y_val).long()).item(),
+                accuracy_of(scores, y_val),
+            )
+            log.append({"epoch": epoch + 1, "loss": loss, "val_loss": val_loss, "val_accuracy": right})
+            board.log(**log[-1])
+    board.close(finished=not run.out_of_time)
 classic_seconds = time.perf_counter() - began
 
 # %% [markdown]
@@ -158,7 +188,7 @@ reloaded, _ = make_classic()
 reloaded.load_state_dict(torch.load("result/cnn.pth"))
 first = data.x_test[: settings.batch_size]
 torch.testing.assert_close(acc.predict(reloaded, first, settings.batch_size), scores[: len(first)])
-goal = 0.985 if FULL and settings.epochs >= 12 else {1: baseline, 2: 0.91}.get(settings.epochs, 0.93)
+goal = 0.985 if FULL and run.epoch >= 12 else {0: 0, 1: baseline, 2: 0.91}.get(run.epoch, 0.93)
 assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
 print("The accuracy is as expected, and the reloaded weights predict the same.")
 
@@ -183,7 +213,7 @@ for batch_size in (128, 1024):
 # The classic network spends most of its arithmetic on one full-size convolution, and needs twelve epochs.
 # Strides shrink the image at once. BatchNorm, a learning rate that rises and falls, and smoothed labels
 # let a single epoch of MNIST do. The sample is a twelfth of the size, and gets three. These settings were
-# chosen on a validation split.
+# chosen on a validation split. This race takes seconds, and has no checkpoints.
 
 
 # %%
@@ -216,7 +246,8 @@ for _ in range(FAST_EPOCHS):
     train_epoch(fast, adamw, batches, lambda rows: schedule.step(), smoothing=0.2)
 fast_seconds = time.perf_counter() - began
 fast_accuracy = accuracy_of(acc.predict(fast, data.x_test), data.y_test)
-print(f"Classic recipe: {accuracy:.2%} in {classic_seconds:.1f} s, compilation included")
+timed = "(resumed, so not timed)" if run.resumed_from else f"in {classic_seconds:.1f} s, compilation included"
+print(f"Classic recipe: {accuracy:.2%} {timed}")
 print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
 assert fast_accuracy >= (0.985 if FULL else 0.95)
 

@@ -12,7 +12,7 @@
 # Choose a TPU runtime. The steps by hand need `torch_xla`, which Kaggle's TPU has; without a TPU it runs on
 # the CPU, through the same compiler. Where it is missing, as on a Colab TPU with its successor TorchTPU,
 # those steps say so and are skipped. The ported program runs everywhere. The stored outputs are from a
-# quick run on a CPU.
+# quick run on a CPU. Its programs train for seconds, so they have no [checkpoints](../docs/checkpoints.md).
 
 # %% [markdown]
 # ## Step 1: check for CUDA, and install

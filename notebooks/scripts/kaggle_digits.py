@@ -8,7 +8,7 @@
 #
 # This notebook enters the Digit Recognizer competition. You end with a `submission.csv`, and with an
 # estimate of its score that costs no submission. If the session is cut off, run all cells again: finished
-# folds that are still on disk are not trained twice.
+# folds are not trained twice, and the unfinished one goes on.
 #
 # On Kaggle, attach the competition (Add Input) and select a GPU or TPU. The internet can stay off if the kit
 # is [bundled or attached as a wheel](../docs/notebooks.md). Without an accelerator the same code does a quick
@@ -41,8 +41,12 @@ print(acc)
 # `MAX_EPOCHS` is only a ceiling: a fold stops once its validation loss has not improved for `PATIENCE`
 # epochs. The settings are part of the folder's name, so changing one starts new folds. After changing the
 # model, change `EXPERIMENT`.
+#
+# Training is saved in the folder `CHECKPOINTS`. Run all again, and it goes on from there; name another folder
+# to start afresh. On Colab choose one on your mounted Drive. On Kaggle, attach the last version's output.
 
 # %%
+CHECKPOINTS = "runs/kaggle_digits"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 FOLDS, MAX_EPOCHS, PATIENCE = (5, 40, 4) if FULL else (3, 12, 2)
 MAX_ROWS = None if FULL else 3000
@@ -112,22 +116,22 @@ print(f"{sum(weights.numel() for weights in make_model().parameters()):,} parame
 
 
 # %%
-def train_epoch(model, optimizer, batches, board):
-    total, rows = torch.zeros((), device=acc.device), 0
+def train_epoch(model, optimizer, batches, board, values):
+    total = values["total"] = torch.zeros((), device=acc.device)
     for x, y in batches:
         optimizer.zero_grad()
         with acc.autocast():
             loss = F.cross_entropy(model(x), y)
         acc.backward(loss)
-        total, rows = total + loss.detach().float() * len(y), rows + len(y)
+        total += loss.detach().float() * len(y)
         acc.step(optimizer)
         board.advance(len(y))
-    return total.item() / rows
+    return total.item()
 
 
 # %% [markdown]
-# A fold trains a fresh model and saves a checkpoint whenever the validation loss reaches a new low. The last
-# epoch is rarely the best one, so the predictions come from that checkpoint.
+# A fold trains a fresh model, or goes on from its last checkpoint, and saves the model whenever the
+# validation loss reaches a new low. The last epoch is rarely the best, so that file makes the predictions.
 
 
 # %%
@@ -135,20 +139,21 @@ def train_fold(fold):
     acc.manual_seed(SEED + fold.number)  # the same result whether or not earlier folds were skipped
     model = make_model()
     model, optimizer = acc.prepare(model, torch.optim.AdamW(model.parameters(), LEARNING_RATE))
-    batches = acc.batches((images[fold.train], labels[fold.train]), BATCH_SIZE, shuffle=True)
+    run = acc.resume(fold.checkpoints, model=model, optimizer=optimizer)
+    batches = run.batches((images[fold.train], labels[fold.train]), BATCH_SIZE, shuffle=True)
     x_val, y_val = images[fold.validation], torch.from_numpy(labels[fold.validation])
-    best_loss, best_epoch = float("inf"), 0
-    with Dashboard(MAX_EPOCHS * len(batches), f"Fold {fold.number}") as board:
-        for epoch in range(1, MAX_EPOCHS + 1):
-            loss = train_epoch(model, optimizer, batches, board)
-            val_loss = F.cross_entropy(acc.predict(model, x_val), y_val).item()
-            board.log(epoch=epoch, loss=loss, val_loss=val_loss)
-            if val_loss < best_loss:
-                best_loss, best_epoch = val_loss, epoch
-                acc.save(model.state_dict(), fold.folder / "best.pth")
-            elif epoch - best_epoch >= PATIENCE:
-                break
-    model.load_state_dict(torch.load(fold.folder / "best.pth"))
+    val_losses = run.values.setdefault("val_losses", [])
+    with Dashboard(MAX_EPOCHS * len(batches), f"Fold {fold.number}", initial_step=run.iteration) as board:
+        for epoch in run.epochs(MAX_EPOCHS):
+            loss = train_epoch(model, optimizer, batches, board, run.values) / len(fold.train)
+            if not run.out_of_time:
+                val_losses.append(F.cross_entropy(acc.predict(model, x_val), y_val).item())
+                board.log(epoch=epoch + 1, loss=loss, val_loss=val_losses[-1])
+                run.save_best(model.state_dict(), score=-val_losses[-1])
+                if epoch - np.argmin(val_losses) >= PATIENCE:
+                    run.stop()
+    if val_losses:
+        model.load_state_dict(torch.load(run.best_path))
     return acc.predict(model, x_val).softmax(1), acc.predict(model, data.x_test).softmax(1)
 
 
@@ -157,8 +162,9 @@ def train_fold(fold):
 # predictions as soon as it has them. Any scikit-learn splitter can take the place of `FOLDS`.
 
 # %% tags=["nbval-ignore-output"]
-folder = Path("result", "competition-folds" if is_real else "stand-in-folds", EXPERIMENT)
-result = kit.data.cross_validate(train_fold, labels, FOLDS, folder=folder)
+folder = Path(CHECKPOINTS, "competition" if is_real else "stand-in", EXPERIMENT)
+checkpoints = kit.Checkpoints(folder, every=(1, "minute"))
+result = kit.data.cross_validate(train_fold, labels, FOLDS, folder=checkpoints)
 
 # %% [markdown]
 # The training loss keeps falling after the validation loss has levelled off: that is where a fold stops.
@@ -202,21 +208,21 @@ show_images(data.x_test, digits, title="The first test images and their submitte
 # call must train nothing. The stand-in's test labels are known, so there the submission itself is scored.
 
 # %%
-assert correct.mean() > 0.93 > baseline
-
-first, reloaded = result.folds[0], make_model()
-reloaded.load_state_dict(torch.load(first.folder / "best.pth"))
-scores = acc.predict(reloaded, images[first.validation]).softmax(1)
-np.testing.assert_allclose(scores, result.out_of_fold[first.validation], atol=0.02)
-
-again = kit.data.cross_validate(train_fold, labels, FOLDS, folder=folder)
-assert np.array_equal(again.test, result.test)
-
-if not is_real:
-    submitted = np.loadtxt(submission, int, delimiter=",", skiprows=1)[:, 1]
-    score = (submitted == kit.data.load("mnist", sample=True).y_test).mean()
-    print(f"The stand-in submission scores {score:.2%}")
-    assert score > 0.93
+if result.out_of_time:
+    print("The time budget ended training, so the figures above are provisional. Run all again to go on.")
+else:
+    assert correct.mean() > 0.93 > baseline
+    first, reloaded = result.folds[0], make_model()
+    reloaded.load_state_dict(torch.load(first.folder / "best.pt"))
+    scores = acc.predict(reloaded, images[first.validation]).softmax(1)
+    np.testing.assert_allclose(scores, result.out_of_fold[first.validation], atol=0.02)
+    again = kit.data.cross_validate(train_fold, labels, FOLDS, folder=checkpoints)
+    assert np.array_equal(again.test, result.test)
+    if not is_real:
+        submitted = np.loadtxt(submission, int, delimiter=",", skiprows=1)[:, 1]
+        score = (submitted == kit.data.load("mnist", sample=True).y_test).mean()
+        print(f"The stand-in submission scores {score:.2%}")
+        assert score > 0.93
 
 # %% [markdown]
 # ## Next

@@ -43,13 +43,17 @@ print(acc)
 # ## Settings
 #
 # The batch size is global: several cores share each batch.
+#
+# Training is saved in the folder `CHECKPOINTS`. Run all again, and it goes on from there; name another folder
+# to start afresh. On Colab choose one on your mounted Drive. On Kaggle, attach the last version's output.
 
 # %%
+CHECKPOINTS = "runs/trainer"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run on MNIST." if FULL else "No accelerator: a quick run on the MNIST sample.")
 EPOCHS, BATCH_SIZE, LEARNING_RATE = (10, 256, 0.003) if FULL else (4, 128, 0.003)
 SNAPSHOT_EVERY = 200 if FULL else 25  # iterations
-OUT = Path("result/trainer")
+OUT = Path("result/trainer")  # for the runs that are cut off on purpose
 
 # %% [markdown]
 # ## Data
@@ -103,21 +107,19 @@ print(f"{sum(weights.numel() for weights in Classifier().parameters()):,} parame
 
 
 # %%
-def build_trainer(name, seed, autoload=False):
+def build_trainer(out, seed):
     acc = Accelerator(choice.accelerator, seed=seed)
     model = Classifier()
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
     batches = iterators.SerialIterator(train_set, BATCH_SIZE)
     updater = training.StandardUpdater(batches, optimizer, model, device=acc)
-    trainer = training.Trainer(updater, triggers.TimeBudgetTrigger((EPOCHS, "epoch")), out=OUT / name)
+    trainer = training.Trainer(updater, triggers.TimeBudgetTrigger((EPOCHS, "epoch")), out=out)
 
     validation = iterators.SerialIterator(validation_set, 500, repeat=False, shuffle=False)
     trainer.extend(extensions.Evaluator(validation, model))
     trainer.extend(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS), trigger=(1, "epoch"))
     trainer.extend(extensions.LogReport())
     trainer.extend(extensions.ProgressBar())
-    snapshot = extensions.snapshot(n_retains=2, autoload=autoload)
-    trainer.extend(snapshot, trigger=(SNAPSHOT_EVERY, "iteration"))
     return trainer
 
 
@@ -126,11 +128,15 @@ def build_trainer(name, seed, autoload=False):
 # end the session.
 #
 # ## A run that is left alone
+#
+# With `kit.Checkpoints` as its `out`, a trainer saves by the clock and goes on from its newest snapshot. The
+# folder names the device, because the comparison below holds only on the same one.
 
 # %%
 KEYS = ["main/loss", "validation/main/loss", "main/accuracy", "validation/main/accuracy"]
 
-uncut = build_trainer("uncut", seed=0)
+folder = Path(CHECKPOINTS, "full" if FULL else "quick", f"{acc.device.type}-{acc.device_count}")
+uncut = build_trainer(kit.Checkpoints(folder, every=(1, "minute")), seed=0)
 uncut.extend(extensions.PrintReport(["epoch", *KEYS]))
 uncut.extend(extensions.PlotReport(KEYS, "epoch"))
 uncut.run()
@@ -141,8 +147,8 @@ uncut.run()
 #
 # ## A run that is cut off
 #
-# Any function of the trainer is an extension. This one ends the run without warning, in the middle of an
-# epoch and between two snapshots.
+# This run saves with the `snapshot` extension, as in Chainer. Any function of the trainer is an extension
+# too: this one ends the run without warning, in the middle of an epoch and between two snapshots.
 
 
 # %%
@@ -155,7 +161,8 @@ def end_session(trainer):
 
 
 shutil.rmtree(OUT / "cut", ignore_errors=True)  # So that this cell can be run again.
-cut = build_trainer("cut", seed=0)
+cut = build_trainer(OUT / "cut", seed=0)
+cut.extend(extensions.snapshot(n_retains=2), trigger=(SNAPSHOT_EVERY, "iteration"))
 cut.extend(end_session, trigger=(3 * SNAPSHOT_EVERY + 9, "iteration"))
 try:
     cut.run(show_loop_exception_msg=False)
@@ -171,7 +178,7 @@ except SessionEnded:
 
 # %%
 path = OUT / "cut" / f"snapshot_iter_{3 * SNAPSHOT_EVERY}"
-by_hand = build_trainer("by_hand", seed=1)
+by_hand = build_trainer(OUT / "by_hand", seed=1)
 by_hand.load_state_dict(torch.load(path))
 by_hand.run()
 
@@ -182,7 +189,8 @@ by_hand.run()
 # goes on from the newest snapshot that can be read.
 
 # %%
-autoloaded = build_trainer("cut", seed=2, autoload=True)
+autoloaded = build_trainer(OUT / "cut", seed=2)
+autoloaded.extend(extensions.snapshot(n_retains=2, autoload=True), trigger=(SNAPSHOT_EVERY, "iteration"))
 autoloaded.run()
 
 # %% [markdown]
@@ -227,9 +235,7 @@ assert accuracy > 0.85
 # ## Next
 #
 # - Press the stop button during a run. The Trainer ends the iteration and saves a snapshot before it stops.
-# - Make a run outlive its session. On Colab, mount Drive and point `out` at a folder in
-#   `/content/drive/MyDrive`. On Kaggle, attach the last version's output as an input and name its folder in
-#   `snapshot(resume_from=...)`.
+# - Change `LEARNING_RATE` and run all again. The first trainer names what differs from its checkpoint.
 #
 # The manual says exactly [what a resume promises](../docs/trainer.md), and how to
 # [bring a pytorch-trainer or Chainer program over](../docs/from-chainer.md). For a loop that you write

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from kit.errors import KitError
 from kit.pytorch.batching.feed import Feed
+from kit.pytorch.batching.loaders import source_of_loader
 from kit.pytorch.batching.position import Position
 from kit.pytorch.batching.rows import Batch
-from kit.pytorch.batching.sources import Source, source_of_loader
+from kit.pytorch.batching.sources import Source
 from kit.pytorch.randomness import shared_state
 
 _STATE_VERSION = 1
@@ -28,12 +29,16 @@ class Batches:
     def __len__(self) -> int:
         return len(self._source)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Generator[Any, None, None]:
         if self._was_left:
             self._position.end_epoch()
         self._was_left, resumed, self._resumed = True, self._resumed, None
         batches = self._position.open(self._feed.group)
         return self._feed.serve(self._counted(batches), self._source, resumed)
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._position.epoch, self._position.served = epoch, 0
+        self._was_left, self._resumed = False, None
 
     def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         position, epoch = self._position, self._position.epoch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import torch
@@ -96,7 +96,7 @@ class Feed:
                 stacklevel=3,
             )
 
-    def serve(self, batches: Iterable[Batch], source: Source, resumed: Any) -> Iterator[Any]:
+    def serve(self, batches: Iterable[Batch], source: Source, resumed: Any) -> Generator[Any, None, None]:
         """One pass of a plain loop."""
         lazy, several = self.backend.lazy, self.group.size > 1
         scale, move = source.scales_images, not source.needs_no_move

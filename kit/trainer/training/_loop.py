@@ -63,6 +63,7 @@ class Loop:
         self._clock_started: float | None = None
         self._agreed_elapsed: float | None = None
         self._done = False
+        self._first_iteration = 0  # Of this call of `run`.
         self._run = object()  # A new one for each call of `run`.
         self._loads = 0  # An extension may load a snapshot when it is initialized.
         updater.connect_trainer(self)
@@ -124,6 +125,7 @@ class Loop:
                 endings.callback(entry.call_hook, "finalize")
             self._clock_started = time.perf_counter()
             self._initialize(entries)
+            self._first_iteration = self.updater.iteration
             try:
                 with self.reporter.scope(self.observation):
                     self._loop(entries, signals)

@@ -24,6 +24,7 @@ class KeptSnapshots(Snapshot):
     def __init__(self, checkpoints: Checkpoints) -> None:
         super().__init__(n_retains=checkpoints.keep, autoload=True, resume_from=checkpoints._resume_from)
         self._checkpoints, self._schedule = checkpoints, Schedule(checkpoints.every)
+        self._own_settings = checkpoints._settings
 
     def initialize(self, trainer: Loop) -> None:
         super().initialize(trainer)

@@ -80,6 +80,7 @@ class Snapshot(Extension):
         self._store: Store | None = None
         self._trainer: Loop | None = None
         self._settings: dict[str, Any] = {}
+        self._own_settings: dict[str, Any] = {}
 
     def saves(self, trainer: Loop) -> bool:
         """Whether this snapshot holds the whole trainer."""
@@ -91,7 +92,7 @@ class Snapshot(Extension):
     def initialize(self, trainer: Loop) -> None:
         self.loaded_from, self._trainer = None, trainer
         if self.saves(trainer):
-            self._settings = _settings_of(trainer)
+            self._settings = {**_settings_of(trainer), **self._own_settings}
         if callable(self.filename):
             return
         self._store = store = Store(

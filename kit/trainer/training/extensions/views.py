@@ -180,7 +180,10 @@ class ProgressBar(Extension):
         self._iteration = self._examples = 0
 
     def __call__(self, trainer: Loop) -> None:
-        if not trainer.accelerator.is_main or not (iteration := trainer.updater.iteration):
+        if (
+            not trainer.accelerator.is_main
+            or (iteration := trainer.updater.iteration) == trainer._first_iteration
+        ):
             return
         # Not in `initialize`: a snapshot may be loaded after that, and an epoch's length shows only now.
         board = self._board or self._open(trainer)
@@ -191,7 +194,7 @@ class ProgressBar(Extension):
         updater: Any = trainer.updater
         iterator = updater.get_iterator("main") if hasattr(updater, "get_iterator") else None
         self._examples = (getattr(iterator, "batch_size", 0) or 0) * getattr(updater, "_batches_per_step", 1)
-        self._trainer, self._iteration = trainer, updater.iteration - 1
+        self._trainer, self._iteration = trainer, trainer._first_iteration
         total, compiles = self._total_iterations(trainer), trainer.accelerator.device.type in ("xla", "tpu")
         self._board = Dashboard(total, initial_step=self._iteration, compiles=compiles, out=self._out)
         return self._board

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kit.checkpoints.budget import Budget
+from kit.checkpoints.budget import Budget, note_stop
 from kit.display.frontend import print_line
 from kit.trainer.training.trigger import TriggerFunction, TriggerLike, get_trigger, has_ended, training_length
 
@@ -44,6 +44,7 @@ class TimeBudgetTrigger:
         path = trainer.save_snapshot()
         self.out_of_time = not has_ended(self.max_trigger, trainer)
         if self.out_of_time and trainer.accelerator.is_main:
+            note_stop()
             print_line(f"The time budget is used up. Saved {path}; a run that resumes goes on from it.")
         return True
 

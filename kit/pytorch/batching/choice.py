@@ -1,0 +1,45 @@
+"""The source for what a user passes to `acc.batches` or `acc.predict`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from kit.pytorch.batching.columns import Columns
+from kit.pytorch.batching.convert import collate
+from kit.pytorch.batching.loaders import StreamSource
+from kit.pytorch.batching.sources import IndexedSource, Source
+
+
+def require_batch_size(batch_size: int) -> None:
+    if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
+        raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+
+
+def source_of(data: Any, batch_size: int, shuffler: torch.Generator | None, drop_last: bool) -> Source:
+    """For arrays, a Dataset or a list of examples."""
+    require_batch_size(batch_size)
+    if isinstance(data, IterableDataset):
+        if shuffler is not None:
+            raise ValueError("An IterableDataset cannot be shuffled from outside. Shuffle inside it.")
+        return StreamSource(DataLoader(data, int(batch_size), collate_fn=collate, drop_last=drop_last))
+    columns = data if isinstance(data, Columns) else Columns.of(data)
+    if columns is None and (
+        isinstance(data, str) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+    ):
+        raise TypeError(
+            f"Cannot make batches from a {type(data).__name__}. Pass an array, a tuple or dict of arrays, "
+            "or a Dataset. A DataLoader goes to `acc.prepare`."
+        )
+    if not len(data if columns is None else columns):
+        raise ValueError("The data has no rows.")
+    source = IndexedSource(columns or data, int(batch_size), shuffler, drop_last)
+    if not len(source):
+        raise ValueError(
+            f"drop_last=True leaves nothing of {len(source.dataset)} rows at batch size {batch_size}. "
+            "Use a smaller batch size."
+        )
+    return source

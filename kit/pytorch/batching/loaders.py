@@ -1,0 +1,199 @@
+"""DataLoaders as sources."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, default_collate
+
+from kit.pytorch.batching import order
+from kit.pytorch.batching.columns import can_slice, slice_rows
+from kit.pytorch.batching.rows import Batch, Layout, Rows
+from kit.pytorch.batching.sources import Source
+from kit.pytorch.launching.group import Group, current_group
+from kit.pytorch.randomness import (
+    mixed_seed,
+    seed_host,
+    set_source_state,
+    source_state,
+    together,
+    undisturbed,
+)
+
+
+def source_of_loader(loader: DataLoader[Any]) -> LoaderSource | StreamSource:
+    is_indexed = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+    return LoaderSource(loader) if is_indexed and _iterates_plainly(loader) else StreamSource(loader)
+
+
+def _iterates_plainly(loader: DataLoader[Any]) -> bool:
+    return type(loader).__iter__ is DataLoader.__iter__
+
+
+def _skip(items: Iterator[Any], count: int) -> Iterator[Any]:
+    deque(itertools.islice(items, count), maxlen=0)
+    return items
+
+
+class _NextEpoch:
+    """A batch sampler that is refilled, since persistent workers keep the one that they started with."""
+
+    indices: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.indices
+
+
+class LoaderSource(Source):
+    """A DataLoader with a sampler. It draws the same random numbers as a plain loop over it."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
+        self.generators = order.generators_of(loader)
+        self._with_workers: DataLoader[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(order.global_batches(self.loader))
+
+    @property
+    def described(self) -> Any:
+        sampler = self.loader.sampler
+        return (
+            Subset(self.dataset, sampler.indices)
+            if isinstance(sampler, SubsetRandomSampler)
+            else self.dataset
+        )
+
+    def open(self, epoch: int, skip: int, sharers: Group) -> Iterator[Batch]:
+        loader, group = self.loader, current_group()
+        sampler = order.global_batches(loader, epoch)
+        seeds_batches = self.is_checkpointed and loader.num_workers > 0
+        batches, seeder, seed = iter(sampler), torch.Generator(), 0
+        if self._with_workers is None or seeds_batches:
+            # The workers' seed: drawn here as a DataLoader would, and again from `seeder` by its copy.
+            seeder.set_state((loader.generator or torch.default_generator).get_state())
+            seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+            if group.size > 1:
+                seeder.manual_seed(seed := mixed_seed(group.broadcast(seed), sharers.rank))
+            batches = iter(sampler) if loader.num_workers else batches
+        if group.size > 1:
+            batches = order.agreed(batches, sampler, group)
+        # Otherwise only loading brings the workers' generators to where they were.
+        reloaded = skip if loader.num_workers and not seeds_batches else 0
+        divided = ((batch, Rows.of(len(batch), sharers)) for batch in _skip(batches, skip - reloaded))
+        if not loader.num_workers and loader.collate_fn is default_collate and can_slice(loader.dataset):
+            return (Batch(slice_rows(loader.dataset, batch[rows.share]), rows) for batch, rows in divided)
+        to_load, counted = itertools.tee(divided)
+        indices: Iterator[Any] = (batch[rows.share] if sharers.size > 1 else batch for batch, rows in to_load)
+        if seeds_batches:
+            indices = ((mixed_seed(seed, number), batch) for number, batch in enumerate(indices, skip))
+        loaded = self._load(indices, seeder, _Seeding(loader.dataset) if seeds_batches else loader.dataset)
+        return _skip(map(Batch, loaded, (rows for _, rows in counted)), reloaded)
+
+    def _load(self, indices: Iterator[Any], seeder: torch.Generator, dataset: Any) -> DataLoader[Any]:
+        copy: Any = self._with_workers
+        if copy is None:
+            copy = order.changed(
+                self.loader, dataset=dataset, batch_sampler=_NextEpoch(), generator=seeder, in_order=True
+            )
+        copy.batch_sampler.indices = indices
+        self._with_workers = copy if self.loader.persistent_workers else None
+        return copy
+
+
+class _Seeding:
+    """A data set whose workers get a seed with each batch of indices."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitems__(self, request: tuple[int, list[Any]]) -> Any:
+        seed, indices = request
+        seed_host(seed)
+        load_all = getattr(self._dataset, "__getitems__", None)
+        return load_all(indices) if load_all else [self._dataset[index] for index in indices]
+
+    # A `worker_init_fn` reaches the data set through this object.
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_dataset" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_dataset":
+            vars(self)[name] = value
+        else:
+            setattr(self._dataset, name, value)
+
+
+class _CollateShare:
+    def __init__(self, collate_fn: Callable[[Any], Any], sharers: Group, epoch: int) -> None:
+        self._collate, self._count = collate_fn, epoch << 32
+        # Not the group itself, which a worker that is no fork could not be sent.
+        self._sharers = Group()
+        self._sharers.rank, self._sharers.size = sharers.rank, sharers.size
+
+    def __call__(self, examples: list[Any]) -> Batch:
+        rows = Rows.of(len(examples), self._sharers)
+        if self._sharers.size == 1:
+            return Batch(self._collate(examples), rows)
+        # Shares differ in what they draw, which must not reach the generators that shuffle the stream.
+        self._count += 1
+        with undisturbed():
+            seed_host(mixed_seed(torch.initial_seed(), self._count, self._sharers.rank))
+            return Batch(self._collate(examples[rows.share]), rows)
+
+
+class StreamSource(Source):
+    """A DataLoader whose order the kit cannot see, so that every process has to read all of it."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
+        self.generators = order.generators_of(loader)
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self._layout = Layout()
+        self._with_workers: DataLoader[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def open(self, epoch: int, skip: int, sharers: Group) -> Iterator[Batch]:
+        loader, group = self.loader, current_group()
+        if group.size > 1:
+            set_source_state(self.generators, group.broadcast(source_state(self.generators)))
+        if self.is_checkpointed and loader.persistent_workers:
+            # Their generators would run on from epoch to epoch, where no checkpoint can reach them.
+            loader = order.changed(loader, persistent_workers=False)
+        batches: Iterator[Batch]
+        if loader.batch_size and _iterates_plainly(loader):
+            share = _CollateShare(loader.collate_fn, sharers, epoch)
+            if (copy := self._with_workers) is None:
+                copy = order.changed(loader, collate_fn=share)
+            self._with_workers = copy if loader.persistent_workers else None
+            batches = iter(copy)
+        else:
+            batches = (self._cut(batch, sharers) for batch in iter(loader))
+        _skip(batches, skip)
+        return batches if group.size == 1 else _read_together(batches)
+
+    def _cut(self, batch: Any, sharers: Group) -> Batch:
+        if type(batch) is list and all(type(example) is tuple for example in batch):  # Not yet collated.
+            rows = Rows.of(len(batch), sharers)
+            return Batch(batch[rows.share], rows)
+        return self._layout.cut(batch, sharers)
+
+
+def _read_together(batches: Iterator[Batch]) -> Iterator[Batch]:
+    while True:
+        with together():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
