@@ -84,7 +84,7 @@ class Accelerator:
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         # For each optimizer that has been checked, how many backward passes preceded its last step.
         self._stepped_after: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._backward_passes = self._steps = 0
+        self._backward_passes = self._steps = self._passes_at_step = 0
         self._last_stepped: Callable[[], Optimizer | None] | None = None
         rehearsal.begin_if_asked(backend)
 
@@ -220,6 +220,7 @@ class Accelerator:
         if self._replicas:
             self._replicas.align_buffers()
         self._steps, self._last_stepped = self._steps + 1, ref(optimizer)
+        self._passes_at_step = self._backward_passes
         self._backend.end_step()
         if active_profiles:
             for profile in active_profiles:

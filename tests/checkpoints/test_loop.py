@@ -127,24 +127,23 @@ def test_another_model_is_refused_before_it_is_changed(tmp_path):
         small(tmp_path, average=Classifier())
 
 
-def test_accumulation_and_two_loops_in_an_epoch_resume_exactly(tmp_path):
+@pytest.mark.parametrize(("at", "every"), [(3, (1, "iteration")), (7, (1, "iteration")), (5, (1, "epoch"))])
+def test_accumulation_across_epochs_and_two_loops_in_each_resume_exactly(tmp_path, at, every):
     def session(folder, at=None):
-        acc, model, optimizer, run, step = small(folder)
+        acc, model, optimizer, run, _ = small(folder, every=every)
         for _ in run.epochs(2):
-            for batch in run.batches(points(6, 1), 3, shuffle=True):
-                step(batch)
-            for number, batch in enumerate(run.batches(points(24), 4, shuffle=True), 1):
-                acc.backward(model(*batch))
-                if run.iteration == at and number % 3 == 2:
-                    raise Cut
-                if number % 3 == 0:
-                    acc.step(optimizer)
-                    optimizer.zero_grad()
+            for data, count in ((points(6, 1), 1), (points(28), 3)):
+                for batch in run.batches(data, 4, shuffle=True):
+                    acc.backward(model(*batch))
+                    if run.iteration == at:
+                        raise Cut
+                    if (run.batch + 1) % count == 0:
+                        acc.step(optimizer)
+                        optimizer.zero_grad()
         return model.state_dict(), run.iteration
 
-    # The gradients of the first loop's last step would join the second's first, which no resume repeats.
     with pytest.raises(Cut):
-        session(tmp_path / "a", 7)
+        session(tmp_path / "a", at)
     torch.testing.assert_close(session(tmp_path / "a"), session(tmp_path / "b"), rtol=0, atol=0)
 
 
@@ -194,7 +193,7 @@ def test_a_slow_disk_stretches_the_interval(tmp_path, clock, monkeypatch):
     )
     train(tmp_path, hook=lambda run: clock(100), every=(1, "minute"), keep=9)
     assert [name for name in files(tmp_path) if "best" not in name] == [
-        f"checkpoint-{n}.pt" for n in (1, 13, 15, 7)
+        f"checkpoint-{n}.pt" for n in (1, 15, 8)
     ]
 
 

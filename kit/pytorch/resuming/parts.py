@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from kit.checkpoints.store import diverged
+from kit.pytorch.backends.moving import parameters_of
 from kit.pytorch.nested import map_tensors, tensors_in
 from kit.pytorch.resuming import hyperparameters, matching
 from kit.pytorch.resuming.hyperparameters import is_optimizer, is_scheduler
@@ -51,6 +52,18 @@ class Parts:
             name: without_functions(part.state_dict()) if is_scheduler(part) else part.state_dict()
             for name, part in self._named.items()
         }
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [p for part in self._named.values() if is_optimizer(part) for p in parameters_of(part)]
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        return [parameter.grad for parameter in self._trained()]
+
+    def load_gradients(self, gradients: list[torch.Tensor | None] | None) -> None:
+        """None clears them: they are then those of a step that this run has gone back on."""
+        trained = self._trained()
+        for parameter, gradient in zip(trained, gradients or [None] * len(trained), strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
 
     def require_finite(self, state: Mapping[str, Any], iteration: int) -> None:
         for name, part in self._named.items():

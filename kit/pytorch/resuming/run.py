@@ -29,13 +29,16 @@ _BEST, _BEST_SCORE = "best.pt", "best.json"
 
 
 class Run:
-    """`epoch` and `iteration` count what is done. Whatever the loop puts into `values` is saved with it."""
+    """`epoch` and `iteration` count what is done, and `batch` numbers the current batch of its loop from 0.
+
+    Whatever the loop puts into `values` is saved with the run.
+    """
 
     def __init__(self, acc: Any, checkpoints: Checkpoints, named: Mapping[str, Any]) -> None:
         self._acc, self._group, self._keeper = acc, acc._group, Keeper(checkpoints, ".pt")
         self._parts = Parts(named, checkpoints.folder)
         self._settings = {**self._parts.settings, **checkpoints._settings}
-        self.epoch = self.iteration = 0
+        self.epoch = self.iteration = self.batch = 0
         self.values: dict[str, Any] = {}
         self.out_of_time = self._is_stopped = self._has_stepped = False
         self._best = -math.inf
@@ -87,6 +90,7 @@ class Run:
 
     def _restore(self, state: Mapping[str, Any], changes: Mapping[str, str]) -> None:
         self._parts.load(from_plain(state["parts"]), changes)
+        self._parts.load_gradients(state["gradients"])
         values = state["values"][self._group.rank if len(state["values"]) == self._group.size else 0]
         refill(self.values, from_plain(values), state["values_on_device"], self._acc.device)
         self._acc.load_state_dict(state["accelerator"])
@@ -178,12 +182,12 @@ class Run:
                 batches.load_state_dict(state["position"]["batches"])
         with HeldSignals() as signals, closing(iter(batches)) as served:
             for batch in served:
-                before = acc._steps, acc._backward_passes
+                self.batch, steps = batches._position.served - 1, acc._steps
                 try:
                     yield batch
                 finally:
                     # A loop that calls neither `acc.backward` nor `acc.step` is taken to step on each batch.
-                    has_stepped = acc._steps > before[0] or (acc._steps, acc._backward_passes) == (0, 0)
+                    has_stepped = acc._steps > steps or (acc._steps, acc._backward_passes) == (0, 0)
                     self.iteration += has_stepped
                 if has_stepped and self._pause(batches, signals):
                     return
@@ -233,7 +237,10 @@ class Run:
         }
 
         def write(file: BinaryIO) -> None:
-            plain = to_plain({**state, "parts": self._parts.state()})
+            # An epoch may end in the middle of an accumulation.
+            is_accumulating = self._acc._backward_passes > self._acc._passes_at_step
+            gradients = self._parts.gradients() if is_accumulating else None
+            plain = to_plain({**state, "parts": self._parts.state(), "gradients": gradients})
             self._parts.require_finite(plain["parts"], self.iteration)
             torch.save(plain, file)
 
