@@ -16,7 +16,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def kaggle(tmp_path, monkeypatch):
-    """A replica of Kaggle's folders. Call it to start the next version, with the last one's output attached."""
+    """A replica of Kaggle's folders. A call starts the next version, with the last output attached."""
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
     monkeypatch.setattr(platforms, "KAGGLE_INPUT", tmp_path / "kaggle/input")
     monkeypatch.setattr(platforms, "KAGGLE_WORKING", working := tmp_path / "kaggle/working")

@@ -211,12 +211,12 @@ def test_a_file_cut_short_or_a_full_disk_leaves_the_checkpoint_before(tmp_path):
     cut_off(tmp_path / "a", "arrays", 9)
     newest = tmp_path / "a/checkpoint-8.pt"
     newest.write_bytes(newest.read_bytes()[:-300])
-    with (
-        files_limited_to(lambda: 5000) as fill_disk,
-        pytest.warns(UserWarning, match="damaged.*checkpoint-8"),
-    ):
+    with files_limited_to(lambda: 5000) as fill_disk:
         fill_disk()
-        with pytest.raises(OSError, match=r"no space for .*checkpoint-8"):
+        with (
+            pytest.raises(OSError, match=r"no space for .*checkpoint-8"),
+            pytest.warns(UserWarning, match="damaged.*checkpoint-8"),
+        ):
             train(tmp_path / "a")
     with pytest.warns(UserWarning, match="damaged"):
         assert_same(train(tmp_path / "a", seed=9), train(tmp_path / "b"))
