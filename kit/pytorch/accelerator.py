@@ -219,7 +219,8 @@ class Accelerator:
             optimizer.step()
         if self._replicas:
             self._replicas.align_buffers()
-        self._steps, self._last_stepped = self._steps + 1, ref(optimizer)
+        self._steps += 1
+        self._last_stepped = ref(optimizer)
         self._passes_at_step = self._backward_passes
         self._backend.end_step()
         if active_profiles:

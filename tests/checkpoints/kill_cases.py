@@ -1,5 +1,6 @@
 """Real kills of real processes, which are forks of this one."""
 
+import contextlib
 import os
 import signal
 import tempfile
@@ -18,6 +19,7 @@ def start(work):
     pid = os.fork()
     if not pid:
         try:
+            os.setpgid(0, 0)
             work()
         except KeyboardInterrupt:
             os._exit(130)
@@ -27,7 +29,16 @@ def start(work):
 
 
 def ending(work):
-    return os.waitstatus_to_exitcode(os.waitpid(start(work), 0)[1])
+    pid = start(work)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    end_its_workers(pid)
+    return status
+
+
+def end_its_workers(pid):
+    """A DataLoader's worker that starts just as its parent is killed never notices."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 def case_a_kill_at_any_step_resumes_bit_for_bit():
@@ -88,4 +99,7 @@ def case_a_live_run_keeps_its_folder_and_a_dead_one_does_not():
         finally:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
-        assert train(folder, "persistent").iteration == 15
+        try:
+            assert train(folder, "persistent").iteration == 15
+        finally:
+            end_its_workers(pid)

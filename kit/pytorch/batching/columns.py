@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -77,22 +78,21 @@ class Columns:
             raise ValueError(f"The parts of the data must have equally many rows, but have {lengths}.")
         if all(isinstance(column, list) for column in self.columns):
             raise _not_numeric("no part is one")
-        self._rows = lengths[0]
+        self._rows, self._takers = lengths[0], list(map(_taker, self.columns))
         self.has_images = any(map(is_image, self.columns))
 
-    def _take_apart(self, data: Any) -> Callable[[list[Any]], Any]:
+    def _take_apart(self, data: Any, is_outermost: bool = True) -> Callable[[list[Any]], Any]:
         """Add the columns of `data`, and return what makes a like batch from the rows of all columns."""
         parts = None if isinstance(data, list) else split(data)
         # Inside the data, a tuple of plain values is a column just as a list is.
-        if parts is None or (self._nested and type(data) is tuple and not any(map(_is_array, data))):
+        if parts is None or (not is_outermost and type(data) is tuple and not any(map(_is_array, data))):
             self.columns.append(_as_column(data))
             at = len(self.columns) - 1
             return lambda taken: taken[at]
-        self._nested = True
-        rebuild, fields = parts[1], [self._take_apart(item) for item in parts[0]]
+        rebuild, fields = parts[1], [self._take_apart(item, False) for item in parts[0]]
+        if is_outermost and not any(map(split, parts[0])):
+            return rebuild
         return lambda taken: rebuild([field(taken) for field in fields])
-
-    _nested = False
 
     @classmethod
     def of(cls, data: Any) -> Columns | None:
@@ -122,6 +122,7 @@ class Columns:
             return False
         tensors = [as_model_input(c) if isinstance(c, np.ndarray) else c for c in self.columns]
         self.columns = [tensor.to(backend.device) for tensor in tensors]
+        self._takers = list(map(_taker, self.columns))
         return True
 
     def all_on_cpu(self) -> bool:
@@ -129,15 +130,17 @@ class Columns:
 
     def take(self, index: torch.Tensor) -> Any:
         """A copy of those rows, so that a loop which changes its batch does not change the data."""
-        return self._assemble([_take(column, index) for column in self.columns])
+        return self._assemble([take(index) for take in self._takers])
 
 
-def _take(column: Any, index: torch.Tensor) -> Any:
-    if isinstance(column, torch.Tensor):
-        return column.index_select(0, index if column.is_cpu else index.to(column.device))
+def _taker(column: Any) -> Callable[[torch.Tensor], Any]:
     if isinstance(column, list):
-        return [column[row] for row in index.tolist()]
-    return as_model_input(column[index.numpy()])
+        return lambda index: [column[row] for row in index.tolist()]
+    if isinstance(column, np.ndarray):
+        return lambda index: as_model_input(column[index.numpy()])
+    if column.is_cpu:
+        return partial(column.index_select, 0)
+    return lambda index: column.index_select(0, index.to(column.device))
 
 
 def can_slice(dataset: Any) -> bool:
@@ -153,6 +156,6 @@ def slice_rows(dataset: Any, indices: Any) -> list[torch.Tensor]:
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
     rows = torch.from_numpy(np.asarray(indices, np.int64))
     try:
-        return [_take(tensor, rows).contiguous() for tensor in dataset.tensors]
+        return [t.index_select(0, rows) if t.is_cpu else t[rows].contiguous() for t in dataset.tensors]
     except IndexError:  # Only the slower way knows negative indices.
         return [tensor[rows].contiguous() for tensor in dataset.tensors]

@@ -73,9 +73,9 @@ class IndexedSource(Source):
             torch.randperm(count, generator=self.generators[0]) if self.generators else torch.arange(count)
         )
         chunks = indices.to(self._index_device).split(self.batch_size)[skip : len(self)]
-        sizes = [min(self.batch_size, count - at * self.batch_size) for at in range(skip, len(self))]
-        by_size = {size: Rows.of(size, sharers) for size in set(sizes)}
-        rows = [by_size[size] for size in sizes]
+        whole, rest = divmod(count, self.batch_size)
+        rows = [Rows.of(self.batch_size, sharers)] * whole + [Rows.of(rest, sharers)] * (len(self) - whole)
+        rows = rows[skip:]
         mine = (
             chunks if sharers.size == 1 else [chunk[r.share] for chunk, r in zip(chunks, rows, strict=True)]
         )

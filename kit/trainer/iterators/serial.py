@@ -126,7 +126,9 @@ class SerialIterator(Iterator):
     def _slice_share(self, sharers: Group) -> Batch:
         indices = self._advance()
         rows = Rows.of(len(indices), sharers)
-        return Batch(tuple(slice_rows(self.dataset, indices[rows.share])), rows)
+        return Batch(
+            tuple(slice_rows(self.dataset, indices if sharers.size == 1 else indices[rows.share])), rows
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -70,6 +70,7 @@ class Feeder:
         self._feed, self.group = accelerator._feed, accelerator._group
         self._callers: dict[str, Caller] = {}
         self._has_placed = False
+        self._sliced: tuple[Any, Any] = (None, None)  # Asking `can_slice` at each step would cost time.
 
     @classmethod
     def on(cls, device: Device, model: Any) -> Feeder:
@@ -93,8 +94,12 @@ class Feeder:
     def take(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:
         """This process's share of the next batch, converted."""
         group = self.group
-        if converter is concat_examples and isinstance(iterator, SerialIterator) and iterator.can_slice():
-            return iterator._slice_share(group)
+        if converter is concat_examples and isinstance(iterator, SerialIterator):
+            if iterator.dataset is self._sliced[1] and iterator is self._sliced[0]:
+                return iterator._slice_share(group)
+            if iterator.can_slice():
+                self._sliced = (iterator, iterator.dataset)
+                return iterator._slice_share(group)
         if isinstance(iterator, SerialIterator | LoaderIterator) and iterator._gives_shares:
             examples, rows = iterator._next_share(group)
             return Batch(self._convert(examples, converter, device), rows)

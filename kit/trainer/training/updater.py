@@ -211,7 +211,7 @@ class StandardUpdater(Updater):
     def _loss(self, model: Any, batch: Any) -> torch.Tensor:
         with self.accelerator.autocast():
             output = self._feeder.call("loss", model if self.loss_func is None else self.loss_func, batch)
-        loss = loss_of(output)
+        loss = output if type(output) is torch.Tensor else loss_of(output)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else f"a {type(loss).__name__}"
             raise TypeError(
