@@ -108,23 +108,25 @@ class Randomness:
         # Host generators agree across processes, so that all build the same model and the same splits.
         torch.default_generator.manual_seed(seed)
         self.shuffler.manual_seed(seed)
+        self._passes = 0
         # As a DataLoader's `worker_init_fn` this runs in a fork, which must not touch the device.
         if torch.utils.data.get_worker_info() is None:
             self._backend.seed(seed % 2**62 + self._group.rank)
 
     @contextmanager
-    def apart(self, resumed: dict[str, Any] | None = None) -> Iterator[None]:
+    def apart(self, resumed: dict[str, Any] | None = None, key: tuple[int, ...] = ()) -> Iterator[None]:
         """Give each process its own dropout masks and augmentations.
 
-        `resumed` is the `shared_state` of a run that was saved inside such a block.
+        `resumed` is the `shared_state` of a run that was saved inside such a block. A `key`, such as the
+        step, takes the place of the count of these blocks.
         """
         if self._group.size == 1 or _shared:
             yield
             return
         _shared.append(resumed or host_state())
         if resumed is None or self._is_newcomer:
-            self._passes += resumed is None
-            seed_host(mixed_seed(torch.initial_seed(), self._passes, self._group.rank))
+            self._passes += resumed is None and not key
+            seed_host(mixed_seed(torch.initial_seed(), *(key or (self._passes,)), self._group.rank))
         try:
             yield
         finally:

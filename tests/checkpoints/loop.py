@@ -59,7 +59,8 @@ def train(
 ):
     """`plain` leaves out what differs between devices: dropout and BatchNorm."""
     acc = Accelerator(acc.device if acc else "auto", acc.precision if acc else "fp32", seed)
-    model = Classifier(dropout=0.3 * (not plain), norm=not plain)
+    # A process's share of the last batch is one row, too few for BatchNorm.
+    model = Classifier(dropout=0.3 * (not plain), norm=not plain and acc.process_count == 1)
     model, optimizer = acc.prepare(model, torch.optim.Adam(model.parameters(), lr))
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma)
     checkpoints = kit.Checkpoints(folder, **{"every": (2, "iteration"), **options})

@@ -59,6 +59,8 @@ def load_optimizer(optimizer: Any, saved: Mapping[str, Any]) -> None:
     ]
     optimizer.load_state_dict({**saved, "param_groups": groups})
     match_layout(optimizer)
+    # Or a scheduler that steps first would warn that the optimizer has never stepped.
+    optimizer._opt_called = getattr(optimizer, "_opt_called", False) or bool(saved["state"])
 
 
 def non_finite(state: Mapping[str, Any], model: Any) -> str | None:

@@ -87,9 +87,9 @@ class Feeder:
         if self.accelerator.process_count > 1 and hasattr(iterator, "follow_main_process"):
             iterator.follow_main_process(self.accelerator.broadcast)
 
-    def apart(self) -> AbstractContextManager[None]:
+    def apart(self, *key: int) -> AbstractContextManager[None]:
         """Inside, each process draws its own augmentations."""
-        return self._feed.randomness.apart()
+        return self._feed.randomness.apart(key=key)
 
     def take(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:
         """This process's share of the next batch, converted."""

@@ -99,7 +99,7 @@ class StandardUpdater(Updater):
         # Private, because a migrated subclass may well have a `clip_norm` of its own.
         self._batches_per_step, self._clip_norm = require_count("accumulate", accumulate), clip_norm
         self._loss_weight, self._has_examined_loss = loss_weight, False
-        self.iteration = 0
+        self.iteration = self._batches_drawn = 0
         self._began_at: float | None = None
 
         self._feeder = Feeder.on(device, self._models.get("main", next(iter(self._models.values()))))
@@ -166,12 +166,13 @@ class StandardUpdater(Updater):
     def next_batch(self, name: str = "main") -> Any:
         """For your own `update_core`: the next batch, converted, split over the cores and on the device."""
         feeder, iterator = self._feeder, self.get_iterator(name)
-        with feeder.apart():
+        self._batches_drawn += 1
+        with feeder.apart(self.iteration, self._batches_drawn):
             batch = feeder.take(iterator, self.converter, self.device)
         return feeder.place(batch, iterator, self.converter)
 
     def update(self) -> None:
-        update_core = self.update_core
+        update_core, self._batches_drawn = self.update_core, 0
         update_core()
         if getattr(update_core, "__func__", None) is not StandardUpdater.update_core:
             self._finish_own_update()
@@ -225,7 +226,7 @@ class StandardUpdater(Updater):
     def _add_gradients_in_parts(self, model: Any, iterator: Any) -> None:
         acc, feeder, is_weighted = self.accelerator, self._feeder, self._loss_weight is not None
         self._began_at = iterator.epoch_detail if self._batches_per_step > 1 else None
-        with feeder.apart():
+        with feeder.apart(self.iteration, 0):
             batches = [
                 feeder.take(iterator, self.converter, self.device) for _ in range(self._batches_per_step)
             ]

@@ -82,6 +82,7 @@ class Evaluator(Extension):
         self._accelerator = device if isinstance(device, Accelerator) else None
         self._progress_bar = progress_bar
         self._feeder: Feeder | None = None
+        self._moment: tuple[int, ...] = ()  # Seeds what each process draws.
         for name, source in self._iterators.items():
             if isinstance(source, torch.utils.data.Dataset):
                 raise TypeError(
@@ -145,6 +146,7 @@ class Evaluator(Extension):
 
     def __call__(self, trainer: Loop | None = None) -> dict[str, Any]:
         self._connect(trainer)
+        self._moment = (trainer.updater.iteration, -1) if trainer else ()
         with self._reporter(), evaluating(*self._models()):
             result = self.evaluate()
         report(result)
@@ -160,7 +162,7 @@ class Evaluator(Extension):
             stack.enter_context(evaluating(*self._models()))
             if self.eval_hook is not None:
                 self.eval_hook(self)
-            stack.enter_context(feeder.apart())
+            stack.enter_context(feeder.apart(*self._moment))
             for part, batch in self._batches(feeder, stack):
                 output = self._observe(feeder, batch, part.observation)
                 if self._metrics:
