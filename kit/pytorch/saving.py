@@ -23,6 +23,8 @@ def _portable(value: Any) -> Any:
         return set(map(_portable, value))
     if parts := split(value):
         return parts[1](list(map(_portable, parts[0])))
+    if hasattr(value, "to_numpy") and not hasattr(value, "index"):  # What `.values` is in pandas 3.
+        value = value.to_numpy()
     if isinstance(value, np.ndarray | np.generic):
         if isinstance(tensor := from_numpy(value), torch.Tensor):
             return tensor
