@@ -27,6 +27,12 @@ class Engine(Protocol):
     def running(self, model: Any) -> AbstractContextManager[Any]:
         """In this block the model's own fit, evaluate and predict take any batch, exactly."""
 
+    def build(self, model: Any, loader: Any) -> None:
+        """Create the variables that fit would leave to its first step. `loader` is its EpochIterator."""
+
+    def batches_per_item(self, loader: Any) -> int:
+        """How many batches come as one item from the iterator that a train function reads."""
+
 
 class ModelFunction:
     """Wraps the train, test or predict function that Keras has compiled for a model.

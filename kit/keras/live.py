@@ -19,19 +19,41 @@ class DashboardCallback(keras.callbacks.Callback):
         self._board: Dashboard | None = None
         self._steps = self._rows = self._batch_rows = 0
         self._in_step = False
+        self._resumed: tuple[Any, int, int, int] | None = None
+
+    def resume(self, history: Any, epoch: int, step: int, iteration: int) -> None:
+        """Training goes on after `step` steps of `epoch`, which are `iteration` steps in all."""
+        self._resumed = (history, epoch, step, iteration)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.close(KeyboardInterrupt)  # a plain Model.fit that failed has left it open
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._board is None:  # only now is the first epoch known
-            steps = self.params.get("steps")
-            total = steps and steps * self.params["epochs"]
-            self._board = Dashboard(total, self._title, initial_step=epoch * (steps or 0))
         self._steps = self._rows = self._batch_rows = 0
+        if self._board is None:  # only now is the first epoch known
+            self._open(epoch)
+
+    def _open(self, epoch: int, compiles: bool | None = None) -> None:
+        steps = self.params.get("steps")
+        total = steps and steps * self.params["epochs"]
+        if self._resumed is None:
+            self._board = Dashboard(total, self._title, initial_step=epoch * (steps or 0))
+            return
+        (history, epoch, self._steps, iteration), self._resumed = self._resumed, None
+        done = epoch * steps + self._steps if steps else iteration
+        # The summary's time is this session's alone, so the title says where that began.
+        title = f"{self._title} (resumed after step {done:,})".lstrip()
+        self._board = Dashboard(total and max(total, done), title, initial_step=done, compiles=compiles)
+        # A value that some epochs lack, as with validation_freq, cannot be placed.
+        whole = {name: each for name, each in history.history.items() if len(each) == len(history.epoch)}
+        for place, earlier in enumerate(history.epoch):
+            self._log(earlier, {name: values[place] for name, values in whole.items()})
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch and self._board:
+        if batch and batch == self._steps:  # the first step of a resumed epoch
+            self._rows = self._rows_so_far()
+            self._batch_rows = self._rows // batch
+        elif batch and self._board:
             self._batch_rows = self._batch_rows or self._rows_so_far() // batch
             steps = batch - self._steps
             self._board.advance(steps * self._batch_rows, steps=steps)
@@ -43,15 +65,25 @@ class DashboardCallback(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._count_last_steps()
-        numbers = {name: value for name, value in (logs or {}).items() if isinstance(value, Real)}
+        self._log(epoch, logs or {})
+
+    def _log(self, epoch: int, logs: dict[str, Any]) -> None:
+        numbers = {name: value for name, value in logs.items() if isinstance(value, Real)}
         if self._board:
             self._board.log(**{"epoch": epoch + 1, **numbers})
 
     def on_train_end(self, logs: Any = None) -> None:
+        if self._resumed:  # nothing was left to train, and the curves are still wanted
+            self._open(0, compiles=False)
         self.close()
 
+    def pause(self) -> None:
+        """Training ends early, between two steps."""
+        self._count_last_steps()
+        self.close(KeyboardInterrupt)
+
     def close(self, error_type: type[BaseException] | None = None, *_: object) -> None:
-        board, self._board = self._board, None
+        board, self._board, self._resumed = self._board, None, None
         if board:
             board.close(finished=error_type is None)
 

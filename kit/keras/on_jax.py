@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import warnings
 from collections import deque
@@ -83,6 +84,14 @@ class JaxEngine:
             finally:
                 # Keras empties the variables while it loops, and a failed loop would leave them empty.
                 (getattr(model, "state_sync", None) or model.jax_state_sync)()
+
+    def build(self, model: Any, loader: Any) -> None:
+        """On JAX, fit has built everything before its callbacks begin."""
+
+    def batches_per_item(self, loader: Any) -> int:
+        # Keras 3.16 stacks the batches of a group of steps, and 3.13 does not.
+        is_stacked = "super_batch" in inspect.signature(loader.data_adapter.get_jax_iterator).parameters
+        return int(loader.steps_per_execution) if is_stacked else 1
 
     def _split_step(self, step: Any) -> Any:
         """Inside a compiled step XLA can split rows unevenly: it pads and masks, which is exact."""

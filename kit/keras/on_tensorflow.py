@@ -46,6 +46,19 @@ class TensorFlowEngine:
         with _Function.wrapping(model), shadowed(model, "_maybe_symbolic_build", build):
             yield
 
+    def build(self, model: Any, loader: Any) -> None:
+        # With a strategy, fit has built the model. Tracing a step does so without running it.
+        if model._distribute_strategy is None:
+            spec = loader._get_iterator().element_spec
+            if model.run_eagerly:  # Such a step may not be traceable.
+                batch = keras.tree.map_structure(lambda part: keras.KerasTensor(part.shape, part.dtype), spec)
+                model._symbolic_build(data_batch=batch)
+            else:
+                tf.function(model.train_step).get_concrete_function(spec)
+
+    def batches_per_item(self, loader: Any) -> int:
+        return 1
+
 
 def _find_devices(device: str) -> tuple[str, tuple[str, ...]]:
     cores = stand_in_cores() if device == "xla" else None

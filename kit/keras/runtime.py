@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kit.checkpoints import Checkpoints
 from kit.errors import KitError
 from kit.keras.engine import Engine
 
@@ -54,8 +55,20 @@ class Runtime:
         finally:
             keras.config.set_dtype_policy(policy)
 
-    def fit(self, model: Any, x: Any = None, y: Any = None, *arguments: Any, **options: Any) -> Any:
-        """`model.fit` with the same arguments and History, for any number of rows and any batch size."""
+    def fit(
+        self,
+        model: Any,
+        x: Any = None,
+        y: Any = None,
+        *arguments: Any,
+        checkpoints: Checkpoints | None = None,
+        **options: Any,
+    ) -> Any:
+        """`model.fit` with the same arguments and History, for any number of rows and any batch size.
+
+        With `checkpoints` it goes on from the newest one. The History then covers the whole run, and also
+        has `seconds` and `out_of_time`.
+        """
         from kit.keras.grouping import grouped, steps_for_fit
         from kit.keras.live import DashboardCallback
 
@@ -69,7 +82,11 @@ class Runtime:
                 if isinstance(callback, DashboardCallback):
                     options.setdefault("verbose", 0)
                     stack.push(callback.close)
-            return model.fit(x, y, **options)
+            if checkpoints is None:
+                return model.fit(x, y, **options)
+            from kit.keras.resume.run import Run
+
+            return Run(model, self._engine, checkpoints, callbacks).fit(x, y, options)
 
     def evaluate(
         self, model: Any, x: Any = None, y: Any = None, *arguments: Any, **options: Any

@@ -1,0 +1,1 @@
+"""`Runtime.fit` with checkpoints. These modules import Keras."""

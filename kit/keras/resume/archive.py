@@ -1,0 +1,62 @@
+"""The checkpoint file: nested plain values and arrays as one .npz, without pickle."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import keras
+import numpy as np
+
+ENDING, VERSION = ".npz", 1
+
+
+def write(file: BinaryIO, state: Mapping[str, Any]) -> None:
+    arrays: dict[str, Any] = {}
+    index = {"format": "kit.keras", "version": VERSION, "state": encode(state, arrays)}
+    np.savez(file, index=np.frombuffer(json.dumps(index).encode(), np.uint8), **arrays)
+
+
+def read(path: Path) -> tuple[int, Any]:
+    """The version, and the state if this code knows that version."""
+    with np.load(path, allow_pickle=False) as arrays:
+        index = json.loads(arrays["index"].tobytes())
+        return index["version"], _decode(index["state"], arrays) if index["version"] == VERSION else None
+
+
+def encode(value: Any, arrays: dict[str, Any]) -> Any:
+    """`value` for JSON, with its arrays moved to `arrays`."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {"dict": [[encode(key, arrays), encode(item, arrays)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [encode(item, arrays) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, keras.Variable) or keras.ops.is_tensor(value):
+        value = keras.ops.convert_to_numpy(value)
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.hasobject:
+        raise TypeError(
+            f"A checkpoint cannot hold a {type(value).__name__}. Use numbers, strings, None and arrays, in "
+            "lists, tuples and dicts."
+        )
+    name = str(len(arrays))
+    # NumPy's files have no bfloat16 or float8, and float32 holds both exactly.
+    is_foreign = value.dtype.isbuiltin == 2
+    arrays[name] = value.astype(np.float32) if is_foreign else value
+    return {"array": name, "dtype": value.dtype.name if is_foreign else None}
+
+
+def _decode(value: Any, arrays: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "dict" in value:
+        return {_decode(key, arrays): _decode(item, arrays) for key, item in value["dict"]}
+    if "tuple" in value:
+        return tuple(_decode(value["tuple"], arrays))
+    array = arrays[value["array"]]
+    return (array.astype(value["dtype"]) if value["dtype"] else array)[()]

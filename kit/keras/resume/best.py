@@ -1,0 +1,82 @@
+"""Keep ModelCheckpoint from replacing a better model that it saved after the last checkpoint."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kit._atomic import atomic_path, write_text
+from kit.checkpoints.files import remove_partial_files
+from kit.keras.engine import shadowed
+
+
+class BestModels:
+    """Notes each best model's score and digest just before its file appears.
+
+    The note before it is kept too, so wherever the run is cut off, one of the two describes the file.
+    """
+
+    def __init__(self, folder: Path, callbacks: dict[str, Any]) -> None:
+        self._path = folder / "best-models.json"
+        self._callbacks = {name: each for name, each in callbacks.items() if "://" not in each.filepath}
+        self._notes: dict[str, list[dict[str, Any]]] = {}
+        self.has_saved = False
+
+    def forget(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def restore(self) -> None:
+        notes = json.loads(self._path.read_text())["models"] if self._path.exists() else {}
+        for name, callback in self._callbacks.items():
+            true = [note for note in notes.get(name, []) if _digest(Path(note["file"])) == note["sha256"]]
+            self._notes[name] = true[-1:]
+            if true:
+                callback.best = true[-1]["best"]
+            elif notes.get(name):
+                self._notes[name] = notes[name]
+                warnings.warn(
+                    f"{notes[name][-1]['file']} is no longer this run's best model, and is written again "
+                    f"only if the score improves. Keep it in {self._path.parent}, with the checkpoints.",
+                    stacklevel=2,
+                )
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as changes:
+            for name, callback in self._callbacks.items():
+                save = partial(self._save_model, name, callback._save_model)
+                changes.enter_context(shadowed(callback, "_save_model", save))
+            yield
+
+    def _save_model(self, name: str, save_model: Any, *arguments: Any, **options: Any) -> None:
+        callback = self._callbacks[name]
+        model, method = callback.model, "save_weights" if callback.save_weights_only else "save"
+        with shadowed(model, method, partial(self._write, name, getattr(model, method))):
+            save_model(*arguments, **options)
+
+    def _write(self, name: str, save: Any, file: str, **options: Any) -> None:
+        callback, path = self._callbacks[name], Path(file)
+        remove_partial_files(path.parent, path.name.__eq__)
+        with atomic_path(path) as unfinished:
+            save(str(unfinished), **options)
+            if callback.save_best_only and callback.best is not None:
+                note = {"file": file, "sha256": _digest(unfinished), "best": float(callback.best)}
+                self._notes[name] = [*self._notes.get(name, [])[-1:], note]
+                write_text(self._path, json.dumps({"version": 1, "models": self._notes}, indent=1))
+                self.has_saved = True
+
+
+def _digest(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,97 @@
+"""How a model is trained, as settings that a checkpoint is compared with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import keras
+import numpy as np
+
+from kit.checkpoints.settings import as_setting
+from kit.keras.resume.variables import RATES, groups, optimizers, unscaled
+
+RATE, EPOCH_RATE = "the learning rate", "the scheduled rate of epoch"
+_SAMPLED = "the learning rate at steps 1, 10, 100 and so on"
+_IGNORED = ("name", "dtype", "seed", "built")
+# For each model, the rates that its last run was started with, and those that callbacks had made of them.
+_last_rates: WeakKeyDictionary[Any, tuple[list[float], list[float]]] = WeakKeyDictionary()
+
+
+def describe(model: Any, callbacks: list[Any], epochs: int) -> dict[str, Any]:
+    rates = _rates(model)
+    started, left = _last_rates.get(model, (rates, rates))
+    rates = started if rates == left else rates
+    settings = {
+        RATE: rates[0] if len(rates) == 1 else rates or "a schedule",
+        "the loss": _names(model.loss),
+        "loss_weights": as_setting(getattr(model._compile_loss, "_user_loss_weights", None)),
+    }
+    if isinstance(model.loss, keras.Loss):
+        settings |= plain({**vars(model.loss), **getattr(model.loss, "_fn_kwargs", {})}, "the loss")
+    for name, optimizer in optimizers(model).items():
+        optimizer = unscaled(optimizer)
+        settings |= {f"the {name}": type(optimizer).__name__, **plain(vars(optimizer), f"the {name}")}
+        if isinstance(schedule := optimizer._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+            settings |= plain(vars(schedule), f"the {name}'s schedule")
+            steps = [keras.ops.convert_to_tensor(10**power, "int32") for power in range(7)]
+            settings[f"{_SAMPLED} of the {name}"] = [float(schedule(step)) for step in steps]
+    layers = model._flatten_layers(include_self=False)
+    for number, layer in enumerate(
+        (each for each in layers if not isinstance(each, keras.layers.InputLayer)), 1
+    ):
+        is_builtin = type(layer).__module__.startswith("keras.src.layers.") and not layer._layers
+        config = layer.get_config() if is_builtin and not isinstance(layer, keras.layers.Lambda) else {}
+        settings |= plain(
+            {**config, "trainable": layer.trainable}, f"layer {number} ({type(layer).__name__})"
+        )
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.LearningRateScheduler):
+            for epoch in sorted({2**power for power in range(epochs.bit_length())} | {epochs} - {0}):
+                settings[f"{EPOCH_RATE} {epoch}"] = _scheduled(callback.schedule, epoch - 1)
+    return settings
+
+
+def note_rates(model: Any, settings: Mapping[str, Any]) -> None:
+    """So that a rate which a callback lowered is not taken for a change when the cell is run again."""
+    if rates := _rates(model):
+        _last_rates[model] = (np.atleast_1d(settings[RATE]).tolist(), rates)
+
+
+def comparable(saved: Mapping[str, Any], mine: Mapping[str, Any]) -> dict[str, Any]:
+    """`mine` without what differs only because another device rounds a schedule differently."""
+
+    def is_rounding(name: str) -> bool:
+        is_sampled = name.startswith(_SAMPLED) and name in saved
+        return is_sampled and np.allclose(saved[name], mine[name], 1e-4, 1e-5 * abs(saved[name][0]), True)
+
+    return {name: value for name, value in mine.items() if not is_rounding(name)}
+
+
+def plain(attributes: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    return {
+        f"{name} of {owner}": as_setting(value)
+        for name, value in attributes.items()
+        if isinstance(value, Real | str | None) and not name.startswith("_") and name not in _IGNORED
+    }
+
+
+def _rates(model: Any) -> list[float]:
+    # By way of text, so that a float32 reads 0.001 in a message.
+    return [float(str(np.float32(keras.ops.convert_to_numpy(rate)))) for rate in groups(model)[RATES]]
+
+
+def _names(losses: Any) -> list[str]:
+    return [
+        loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+        for loss in keras.tree.flatten(losses)
+    ]
+
+
+def _scheduled(schedule: Any, epoch: int) -> float:
+    try:
+        return float(schedule(epoch, 0.001))
+    except TypeError:  # Keras also takes a function of the epoch alone.
+        return float(schedule(epoch))

@@ -1,0 +1,89 @@
+"""A model's variables as arrays, in groups that mean the same on any back end, devices and precision."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from itertools import zip_longest
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.backend.common.global_state import get_global_attribute
+
+from kit.checkpoints.store import OtherRun, diverged
+
+RATES, METRICS = "learning_rates", "metrics"
+
+
+def optimizers(model: Any) -> dict[str, Any]:
+    """By attribute, since a model with its own `train_step` may have several."""
+    return {name: each for name, each in vars(model).items() if isinstance(each, keras.Optimizer)}
+
+
+def unscaled(optimizer: Any) -> Any:
+    return (
+        optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
+    )
+
+
+def groups(model: Any) -> dict[str, list[Any]]:
+    found = {"model": list(model.variables), METRICS: list(model.metrics_variables), RATES: []}
+    for name, optimizer in sorted(optimizers(model).items()):
+        inner = unscaled(optimizer).variables
+        # The count of steps is apart, so that it outlives a change of optimizer.
+        found[f"{name}/steps"] = inner[:1]
+        found[f"{name}/slots"] = [each for each in inner[1:] if each.name != "learning_rate"]
+        found[f"{name}/loss_scale"] = optimizer.variables[: -len(inner)]
+        found[RATES] += [each for each in inner if each.name == "learning_rate"]
+    generator = get_global_attribute("global_seed_generator")
+    return {**found, "global_seed": [generator.state] if generator else []}
+
+
+def fetch(model: Any) -> dict[str, Any]:
+    values = {name: list(map(keras.ops.convert_to_numpy, group)) for name, group in groups(model).items()}
+    return {**values, "metric_replicas": [part.numpy() for part in _metric_replicas(model)]}
+
+
+def _metric_replicas(model: Any) -> list[Any]:
+    """Under tf.distribute each device adds up its own share, and dividing their sum again would round."""
+    return [part for variable in model.metrics_variables for part in getattr(variable.value, "values", ())]
+
+
+def fits(variables: list[Any], values: list[Any]) -> bool:
+    return [tuple(each.shape) for each in variables] == [np.shape(each) for each in values]
+
+
+def assign(model: Any, values: dict[str, Any], without: Collection[str]) -> None:
+    """A group that has other shapes by now, such as a loss scale that only fp16 has, starts afresh."""
+    for name, variables in groups(model).items():
+        if name not in without and fits(variables, values.get(name, [])):
+            for variable, value in zip(variables, values.get(name, []), strict=True):
+                variable.assign(np.asarray(value).astype(variable.dtype))
+    if METRICS not in without and fits(replicas := _metric_replicas(model), values["metric_replicas"]):
+        for part, value in zip(replicas, values["metric_replicas"], strict=True):
+            part.assign(value)
+
+
+def outline(model: Any) -> list[str]:
+    layers = [type(layer).__name__ for layer in model._flatten_layers(include_self=False)]
+    shapes = [f"a variable of shape {tuple(variable.shape)}" for variable in model.variables]
+    return [*(f"a layer of class {name}" for name in layers if name != "InputLayer"), *shapes]
+
+
+def require_same_model(saved: list[str], model: Any) -> None:
+    for theirs, mine in zip_longest(saved, outline(model), fillvalue="nothing"):
+        if theirs != mine:
+            raise OtherRun(
+                f"It is of another model, which has {theirs} where this one has {mine}. Give each model its "
+                "own folder."
+            )
+
+
+def require_finite(model: Any, values: dict[str, Any], iteration: int) -> None:
+    for name, variables in groups(model).items():
+        for variable, value in zip(variables, values[name], strict=True):
+            if name == METRICS or "float" not in variable.dtype:
+                continue
+            # A constant, such as a mask, may hold infinity on purpose.
+            if (~np.isfinite(value) if variable.trainable else np.isnan(value)).any():
+                raise diverged(variable.path, iteration)
