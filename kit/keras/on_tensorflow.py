@@ -131,6 +131,7 @@ class _Function(ModelFunction):
             )
             for layer in self._batch_normalizations:
                 changes.enter_context(shadowed(layer, "synchronized", True))
+                changes.enter_context(shadowed(layer, "_moments", partial(_of_any_rows, layer._moments)))
             return self.compiled(batches)
 
     @cached_property
@@ -141,6 +142,12 @@ class _Function(ModelFunction):
     def _batch_normalizations(self) -> list[Any]:
         layers = self.model._flatten_layers() if self._is_split else []
         return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)]
+
+
+@tf.autograph.experimental.do_not_convert
+def _of_any_rows(moments: Any, inputs: Any, mask: Any) -> Any:
+    """A replica whose rows are known when tracing would exchange fewer gradients than one whose are not."""
+    return moments(tf.compat.v1.placeholder_with_default(inputs, [None, *inputs.shape[1:]]), mask)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -42,8 +42,13 @@ from keras import layers
 # ## Settings
 #
 # The batch size is global: several cores share each batch. After a change in a form, run the cells below it.
+#
+# Training keeps checkpoints under `CHECKPOINTS`. If the session is cut off, run all cells again, and it goes
+# on from there. On Colab, name a folder on a mounted Drive. To start afresh, or to try other settings, name
+# another folder; more epochs just continue.
 
 # %%
+CHECKPOINTS = "runs/autoencoder_keras_tpu"  # @param {type:"string"}
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run on CIFAR-10." if FULL else "No accelerator: a quick run on the MNIST sample.")
 settings = settings_form(
@@ -127,7 +132,8 @@ for name, build in kinds.items():
 # ## Time an epoch
 #
 # One function serves every device: a model belongs to the runtime in whose scope it was built. Keras compiles
-# at the first step, so two steps are timed apart as a warm-up.
+# at the first step, so two steps are timed apart as a warm-up. These timings keep no checkpoints, and run
+# every time.
 
 
 # %%
@@ -163,7 +169,8 @@ for device in [cpu, runtime] if runtime.accelerated else [cpu]:
 #
 # ## Train
 #
-# `runtime.fit` takes the arguments of `model.fit`, and spreads each batch over all cores.
+# `runtime.fit` takes the arguments of `model.fit`, and spreads each batch over all cores. Each model has
+# its own folder of checkpoints, and one that has finished is only loaded.
 
 
 # %%
@@ -192,6 +199,7 @@ def train(build, title, val_inputs=x_val):
         epochs=settings.epochs,
         validation_data=(val_inputs, x_val),
         callbacks=[kit.keras.dashboard(title)],
+        checkpoints=kit.Checkpoints(Path(CHECKPOINTS, "full" if FULL else "quick", title.replace(" ", "_"))),
     )
     return model
 
@@ -272,20 +280,23 @@ noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise)
 # same pictures again.
 
 # %%
-assert all(errors[name] < errors["mean image"] for name in models)
-assert noise_errors["trained on noise"] < noise_errors["with noise"]
+finished = not any(model.history.out_of_time for model in (*models.values(), denoiser))
+if finished:
+    assert all(errors[name] < errors["mean image"] for name in models)
+    assert noise_errors["trained on noise"] < noise_errors["with noise"]
 
 Path("result").mkdir(exist_ok=True)
 models["convolutional"].save("result/autoencoder.keras")
 with runtime.scope():
     reloaded = keras.saving.load_model("result/autoencoder.keras")
 np.testing.assert_allclose(predict(reloaded, x_test), rebuilt["convolutional"], atol=1e-5)
-print("All checks passed.")
+print("All checks passed." if finished else "Training is not finished: run again in a new session.")
 
 # %% [markdown]
 # ## Next
 #
-# - Set `CODE_CHANNELS` to 1 or 16, and see which model gains more from a longer code.
+# - Set `CODE_CHANNELS` to 1 or 16, and see which model gains more from a longer code. Other models need
+#   another `CHECKPOINTS` folder.
 # - On an accelerator, raise the batch size and time an epoch again. Small batches can leave it waiting.
 #
 # The twin, [autoencoder_pytorch_xla](autoencoder_pytorch_xla.ipynb), has the same layers and parameter

@@ -45,8 +45,13 @@ from keras import layers
 #
 # The batch size is global: eight cores each take an eighth of it, so the result does not depend on how
 # many there are. Without an accelerator the numbers shrink and the code stays the same.
+#
+# Training keeps checkpoints under `CHECKPOINTS`. If the session is cut off, run all cells again, and it goes
+# on from there. On Colab, name a folder on a mounted Drive. To start afresh, or to try other settings, name
+# another folder; more epochs just continue.
 
 # %%
+CHECKPOINTS = "runs/cnn_keras_tpu"  # @param {type:"string"}
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
 LEARNING_RATE = 1e-3
 print("Full run on all of MNIST." if FULL else "Quick run on a sample, since there is no accelerator.")
@@ -101,10 +106,10 @@ print(f"{model.count_params():,} parameters")
 # ## Training
 #
 # `runtime.fit` takes the arguments of `model.fit`. The difference is the last batch of each epoch: on
-# several cores, plain Keras fails on one that does not divide evenly among them.
+# several cores, plain Keras fails on one that does not divide evenly among them. `checkpoints` is the kit's
+# own argument. With it the History covers all sessions, and a finished run only loads its weights.
 
 # %%
-began = time.perf_counter()
 history = runtime.fit(
     model,
     x_train,
@@ -113,8 +118,8 @@ history = runtime.fit(
     epochs=settings.epochs,
     validation_data=(x_val, y_val),
     callbacks=[kit.keras.dashboard("Classic CNN")],
+    checkpoints=kit.Checkpoints(Path(CHECKPOINTS, "full" if FULL else "quick", "classic")),
 )
-classic_seconds = time.perf_counter() - began
 
 # %% [markdown]
 # The training loss can lie above the validation loss: dropout is on for the first and off for the second.
@@ -151,16 +156,20 @@ with runtime.scope():
     reloaded.load_weights("result/cnn.weights.h5")
 first = data.x_test[: settings.batch_size]
 np.testing.assert_allclose(runtime.predict(reloaded, first, len(first)), scores[: len(first)], atol=1e-4)
-goal = 0.985 if FULL and settings.epochs >= 12 else {1: baseline, 2: 0.91}.get(settings.epochs, 0.93)
-assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
-print("The accuracy is as expected, and the reloaded weights predict the same.")
+epochs = len(history.epoch)
+goal = 0.985 if FULL and epochs >= 12 else {1: baseline, 2: 0.91}.get(epochs, 0.93)
+if history.out_of_time:
+    print("The reloaded weights predict the same. Training is not finished: run again in a new session.")
+else:
+    assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
+    print("The accuracy is as expected, and the reloaded weights predict the same.")
 
 # %% [markdown]
 # ## Batch size
 #
 # A TPU needs large batches to fill its matrix units: in 2018 this network was reported three times slower
 # than on a GPU at batch 128, and twice as fast at 1024. Here is your device. Each new shape compiles
-# once, so a first pass goes untimed.
+# once, so a first pass goes untimed. These short timings keep no checkpoints, and run every time.
 
 # %%
 scratch = make_classic()
@@ -176,7 +185,7 @@ for batch_size in (128, 1024):
 # The classic network spends most of its arithmetic on one full-size convolution, and needs twelve epochs.
 # Strides shrink the image at once. BatchNorm, a learning rate that rises and falls, and smoothed labels
 # let a single epoch of MNIST do. The sample is a twelfth of the size, and gets three. These settings were
-# chosen on a validation split.
+# chosen on a validation split. This race is short, so it has no checkpoints and starts anew every time.
 
 
 # %%
@@ -223,7 +232,7 @@ runtime.fit(
 )
 fast_seconds = time.perf_counter() - began
 fast_accuracy = accuracy_of(runtime.predict(fast, data.x_test, 1024), data.y_test)
-print(f"Classic recipe: {accuracy:.2%} in {classic_seconds:.1f} s, compilation included")
+print(f"Classic recipe: {accuracy:.2%} in {history.seconds:.1f} s over all sessions, compilation included")
 print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
 assert fast_accuracy >= (0.985 if FULL else 0.95)
 
@@ -235,6 +244,7 @@ assert fast_accuracy >= (0.985 if FULL else 0.95)
 #
 # - Add `keras.callbacks.EarlyStopping(patience=2)` to the callbacks and raise the epochs. The validation
 #   loss that it watches counts every image exactly once.
-# - Load `"fashion-mnist"` in a full run. The same network finds it much harder, so lower the goals.
+# - Load `"fashion-mnist"` in a full run, with another `CHECKPOINTS` folder. The same network finds it much
+#   harder, so lower the goals.
 #
 # The twin, [cnn_pytorch_xla](cnn_pytorch_xla.ipynb), trains the same networks with PyTorch.

@@ -61,6 +61,10 @@ def assert_trains_alike(make, *data, **options):
     return model, plain
 
 
+def case_batch_norm_when_the_last_batch_is_one_row_short():
+    assert_trains_alike(lambda: classifier(layers.BatchNormalization()), X[:15], Y[:15], batch_size=8)
+
+
 def case_uneven_last_batches_with_weights_and_batch_norm():
     def make():
         return classifier(layers.BatchNormalization(), weighted_metrics=["accuracy"])

@@ -5,6 +5,7 @@ import json
 import signal
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -146,7 +147,7 @@ def case_nan_stops_the_run_and_is_not_saved(folder):
     x = X.copy()
     x[30] = np.nan
     for every in [(1, "iteration"), (1, "hour")]:
-        with pytest.raises(KitError, match="diverged.*kernel"):
+        with pytest.raises(KitError, match=r"diverged.*kernel"):
             fit(small(), folder, x, Y, batch_size=8, shuffle=False, every=every)
         assert sorted(path.name for path in folder.iterdir()) == ["checkpoint-2.npz", "checkpoint-3.npz"]
 
@@ -206,6 +207,19 @@ def case_a_py_dataset_with_threads():
             return X[self.indices[index::6]], Y[self.indices[index::6]]
 
     assert_resumes(lambda: [Threaded()], steps_per_epoch=3, cut=(1, 1))
+
+
+def case_a_data_loader():
+    if find_spec("torch") is None:
+        return
+    import torch
+
+    def loader(generator):
+        torch.manual_seed(0)
+        return [torch.utils.data.DataLoader(list(zip(X, Y, strict=True)), 8, True, generator=generator)]
+
+    assert_resumes(lambda: loader(None), shuffle=False, cut=(2, 3))
+    assert_resumes(lambda: loader(torch.Generator()), shuffle=False, cut=(2, 3))
 
 
 @in_a_folder

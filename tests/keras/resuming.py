@@ -50,13 +50,14 @@ class At(callbacks.Callback):
             self.action()
 
 
-def rich_model(runtime, seed=0):
-    keras.utils.set_random_seed(seed)
+def rich_model(runtime):
+    keras.utils.set_random_seed(0)
     with runtime.scope():
         hidden = [layers.Dense(6, activation="tanh"), layers.BatchNormalization(), layers.Dropout(0.3)]
         model = keras.Sequential([keras.Input((5,)), *hidden, layers.Dense(3, activation="softmax")])
-        # Keras cannot accumulate gradients or scale the loss under MirroredStrategy.
-        if runtime.backend == "tensorflow" and runtime.device_count > 1:
+        if (
+            runtime.backend == "tensorflow" and runtime.device_count > 1
+        ):  # traced for each device, so kept light
             optimizer = keras.optimizers.Adam(0.1)
         else:
             adam = keras.optimizers.Adam(0.1, gradient_accumulation_steps=3)
@@ -65,9 +66,9 @@ def rich_model(runtime, seed=0):
     return model
 
 
-def rich_run(runtime, folder, *more, model=None):
+def rich_run(runtime, folder, *more):
     """Six steps to an epoch. Returns all that the run leaves behind."""
-    folder, model = Path(folder), model or rich_model(runtime)
+    folder, model = Path(folder), rich_model(runtime)
     watchers = [
         callbacks.EarlyStopping(patience=4, min_delta=10, restore_best_weights=True),
         callbacks.ReduceLROnPlateau(patience=2, factor=0.5, min_delta=10),

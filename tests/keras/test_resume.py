@@ -1,7 +1,7 @@
 import json
+import shutil
 import signal
 
-import numpy as np
 import pytest
 
 from tests.isolated import run_python
@@ -9,42 +9,57 @@ from tests.keras.test_backends import needs
 from tests.keras.worker import case_names, check
 
 
-def session(*arguments):
-    done = run_python("-m", "tests.keras.killed", *arguments)
-    assert done.returncode == (-signal.SIGKILL if len(arguments) > 3 else 0), done.stderr[-4000:]
-    return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else None
+def session(backend, cores, folder, *then):
+    done = run_python("-m", "tests.keras.killed", backend, cores, folder, *then)
+    is_killed = then == ("kill",)
+    assert done.returncode == (-signal.SIGKILL if is_killed else 0), done.stderr[-4000:]
+    return None if is_killed else json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize(
-    ("backend", "cores"),
-    [pytest.param("jax", 8, marks=needs("jax")), pytest.param("tensorflow", 2, marks=needs("tensorflow"))],
-)
-def test_a_killed_run_ends_bit_for_bit_as_a_whole_one(backend, cores, tmp_path):
-    session(backend, cores, tmp_path / "run", 3, 1)  # its checkpoint is from before the last epoch's end
-    result = session(backend, cores, tmp_path / "run")
+def assert_went_on(result):
     assert result["first"] == [2, 4]
     assert "checkpoint-16.npz, at step 5 of epoch 3" in result["said"]
-    assert result["whole"]["epochs"] == [0, 1, 2, 3, 4]
+    assert result["resumed"]["epochs"] == [0, 1, 2, 3, 4]
+
+
+@pytest.fixture(scope="module")
+def on_jax(tmp_path_factory):
+    """A run on eight devices as SIGKILL left it, and what became of it."""
+    folder = tmp_path_factory.mktemp("jax")
+    session("jax", 8, folder / "run", "kill")
+    shutil.copytree(folder / "run", folder / "copy")
+    return folder / "copy", session("jax", 8, folder / "run", "compare")
+
+
+@needs("jax")
+def test_a_killed_run_on_jax_ends_bit_for_bit_as_a_whole_one(on_jax):
+    _, result = on_jax
+    assert_went_on(result)
+    assert result["resumed"] == result["whole"]
+
+
+@needs("tensorflow")
+def test_a_killed_run_on_tensorflow_ends_bit_for_bit_as_a_whole_one(tmp_path):
+    session("tensorflow", 2, tmp_path / "run", "kill")
+    result = session("tensorflow", 2, tmp_path / "run", "compare")
+    assert_went_on(result)
     assert result["resumed"] == result["whole"]
 
 
 @needs("jax", "tensorflow")
-def test_a_run_moves_between_devices_and_back_ends(tmp_path):
-    session("tensorflow", 1, tmp_path / "run", 0, 5)
-    session("jax", 8, tmp_path / "run", 3, 1)
-    result = session("jax", 1, tmp_path / "run")
-    resumed, whole = result["resumed"], result["whole"]
-    assert (result["first"], resumed["epochs"]) == ([2, 4], whole["epochs"])
-    assert resumed["history"]["learning_rate"] == whole["history"]["learning_rate"]
-    # The back ends draw other weights and dropout masks from a seed, so only the counters are equal.
-    counters = [
-        [each for each in run["variables"] if np.asarray(each).dtype.kind == "i"] for run in (resumed, whole)
-    ]
-    assert counters[0] == counters[1] != []
+def test_a_run_from_jax_goes_on_with_tensorflow(on_jax):
+    folder, expected = on_jax
+    result = session("tensorflow", 1, folder)
+    assert_went_on(result)
+    # The back ends draw other dropout masks, but EarlyStopping returns to weights from before the move.
+    assert result["resumed"]["variables"][:6] == expected["whole"]["variables"][:6]
+    assert result["resumed"]["history"]["loss"][:2] == expected["whole"]["history"]["loss"][:2]
 
 
 @needs("jax")
-@pytest.mark.parametrize("case", case_names("resume_cases") + case_names("resume_stories"))
+@pytest.mark.parametrize(
+    "case", case_names("resume_cases") + case_names("resume_stories") + case_names("resume_on_jax")
+)
 def test_jax(case):
     check("resume_on_jax", case)
 

@@ -23,9 +23,15 @@ def case_names(module):
     return [node.name for node in tree.body if getattr(node, "name", "").startswith("case_")]
 
 
-def run_cases(*modules):
+def compile_once(folder):
+    """Before JAX is imported. Equal models then share their compiled steps."""
+    os.environ.update(JAX_COMPILATION_CACHE_DIR=str(folder), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+
+
+def run_cases(*modules, then=lambda: None):
     failures = {name: failure for module in modules for name, failure in run_here(module).items()}
     print("\n" + json.dumps(failures), flush=True)
+    then()
     os._exit(0)  # a gRPC server cannot be stopped
 
 

@@ -139,6 +139,8 @@ class _Rows(ArrayDataAdapter):
 
 class _PyDatasetFeed(Feed):
     def __init__(self, dataset: Any, options: dict[str, Any], settings: dict[str, Any]) -> None:
+        if dataset.num_batches is None and not options.get("steps_per_epoch"):
+            raise ValueError("This PyDataset has no end. Give steps_per_epoch.")
         super().__init__(_Batches(dataset), {**options, "shuffle": False}, settings)
         self._dataset, self._is_new = dataset, True
 
@@ -151,13 +153,15 @@ class _PyDatasetFeed(Feed):
                 self._call("on_epoch_end", at.seed, epoch)
             self._is_new = False
         self._call("on_epoch_begin", at.seed, at.epoch)
-        length, order = self._dataset.num_batches, range(at.offset + (count or 1 << 62))
+        length, order = self._dataset.num_batches, range(at.offset + (count or 0))
         if length and self.settings["shuffle"]:
             shuffled = np.random.default_rng([at.seed, at.passes]).permutation(length)
             self.x.order = shuffled[at.offset : len(order)]
         else:
             self.x.order = order[at.offset :]
         self.x.seed = (at.seed, at.passes)
+        if workers := loader.data_adapter.enqueuer:
+            workers.ready_queue.queue.clear()  # Keras keeps what they loaded while it built the model.
         loader.data_adapter.on_epoch_begin()
         return iter(loader._get_iterator())
 
