@@ -230,6 +230,8 @@ class Run:
         return True
 
     def _save(self) -> None:
+        # Steps are queued on the device. Waiting for them is training time, not the cost of saving.
+        keras.ops.convert_to_numpy(self._last.model.metrics[0].count)
         self._history.seconds = time.monotonic() - self._began
         self._newest = self._keeper.save(self._at.iteration, self._at.epoch, self._write)
 
