@@ -46,6 +46,19 @@ class TensorFlowEngine:
         with _Function.wrapping(model), shadowed(model, "_maybe_symbolic_build", build):
             yield
 
+    def build(self, model: Any, loader: Any) -> None:
+        # With a strategy, fit has built the model. Tracing a step does so without running it.
+        if model._distribute_strategy is None:
+            spec = loader._get_iterator().element_spec
+            if model.run_eagerly:  # Such a step may not be traceable.
+                batch = keras.tree.map_structure(lambda part: keras.KerasTensor(part.shape, part.dtype), spec)
+                model._symbolic_build(data_batch=batch)
+            else:
+                tf.function(model.train_step).get_concrete_function(spec)
+
+    def batches_per_item(self, loader: Any) -> int:
+        return 1
+
 
 def _find_devices(device: str) -> tuple[str, tuple[str, ...]]:
     cores = stand_in_cores() if device == "xla" else None
@@ -118,6 +131,7 @@ class _Function(ModelFunction):
             )
             for layer in self._batch_normalizations:
                 changes.enter_context(shadowed(layer, "synchronized", True))
+                changes.enter_context(shadowed(layer, "_moments", partial(_of_any_rows, layer._moments)))
             return self.compiled(batches)
 
     @cached_property
@@ -128,6 +142,12 @@ class _Function(ModelFunction):
     def _batch_normalizations(self) -> list[Any]:
         layers = self.model._flatten_layers() if self._is_split else []
         return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)]
+
+
+@tf.autograph.experimental.do_not_convert
+def _of_any_rows(moments: Any, inputs: Any, mask: Any) -> Any:
+    """A replica whose rows are known when tracing would exchange fewer gradients than one whose are not."""
+    return moments(tf.compat.v1.placeholder_with_default(inputs, [None, *inputs.shape[1:]]), mask)
 
 
 @tf.autograph.experimental.do_not_convert
