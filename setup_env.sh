@@ -107,6 +107,8 @@ names_a_notebook() {
 
 run_checks() {
   cd "$root"
+  # The tests start hundreds of processes, and without cached bytecode each would compile torch or Keras anew.
+  unset PYTHONDONTWRITEBYTECODE
   "$python" -m ruff check
   "$python" -m ruff format --check
   "$python" -m mypy

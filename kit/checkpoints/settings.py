@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from pathlib import PurePath
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 _SAMPLED_ROWS, _DEPTH = 48, 4
 # A Dataset may hold a cache or a shuffled order beside its data, so only these attributes are trusted.
 _DATA_ATTRIBUTES = (
-    *("dataset", "datasets", "indices", "tensors", "samples", "data", "targets", "labels", "df"),
+    *("dataset", "datasets", "tensors", "samples", "data", "targets", "labels", "df"),
     *("images", "paths", "files", "texts", "x", "X", "y"),
 )
 
@@ -53,6 +54,8 @@ def _sample(data: Any, sample: list[float], depth: int) -> int | None:
         or getattr(data, "shape", 1) == ()
     ):
         return None
+    if isinstance(data, Mapping) and len(data) > _SAMPLED_ROWS:  # Examples by their ids.
+        return len(data)
     is_array = hasattr(data, "shape") and hasattr(data, "dtype")
     if isinstance(data, Mapping) or (
         isinstance(data, tuple | list) and 0 < len(data) <= 8 and _has_rows(data[0])
@@ -69,10 +72,13 @@ def _sample(data: Any, sample: list[float], depth: int) -> int | None:
         chosen = (
             range(rows) if rows <= _SAMPLED_ROWS else [n * 2654435761 % rows for n in range(_SAMPLED_ROWS)]
         )
-        sample += [_number(by_position[row]) for row in chosen]
+        with suppress(Exception):  # Rows that cannot be read this way are not compared.
+            sample += [_number(by_position[row]) for row in chosen]
     else:
-        for name in _DATA_ATTRIBUTES:
-            _sample(getattr(data, "__dict__", {}).get(name), sample, depth - 1)
+        attributes = getattr(data, "__dict__", {})
+        # Beside a `dataset` they choose a subset. Alone they are by custom the shuffled order.
+        for name in (*_DATA_ATTRIBUTES, *["indices"] * ("dataset" in attributes)):
+            _sample(attributes.get(name), sample, depth - 1)
     return rows
 
 
@@ -81,6 +87,8 @@ def _has_rows(value: Any) -> bool:
 
 
 def _number(row: Any) -> float:
+    if hasattr(row, "numpy") and not hasattr(row, "tolist"):  # TensorFlow's.
+        row = row.numpy()
     if hasattr(row, "reshape") and hasattr(row, "tolist"):
         flat = row.reshape(-1)
         row = flat[:: len(flat) // 61 + 1].tolist()

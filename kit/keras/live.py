@@ -41,9 +41,7 @@ class DashboardCallback(keras.callbacks.Callback):
             return
         (history, epoch, self._steps, iteration), self._resumed = self._resumed, None
         done = epoch * steps + self._steps if steps else iteration
-        # The summary's time is this session's alone, so the title says where that began.
-        title = f"{self._title} (resumed after step {done:,})".lstrip()
-        self._board = Dashboard(total and max(total, done), title, initial_step=done, compiles=compiles)
+        self._board = Dashboard(total and max(total, done), self._title, initial_step=done, compiles=compiles)
         # A value that some epochs lack, as with validation_freq, cannot be placed.
         whole = {name: each for name, each in history.history.items() if len(each) == len(history.epoch)}
         for place, earlier in enumerate(history.epoch):

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import operator
+import re
 import signal
 import tempfile
 import time
@@ -169,7 +171,7 @@ def case_the_budget_and_an_interrupt_save_within_an_epoch(folder):
         history, said = fit(model := small(), folder, callbacks=[kit.keras.dashboard()], **rarely)
     assert (history.history, history.out_of_time, values(model)) == (whole.history, False, values(expected))
     assert "at step 5 of epoch 3" in said
-    assert "resumed after step 18" in said
+    assert operator.sub(*map(int, re.findall(r"done at (\d+) steps, of which (\d+)", said)[-1])) == 18
     assert [(call.args[1], call.kwargs["steps"]) for call in advance.mock_calls] == [(8, 1), (8, 1), (5, 1)]
 
 

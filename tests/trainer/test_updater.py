@@ -138,6 +138,16 @@ def test_an_iterator_and_a_converter_of_ones_own(tmp_path):
     assert told == [torch.device("cpu")] * 2
 
 
+def test_a_model_that_defines_call_gets_keywords_too():
+    class Calls(nn.Linear):
+        def __call__(self, a, b):
+            return (self.weight * (a - b).sum()).sum()
+
+    model = Calls(1, 1)
+    training.StandardUpdater(iterators.SerialIterator([{"b": 1.0, "a": 3.0}], 1), sgd(model), model).update()
+    assert model.weight.grad.item() == 2
+
+
 def test_mistakes_are_explained():
     model, data = nn.Linear(4, 2), points(4)
     iterator = iterators.SerialIterator(data.tensors[0], 2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import random
 import time
 import warnings
@@ -76,9 +75,6 @@ def feed_for(x: Any, y: Any, options: dict[str, Any]) -> Feed:
 
 
 def _described(data: Any) -> Any:
-    if isinstance(data, keras.utils.PyDataset):
-        data = copy.copy(data)
-        vars(data).pop("indices", None)  # By custom its shuffled order, not its data.
     return None if data is None else sketch(data)
 
 

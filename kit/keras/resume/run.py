@@ -20,6 +20,7 @@ import numpy as np
 
 from kit._signals import HeldSignals
 from kit.checkpoints import Checkpoints
+from kit.checkpoints.budget import note_stop
 from kit.checkpoints.keeper import Keeper
 from kit.display.frontend import print_line
 from kit.errors import KitError
@@ -104,7 +105,7 @@ class Run:
     def _describe(self) -> dict[str, Any]:
         training = recipe.describe(self._model, self._callbacks, self._epochs)
         data = {**self._feed.settings, "the number of batches": self._length}
-        return {**data, **training, **self._memories.settings()}
+        return {**data, **training, **self._memories.settings(), **self._keeper.checkpoints._settings}
 
     def _take(self, file: tuple[int, Any]) -> None:
         version, saved = file
@@ -224,6 +225,8 @@ class Run:
         for dashboard in self._dashboards:
             dashboard.pause()
         self._may_flush = self._history.out_of_time
+        if self._history.out_of_time:
+            note_stop()
         cause = "The time budget is used up" if self._history.out_of_time else "Interrupted"
         kept = "" if self._keeper.is_rehearsal else f" Saved {self._newest}; the next run goes on from it."
         print_line(f"{cause}.{kept}")

@@ -49,8 +49,10 @@ class Caller:
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
         function = getattr(self.function, "_orig_mod", self.function)  # Inside a compiled model.
+        # A model from Chainer may define `__call__` instead.
+        has_forward = isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__
         try:
-            signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+            signature = inspect.signature(function.forward if has_forward else function)
         except ValueError:  # TorchScript and built-in functions have none.
             signature = inspect.signature(lambda *args, **kwargs: None)
         return list(signature.parameters.values())
