@@ -2,8 +2,6 @@
 
 import functools
 import json
-import operator
-import re
 import signal
 import tempfile
 import time
@@ -171,8 +169,26 @@ def case_the_budget_and_an_interrupt_save_within_an_epoch(folder):
         history, said = fit(model := small(), folder, callbacks=[kit.keras.dashboard()], **rarely)
     assert (history.history, history.out_of_time, values(model)) == (whole.history, False, values(expected))
     assert "at step 5 of epoch 3" in said
-    assert operator.sub(*map(int, re.findall(r"done at (\d+) steps, of which (\d+)", said)[-1])) == 18
+    assert "at 18 of 21 steps, of which 0 since the resume" in said  # Counting is mocked.
     assert [(call.args[1], call.kwargs["steps"]) for call in advance.mock_calls] == [(8, 1), (8, 1), (5, 1)]
+
+
+@in_a_folder
+def case_a_fold_that_runs_out_of_time_is_not_finished_and_settings_are_compared(folder):
+    def train_fold(fold):
+        late = At(1, 1, lambda: setattr(clock, "return_value", clock.return_value + 3600))
+        resuming.fit(resume_cases.runtime, small(), fold.checkpoints, callbacks=[late])
+        return np.zeros(len(fold.validation))
+
+    def run(width):
+        checkpoints = kit.Checkpoints(folder, hours=1, settings={"width": width})
+        return kit.data.cross_validate(train_fold, [0, 1, 0, 1], 2, folder=checkpoints)
+
+    with mock.patch.object(time, "time", return_value=time.time()) as clock:
+        assert run(3).out_of_time
+        assert not list(folder.glob("*/predictions.npz"))
+        with pytest.raises(KitError, match="width was 3 and is now 4"):
+            run(4)
 
 
 @in_a_folder
