@@ -11,12 +11,12 @@ import sys
 from kit.runtime.packages import installed_version
 from kit.runtime.tpu import find_tpu
 
-NAMES = ("step", "xla", "cnn", "keras_fit", "mnist", "startup", "scaling", "checkpoints")
+NAMES = ("step", "xla", "host", "cnn", "keras_fit", "mnist", "startup", "scaling", "checkpoints")
 
 
 def _environments(name: str) -> list[dict[str, str]]:
     """The variants of a benchmark that need separate processes, and can run here."""
-    if name == "xla":
+    if name in ("xla", "host"):
         cores = [{}] if find_tpu() else [{"CPU_NUM_DEVICES": "1"}, {"CPU_NUM_DEVICES": "8"}]
         return cores if installed_version("torch_xla") else []
     if name == "keras_fit":

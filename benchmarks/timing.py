@@ -10,21 +10,23 @@ from collections.abc import Callable, Mapping, Sequence
 Contenders = Mapping[str, Callable[[], object]]
 
 
-def seconds_of(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
     gc.collect()
-    began = time.perf_counter()
+    began = clock()
     work()
-    return time.perf_counter() - began
+    return clock() - began
 
 
-def interleave(contenders: Contenders, rounds: int) -> dict[str, list[float]]:
+def interleave(
+    contenders: Contenders, rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, list[float]]:
     """Each contender's seconds in each round, after an untimed one. The order reverses every round."""
     for work in contenders.values():
         work()
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
-            seconds[name].append(seconds_of(contenders[name]))
+            seconds[name].append(seconds_of(contenders[name], clock))
     return seconds
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ContextDecorator, nullcontext
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ContextDecorator, contextmanager, nullcontext
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -28,6 +29,9 @@ from kit.pytorch.modes import evaluating
 from kit.pytorch.profiling import rehearsal
 from kit.pytorch.profiling.profile import Profile, active_profiles
 from kit.pytorch.randomness import Randomness
+from kit.pytorch.replay.recording import Recording
+from kit.pytorch.replay.step import CompiledStep
+from kit.pytorch.replay.update import Updater
 from kit.pytorch.resuming.run import Run
 from kit.pytorch.scaling import LossScaler
 
@@ -37,6 +41,9 @@ _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STATE_VERSION = 1
 _BATCH_SIZE = prediction.DefaultBatchSize(1024)
 _PASSES_TO_EXAMINE = 5
+_UNKNOWN_XLA = (
+    "The kit replays steps only on torch_xla 2.8 and 2.9, so here each step is traced. Update the kit."
+)
 
 
 class _NoAutocast(nullcontext[None], ContextDecorator):
@@ -86,6 +93,8 @@ class Accelerator:
         self._stepped_after: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._backward_passes = self._steps = self._passes_at_step = 0
         self._last_stepped: Callable[[], Optimizer | None] | None = None
+        self._updater = Updater(backend.programs) if backend.programs else None
+        self._recording: Recording | None = None
         rehearsal.begin_if_asked(backend)
 
     def __repr__(self) -> str:
@@ -185,6 +194,8 @@ class Accelerator:
         """
         self._backward_passes += 1
         feed = self._feed
+        if self._recording:
+            self._recording.calls.append(None)
         if weight is None:
             for profile in active_profiles:
                 profile.got_loss(loss)
@@ -210,23 +221,65 @@ class Accelerator:
             self._check(optimizer)
         if self._scaler or self._replicas:
             self._require_backward(optimizer)
-        if clip_norm is not None:
-            self.unscale(optimizer)
-            nn.utils.clip_grad_norm_(moving.parameters_of(optimizer), clip_norm)
-        if self._scaler:
-            self._scaler.step(optimizer)
+        if self._updater and (updated := self._updater.step(optimizer, clip_norm)):
+            if self._recording:
+                self._recording.add_numbers(*updated)
         else:
-            optimizer.step()
+            if clip_norm is not None:
+                self.unscale(optimizer)
+                nn.utils.clip_grad_norm_(moving.parameters_of(optimizer), clip_norm)
+            self._scaler.step(optimizer) if self._scaler else optimizer.step()
         if self._replicas:
             self._replicas.align_buffers()
+        self._count_step(optimizer)
+        if self._recording:
+            self._recording.calls.append(optimizer)
+        else:
+            self._end_step(sync=True)
+
+    def _count_step(self, optimizer: Optimizer) -> None:
         self._steps += 1
-        self._last_stepped = ref(optimizer)
-        self._passes_at_step = self._backward_passes
-        self._backend.end_step()
+        self._last_stepped, self._passes_at_step = ref(optimizer), self._backward_passes
+
+    def _end_step(self, sync: bool) -> None:
+        self._backend.end_step(sync)
         if active_profiles:
             for profile in active_profiles:
                 profile.end_step(self._backend.kind)
             rehearsal.stop_if_over()
+
+    def compile(self, function: Callable[..., T]) -> Callable[..., T]:
+        """On XLA, trace a step once for each shape of its arguments, and then replay its compiled program.
+
+        A step that cannot be replayed is traced at every call, with a warning that says why.
+        On other devices the function is returned as it is.
+        """
+        if not callable(function):
+            raise TypeError("Decorate the function of one training step: `@acc.compile`, with no brackets.")
+        if self._backend.lazy and not self._backend.programs:
+            warnings.warn(_UNKNOWN_XLA, stacklevel=1)  # From one line, so that Python shows it once.
+        return CompiledStep(self, function) if self._backend.programs else function
+
+    @contextmanager
+    def _tracing(self, recording: Recording) -> Iterator[None]:
+        self._recording, self._backend.is_tracing = recording, True
+        try:
+            yield
+        finally:
+            self._recording, self._backend.is_tracing = None, False
+
+    def _end_steps(self, calls: list[Optimizer | None]) -> None:
+        for _ in filter(None, calls):
+            self._end_step(sync=False)
+
+    def _count_replayed(self, calls: list[Optimizer | None]) -> None:
+        for optimizer in calls:
+            if optimizer is not None:
+                self._count_step(optimizer)
+            elif self._feed.indices:
+                self._backward_passes += 1
+                self._feed.indices.count_pass()
+        self._end_steps(calls)
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Undo fp16's loss scaling before you read or clip the gradients yourself. Otherwise does nothing."""

@@ -75,6 +75,7 @@ class IndexCheck:
 
     def forget(self) -> None:
         self._limits: set[tuple[int, int | None]] = set()
+        self._derived: set[tuple[int, int | None]] = set()  # Limits of indices that the loop computes.
         self._passed: set[Any] = set()
 
     def got_batch(self, on_host: Any, on_device: Any) -> None:
@@ -83,15 +84,28 @@ class IndexCheck:
             self._backward_passes = 0
         self._batches.append((on_host, on_device))
 
-    def check(self, loss: torch.Tensor) -> None:
-        self._backward_passes = min(self._backward_passes + 1, 4)
+    def _candidates(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         # Labels may come as floats, which the loop converts.
-        candidates = [
+        return [
             (host, placed)
             for batches in self._batches
             for host, placed in zip(*map(tensors_in, batches), strict=True)
             if host.is_cpu and host.ndim and host.numel() and _may_be_indices(host)
         ]
+
+    def count_pass(self) -> None:
+        self._backward_passes = min(self._backward_passes + 1, 4)
+
+    def has_news(self) -> bool:
+        """Whether the next backward pass has to be examined."""
+        before = self._backward_passes
+        self.count_pass()
+        outline, self._backward_passes = self._outline(self._candidates()), before
+        return outline not in self._passed
+
+    def check(self, loss: torch.Tensor) -> None:
+        self.count_pass()
+        candidates = self._candidates()
         if self._outline(candidates) in self._passed:
             return
         on_host = {id(placed): host for host, placed in candidates if not placed._version}
@@ -103,11 +117,12 @@ class IndexCheck:
                 _require_in_range(on_host[id(lookup.indices)], lookup)
             elif lookup.is_loss or limit not in was_read:  # A recurrent loop has hundreds of look-ups.
                 was_read.add(limit)
+                self._derived.add(limit)
                 _require_in_range(self._read(lookup.indices), lookup)
         self._passed.add(self._outline(candidates))
 
     def _outline(self, candidates: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
-        """Below, at or above each end of each range, which also covers labels that the loop shifts by 1."""
+        """How the batch lies to each range. For computed indices that includes a shift by 1."""
         outline: list[Any] = [self._backward_passes]
         for host, _ in candidates if self._limits else ():
             values = host.detach().numpy()
@@ -115,7 +130,10 @@ class IndexCheck:
             for size, ignored in self._limits:
                 kept = values[values != ignored] if ignored in ends else None
                 low, high = (kept.min().item(), kept.max().item()) if kept is not None and kept.size else ends
-                outline.append((low < 0, low < 1, high >= size - 1, high >= size, high > size))
+                outline.append((low < 0, high >= size))
+                outline += (
+                    [low < 1, high >= size - 1, high > size] if (size, ignored) in self._derived else []
+                )
         return tuple(outline)
 
 

@@ -158,6 +158,10 @@ def test_fp16_refuses_a_bare_backward():
         Accelerator(precision="fp16").step(make_optimizer(model))
 
 
+def test_compile_leaves_a_step_as_it_is_on_an_eager_device():
+    assert Accelerator().compile(take_step) is take_step
+
+
 def test_channels_last_is_opt_in():
     for on in (False, True):
         weight = Accelerator(channels_last=on).prepare(torch.nn.Conv2d(3, 4, 3)).weight

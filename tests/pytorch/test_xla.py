@@ -2,7 +2,7 @@ import pytest
 
 from kit.runtime.packages import installed_version
 from tests.isolated import case_names, run_isolated, run_python
-from tests.pytorch import any_device_cases, xla_cases
+from tests.pytorch import any_device_cases, replay_cases, xla_cases
 
 pytestmark = pytest.mark.skipif(installed_version("torch_xla") is None, reason="needs torch_xla")
 EIGHT_CORES = {"KIT_DEVICE": "xla", "CPU_NUM_DEVICES": "8"}
@@ -25,6 +25,16 @@ def results():
 @pytest.mark.parametrize("name", case_names(any_device_cases) + case_names(xla_cases))
 def test_on_eight_cores(results, name):
     assert results[name] is None, results[name]
+
+
+@pytest.fixture(scope="module", params=["1", "4"])
+def replayed(request):
+    return run_isolated(replay_cases, KIT_DEVICE="xla", CPU_NUM_DEVICES=request.param)
+
+
+@pytest.mark.parametrize("name", case_names(replay_cases))
+def test_replay(replayed, name):
+    assert replayed[name] is None, replayed[name]
 
 
 def test_xla_used_before_the_accelerator_falls_back_to_one_core_loudly():

@@ -37,6 +37,8 @@ def cpu_has_bf16() -> bool:
 class EagerBackend:
     lazy = False
     cores = 1
+    programs = None
+    is_tracing = False
 
     def __init__(self, name: str) -> None:
         if name == "tpu" and not hasattr(torch, "tpu"):
@@ -80,7 +82,7 @@ class EagerBackend:
     def sync(self) -> None:
         """Nothing is pending: every operation was sent when it was called."""
 
-    def end_step(self) -> None:
+    def end_step(self, sync: bool = True) -> None:
         """As `sync`."""
 
     def wait(self) -> None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 
 from kit.errors import KitError
 from kit.runtime import xnnpack
+from kit.runtime.packages import release
 from kit.runtime.tpu import find_tpu
 
 if find_tpu() is None:
@@ -25,6 +27,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 try:
     import torch_xla
+    import torch_xla.core.xla_builder as builder
     import torch_xla.core.xla_model as xm
     import torch_xla.debug.metrics as metrics
     import torch_xla.distributed.spmd as spmd
@@ -35,6 +38,10 @@ except ImportError as error:
         '`kit.doctor()` checks that, and `kit.setup("torch")` mends it.'
     ) from error
 
+_native = torch_xla._XLAC
+_REPLAYING_VERSIONS = ((2, 8), (2, 9))
+# Each random operation moves the seed one step along this linear congruential sequence.
+_SEED_FACTOR, _SEED_TERM, _MOST_RANDOM_OPERATIONS = 214013, 2531011, 100_000
 _RECENT_STEPS, _TOO_MANY_COMPILES = 16, 8
 
 
@@ -106,6 +113,8 @@ class XlaBackend:
         self._compiles = self.compiles()
         self._compiled_lately: deque[bool] = deque(maxlen=_RECENT_STEPS)
         self.warn_about_compiles = True
+        self.programs = Programs(self) if release(torch_xla.__version__)[:2] in _REPLAYING_VERSIONS else None
+        self.is_tracing = False  # A sync would then cut the step in two.
 
     def hardware(self) -> str:
         tpu = find_tpu()
@@ -148,13 +157,16 @@ class XlaBackend:
                         state["step"] = state["step"].cpu()
 
     def sync(self) -> None:
+        if self.is_tracing:
+            return
         # A sync also changes the seed. Undoing that keeps dropout the same wherever a run logs or saves.
         seed = xm.get_rng_state()
         torch_xla.sync()
         xm.set_rng_state(seed)
 
-    def end_step(self) -> None:
-        self.sync()
+    def end_step(self, sync: bool = True) -> None:
+        if sync:
+            self.sync()
         before, self._compiles = self._compiles, self.compiles()
         self._compiled_lately.append(self._compiles > before)
         if self.warn_about_compiles and sum(self._compiled_lately) >= _TOO_MANY_COMPILES:
@@ -188,6 +200,118 @@ class XlaBackend:
     def fallbacks() -> dict[str, int]:
         """How often each operation that XLA lacks has been run on the CPU."""
         return {name: metrics.counter_value(name) for name in metrics.executed_fallback_ops()}
+
+
+class Programs:
+    """Compile what has been traced, and run it on other tensors. It takes private calls throughout."""
+
+    def __init__(self, backend: XlaBackend) -> None:
+        self._backend, self.device = backend, backend.device
+        self.seed_id: int = _native._get_seed_info_id()
+
+    @staticmethod
+    def waits() -> int:
+        return sum(counters()[1:])
+
+    def next_tensor_id(self) -> int:
+        return int(_native._xla_get_tensor_id(torch.empty(1, device=self.device)))
+
+    @staticmethod
+    def handles(tensors: Sequence[torch.Tensor]) -> list[int | None]:
+        """What identifies each tensor's memory. None for one that is still to be computed."""
+        xm.wait_device_ops()
+        pending = _native._check_tensor_need_materialization(list(tensors))
+        found = iter(
+            _native._get_tensors_handle([t for t, waits in zip(tensors, pending, strict=True) if not waits])
+        )
+        return [None if waits else next(found) for waits in pending]
+
+    @staticmethod
+    def hold(tensors: Sequence[torch.Tensor]) -> object:
+        """While the result lives, these tensors' handles are given to no other memory."""
+        return _native._get_tensors_xla_device_data_node(list(tensors))
+
+    def settle(self, tensors: list[torch.Tensor]) -> None:
+        if any(_native._check_tensor_need_materialization(tensors)):
+            self._backend.sync()
+
+    def shardings(self, tensors: list[torch.Tensor]) -> Any:
+        return _native._get_xla_sharding_specs(tensors) if self._backend.cores > 1 else None
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A whole copy on each core."""
+        return tensor.to(self.device)
+
+    def seed(self) -> int:
+        return int(xm.get_rng_state())
+
+    def seed_tensor(self) -> torch.Tensor:
+        return _native._get_base_seed_as_tensor(str(self.device))
+
+    def seed_advance(self, before: int) -> Callable[[], None] | None:
+        """What moves the seed as far as tracing has since it was `before`. None if it was set instead."""
+        now, factor, term = self.seed(), 1, 0
+        for _ in range(_MOST_RANDOM_OPERATIONS):
+            if (factor * before + term) % 2**64 == now:
+                xm.set_rng_state(now)
+                return lambda: xm.set_rng_state((factor * self.seed() + term) % 2**64)
+            factor, term = factor * _SEED_FACTOR % 2**64, (term * _SEED_FACTOR + _SEED_TERM) % 2**64
+        return None
+
+    def outputs(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A program has no output for a tensor that exists already, or that is another output."""
+        found, seen = [], set()
+        for tensor, handle in zip(tensors, self.handles(tensors), strict=True):
+            is_own = handle is None and _native._unique_id_for_ir_and_data(tensor) not in seen
+            seen.add(_native._unique_id_for_ir_and_data(tensor))
+            found.append(tensor if is_own else torch.stack([tensor.detach()])[0])
+        return found
+
+    @staticmethod
+    def inputs(outputs: list[torch.Tensor]) -> tuple[list[int], list[torch.Tensor]]:
+        """The ids and the values of what the outputs are computed from, in the program's order."""
+        return _native._get_tensors_xla_device_data_node(outputs)
+
+    @staticmethod
+    def compile(outputs: list[torch.Tensor]) -> bytes:
+        with _donating_marked_inputs_only():
+            program: bytes = _native._get_graph_hash(outputs)
+            _native._xla_warm_up_cache(outputs, [])
+        return program
+
+    @staticmethod
+    def run(program: bytes, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return _native._run_cached_graph(program, inputs)
+
+    @staticmethod
+    def operation(function: Callable[..., list[Any]], like: list[torch.Tensor]) -> Callable[..., Any]:
+        """`function` of builder arrays, as one lazy operation on tensors of those shapes."""
+        built = builder.create_computation(
+            "update", lambda *given: builder.Op.tuple(function(*given)), builder.tensor_shape(like)
+        )
+        return lambda inputs: _native._xla_user_computation("xla::kit_update", inputs, built)
+
+    @staticmethod
+    def assign(tensors: Sequence[torch.Tensor], values: Sequence[torch.Tensor], donate: bool = False) -> None:
+        """A cheaper `copy_`. With `donate`, a sync computes each value in its tensor's memory."""
+        unwrap = torch._from_functional_tensor
+        for tensor, value in zip(tensors, map(unwrap, values), strict=True):
+            if donate:
+                torch._propagate_xla_data(unwrap(tensor), value)
+            torch._functionalize_replace(tensor, value)
+            torch._functionalize_commit_update(tensor)
+            torch._functionalize_sync(tensor)
+
+
+@contextmanager
+def _donating_marked_inputs_only() -> Iterator[None]:
+    """None is marked: a copy of the weights that the user keeps may share their memory."""
+    before = _native._xla_get_enable_alias_with_buffer_donor_config()
+    _native._xla_set_enable_alias_with_buffer_donor_config(True)
+    try:
+        yield
+    finally:
+        _native._xla_set_enable_alias_with_buffer_donor_config(before)
 
 
 def fork_per_core(function: Callable[..., object], args: tuple[Any, ...]) -> None:

@@ -40,6 +40,11 @@ CURES = {
 }
 
 
+def is_library(file: str | None) -> bool:
+    """A module that is built in has no file."""
+    return file is None or file.startswith((*_LIBRARIES, "<frozen"))
+
+
 @dataclass(frozen=True)
 class Line:
     file: str
@@ -48,7 +53,7 @@ class Line:
     @classmethod
     def of_user(cls, frame: FrameType | None) -> Line:
         """The innermost line on the stack that is not a library's."""
-        while frame and frame.f_back and frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen")):
+        while frame and frame.f_back and is_library(frame.f_code.co_filename):
             frame = frame.f_back
         return cls(frame.f_code.co_filename, frame.f_lineno) if frame else cls("unknown", 0)
 

@@ -176,7 +176,8 @@ class Profile:
         first = self._steps[0].shapes if self._steps else None
         seen, short_batches, found = {first}, 0, []
         for number, (previous, step) in enumerate(zip(self._steps, self._steps[1:], strict=False), 2):
-            is_new = step.shapes not in seen
+            # A replayed step calls no module, and so shows no shapes.
+            is_new = step.shapes is not None and step.shapes not in seen
             seen.add(step.shapes)
             if is_new and not short_batches and _differ_in_rows_only(first, step.shapes):
                 short_batches += 1

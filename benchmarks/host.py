@@ -1,0 +1,93 @@
+"""The main thread's CPU time for a step on XLA, which a TPU would wait for. Tensors are tiny."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_xla
+from torch import nn
+
+from benchmarks.timing import interleave, print_ratio
+from kit.pytorch import Accelerator
+
+STEPS, ROUNDS, BATCH, WARM_UP = 8, 7, 8, 5
+
+
+def cnn() -> tuple[nn.Module, torch.Tensor]:
+    """The classic network's layers, narrower."""
+    features = [
+        nn.Conv2d(1, 4, 3),
+        nn.ReLU(),
+        nn.Conv2d(4, 4, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.25),
+    ]
+    head = [nn.Flatten(), nn.Linear(16, 8), nn.ReLU(), nn.Dropout(0.5), nn.Linear(8, 10)]
+    return nn.Sequential(*features, *head), torch.rand(BATCH, 1, 8, 8)
+
+
+def transformer() -> tuple[nn.Module, torch.Tensor]:
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    return nn.Sequential(nn.Embedding(50, 16), encoder, nn.Flatten(), nn.Linear(128, 10)), torch.randint(
+        50, (BATCH, 8)
+    )
+
+
+def _contender(
+    acc: Accelerator, make: Callable[[], tuple[nn.Module, torch.Tensor]], way: str
+) -> Callable[[], None]:
+    model, inputs = make()
+    model = model.to(acc.device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    x, y = acc.shard((inputs, torch.randint(10, (BATCH,))))
+
+    def by_hand(x: torch.Tensor, y: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        torch_xla.sync()
+
+    def with_kit(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        acc.backward(loss)
+        acc.step(optimizer)
+        return loss
+
+    step = {"acc.step": with_kit, "acc.compile": acc.compile(with_kit)}.get(way, by_hand)
+
+    def steps(count: int = STEPS) -> None:
+        for _ in range(count):
+            step(x, y)
+
+    steps(WARM_UP)
+    return steps
+
+
+def _seconds(acc: Accelerator, make: Callable[[], Any], ways: tuple[str, ...]) -> dict[str, list[float]]:
+    return interleave({way: _contender(acc, make, way) for way in ways}, ROUNDS, time.thread_time)
+
+
+def _print(name: str, acc: Accelerator, way: str, hand: list[float], taken: list[float]) -> None:
+    detail = " against ".join(f"{statistics.median(each) / STEPS * 1e3:.2f} ms" for each in (taken, hand))
+    print_ratio(f"Less host time than by hand, {name}, {acc.device_count} cores: {way}", hand, taken, detail)
+
+
+def main() -> None:
+    acc = Accelerator("xla", "fp32")
+    for make in (cnn, transformer):
+        for way in ("acc.step", "acc.compile"):
+            # Two at a time, because a sync visits the tensors of every model that is alive.
+            seconds = _seconds(acc, make, ("hand", way))
+            _print(make.__name__, acc, way, seconds["hand"], seconds[way])
+
+
+if __name__ == "__main__":
+    main()

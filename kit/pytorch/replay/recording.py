@@ -1,0 +1,172 @@
+"""One traced step as a compiled program, with where its inputs come from and where its outputs go."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kit.pytorch.nested import map_tensors, tensors_in, to_cpu
+from kit.pytorch.replay.guards import Guards
+from kit.pytorch.replay.update import Numbers
+
+_GRADIENT = operator.attrgetter("grad")
+
+
+class Unrecordable(Exception):
+    """Says why. The step has been traced as usual, and a sync completes it."""
+
+
+class Recording:
+    """Make it before the trace, with nothing pending on the device, and `finish` it after.
+
+    Its slots are the step's arguments, the tensors that it can reach, and their gradients.
+    """
+
+    def __init__(self, programs: Any, guards: Guards, arguments: list[torch.Tensor]) -> None:
+        self._programs, self.guards = programs, guards
+        self._trained = [tensor for tensor in guards.tensors if tensor.requires_grad and tensor.is_leaf]
+        self.calls: list[Any] = []  # None for each `acc.backward`, and the optimizer for each `acc.step`.
+        self.is_checked = False
+        self._numbers: list[Numbers] = []
+        self._uploaded: list[torch.Tensor] = []
+        self._before = self._slots(arguments)
+        self._had_gradients = [gradient is not None for gradient in map(_GRADIENT, self._trained)]
+        self._handles = programs.handles(self._before)
+        self._held = programs.hold(self._before)
+        self._first_id, self._seed = programs.next_tensor_id(), programs.seed()
+
+    def _slots(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        gradients = [gradient for gradient in map(_GRADIENT, self._trained) if gradient is not None]
+        return [*arguments, *self.guards.tensors, *gradients]
+
+    def add_numbers(self, numbers: Numbers, uploaded: torch.Tensor) -> None:
+        self._numbers.append(numbers)
+        self._uploaded.append(uploaded)
+
+    def finish(self, result: Any) -> Any:
+        """Compile what was traced and run it. Returns the step's result."""
+        programs, before = self._programs, self._before
+        fixed = len(before) - sum(self._had_gradients)
+        old_gradients = {
+            id(each): handle for each, handle in zip(before[fixed:], self._handles[fixed:], strict=True)
+        }
+        self._changed = [
+            at for at, now in enumerate(programs.handles(before[:fixed])) if now != self._handles[at]
+        ]
+        gradients = list(map(_GRADIENT, self._trained))
+        self._cleared = [
+            owner
+            for owner, now, had in zip(self._trained, gradients, self._had_gradients, strict=True)
+            if had and now is None
+        ]
+        present = [
+            (owner, now) for owner, now in zip(self._trained, gradients, strict=True) if now is not None
+        ]
+        handles = programs.handles([now for _, now in present])
+        renewed = [
+            pair
+            for pair, handle in zip(present, handles, strict=True)
+            if old_gradients.get(id(pair[1]), 0) != handle
+        ]
+        self._given_gradients = [owner for owner, _ in renewed]
+        returned = list(tensors_in(result))
+        if not all(tensor.device.type == "xla" for tensor in returned):
+            raise Unrecordable("it returns a tensor that is not on the device")
+        outputs = [*(before[at] for at in self._changed), *(now for _, now in renewed), *returned]
+        if not outputs:
+            raise Unrecordable("it neither changes nor returns a tensor")
+        self._result = map_tensors(lambda _: torch.empty(0), result)
+        outputs = programs.outputs(outputs)
+        ids, inputs = programs.inputs(outputs)
+        self._match(ids, inputs)
+        if (advance_seed := programs.seed_advance(self._seed)) is None:
+            raise Unrecordable("it sets the random seed")
+        self._advance_seed, self.program = advance_seed, programs.compile(outputs)
+        del self._before, self._uploaded, self._held
+        return self._apply(before, programs.run(self.program, inputs))
+
+    def _match(self, ids: Sequence[int], inputs: Sequence[torch.Tensor]) -> None:
+        """For each of the program's inputs: a slot's number, a constant, or None for the random seed."""
+        programs = self._programs
+        slots: dict[int | None, list[int]] = {}
+        for at, handle in enumerate([*self._handles, *programs.handles(self._uploaded)]):
+            slots.setdefault(handle, []).append(at)
+        self._sources: list[int | torch.Tensor | None] = []
+        self._twins: list[list[int]] = []
+        for tensor_id, tensor, handle in zip(ids, inputs, programs.handles(inputs), strict=True):
+            if tensor_id == programs.seed_id:
+                self._sources.append(None)
+            elif handle in slots:
+                self._sources.append(slots[handle][0])
+                self._twins += [slots[handle]] * (len(slots[handle]) > 1)
+            elif 0 < tensor_id < self._first_id and tensor.ndim:
+                raise Unrecordable(
+                    f"it uses a tensor of shape {tuple(tensor.shape)} that the kit cannot find"
+                )
+            else:
+                self._sources.append(tensor)
+        self._used = [
+            source for source in self._sources if isinstance(source, int) and source < len(self._before)
+        ]
+        self._shardings = programs.shardings(
+            [
+                each
+                for each, source in zip(inputs, self._sources, strict=True)
+                if isinstance(source, int) and source < len(self._before)
+            ]
+        )
+
+    def equals(self, other: Recording) -> bool:
+        """Whether replaying this would have done exactly what tracing `other` did."""
+        mine, theirs = ([None if torch.is_tensor(s) else s for s in each._sources] for each in (self, other))
+        if (self.program, mine, self._changed, self._twins) != (
+            other.program,
+            theirs,
+            other._changed,
+            other._twins,
+        ):
+            return False
+        pairs = [pair for pair in zip(self._sources, other._sources, strict=True) if torch.is_tensor(pair[0])]
+        unlike = [pair for pair in pairs if len(set(self._programs.handles(pair))) > 1]
+        same_constants = all(torch.equal(*pair) for pair in to_cpu(unlike))
+        return same_constants and repr(self._result) == repr(other._result)
+
+    def slots_if_fit(self, arguments: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        programs = self._programs
+        if [gradient is not None for gradient in map(_GRADIENT, self._trained)] != self._had_gradients:
+            return None
+        if not all(numbers.still_hold() for numbers in self._numbers):
+            return None
+        slots = self._slots(arguments)
+        used = [slots[at] for at in self._used]
+        programs.settle(used)
+        if programs.shardings(used) != self._shardings:
+            return None
+        # One input stood for several tensors, which must still share their memory.
+        if any(len(set(programs.handles([slots[at] for at in twins]))) > 1 for twins in self._twins):
+            return None
+        return slots
+
+    def replay(self, slots: list[torch.Tensor]) -> Any:
+        programs = self._programs
+        slots = [*slots, *(programs.upload(numbers.advance()) for numbers in self._numbers)]
+        inputs = [
+            slots[source] if type(source) is int else programs.seed_tensor() if source is None else source
+            for source in self._sources
+        ]
+        outputs = programs.run(self.program, inputs)
+        self._advance_seed()
+        return self._apply(slots, outputs)
+
+    def _apply(self, slots: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
+        count = len(self._changed)
+        self._programs.assign([slots[at] for at in self._changed], outputs[:count])
+        rest = iter(outputs[count:])
+        for owner in self._cleared:
+            owner.grad = None
+        for owner in self._given_gradients:
+            owner.grad = next(rest)
+        return map_tensors(lambda _: next(rest), self._result)

@@ -1,0 +1,147 @@
+"""`acc.compile`: trace a step until two traces agree, then replay it for as long as nothing has changed."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from kit.pytorch.nested import split, tensors_in
+from kit.pytorch.profiling.findings import Line
+from kit.pytorch.replay.effects import Effects
+from kit.pytorch.replay.guards import Guards, Unguardable
+from kit.pytorch.replay.recording import Recording, Unrecordable
+
+# A first step creates the optimizer's state, and a model may fill a cache.
+_MOST_FAILURES = 4
+_MOST_MISSES, _MOST_RECORDINGS = 64, 32
+# For what no guard can see, such as a library's own global.
+_CHECK_EVERY = 1000
+
+
+def _describe(value: Any) -> Any:
+    """Equal for arguments that give the same program."""
+    if isinstance(value, torch.Tensor):
+        if value.device.type != "xla" or value.requires_grad:
+            raise Unrecordable("one of its arguments is not on the device, or needs a gradient")
+        return value.shape, value.dtype
+    if parts := split(value):
+        return type(value), tuple(value) if isinstance(value, dict) else (), *map(_describe, parts[0])
+    return (type(value), value) if isinstance(value, int | float | str | bytes | None) else id(value)
+
+
+class CompiledStep:
+    """`roots` gives what else the function reaches. A `quiet` step runs uncompiled without a warning."""
+
+    def __init__(
+        self,
+        acc: Any,
+        function: Callable[..., Any],
+        roots: Callable[[], Iterable[tuple[str, Any]]] | None = None,
+        quiet: bool = False,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._acc, self._backend, self._function, self._quiet = acc, acc._backend, function, quiet
+        self._roots = roots or (lambda: [("the step", function)])
+        self._recordings: dict[Any, list[Recording]] = {}
+        self._failures = self._misses = self._replays = 0
+        self._cause = "its arguments keep changing"
+        self.why_not: str | None = None  # Set once it runs uncompiled.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.why_not or self._backend.is_tracing:
+            return self._function(*args, **kwargs)
+        try:
+            modes = (torch.is_grad_enabled(), torch.is_autocast_enabled("xla"))
+            key = (_describe(args), (kwargs and _describe(kwargs)) or None, modes)
+        except Unrecordable as reason:
+            self._give_up(str(reason))
+            return self._function(*args, **kwargs)
+        arguments, fitting = list(tensors_in((args, kwargs) if kwargs else args)), None
+        for recording in self._recordings.get(key, ()):
+            if changed := recording.guards.changed():
+                self._cause = f"`{changed}` keeps changing"
+            elif (slots := recording.slots_if_fit(arguments)) is not None:
+                fitting = recording
+                break
+        if fitting and slots is not None and fitting.is_checked and self._may_replay(fitting):
+            result = fitting.replay(slots)
+            self._acc._count_replayed(fitting.calls)
+            self._misses = 0
+            return result
+        return self._trace(key, fitting, arguments, args, kwargs)
+
+    def _may_replay(self, recording: Recording) -> bool:
+        self._replays += 1
+        has_new_labels = None in recording.calls and self._acc._feed.indices.has_news()
+        return bool(self._replays % _CHECK_EVERY) and not has_new_labels
+
+    def _trace(
+        self, key: Any, earlier: Recording | None, arguments: list[torch.Tensor], args: Any, kwargs: Any
+    ) -> Any:
+        acc, backend = self._acc, self._backend
+        backend.wait()
+        try:
+            guards = Guards([*self._roots(), *_objects_in((args, kwargs))], owned=(acc, self))
+        except Unguardable as reason:
+            self._give_up(str(reason))
+            return self._function(*args, **kwargs)
+        recording = Recording(backend.programs, guards, arguments)
+        with acc._tracing(recording), Effects(backend.programs.waits) as effects:
+            result = self._function(*args, **kwargs)
+        try:
+            if changed := guards.changed():
+                raise Unrecordable(
+                    effects.found or f"it changes `{changed}`; do that outside, or in place in a tensor"
+                )
+            if effects.found:
+                raise Unrecordable(effects.found)
+            result = recording.finish(result)
+        except Unrecordable as reason:
+            backend.sync()
+            self._failures += 1
+            if self._failures >= _MOST_FAILURES:
+                self._give_up(str(reason))
+        else:
+            self._keep(key, earlier, recording)
+        acc._end_steps(recording.calls)
+        return result
+
+    def _keep(self, key: Any, earlier: Recording | None, recording: Recording) -> None:
+        recording.is_checked = earlier is not None and earlier.equals(recording)
+        if earlier and not recording.is_checked:
+            self._cause = "it computes something else each time, for no reason that the kit can see"
+            if earlier.is_checked:
+                raise RuntimeError(
+                    f"{self._name()} now computes something else than was recorded, and up to {_CHECK_EVERY} "
+                    "replays may have missed that. Pass what changes as an argument, or do not compile it."
+                )
+        others = [each for each in self._recordings.pop(key, ()) if each is not earlier]
+        self._recordings[key] = [recording, *others[:3]]
+        if len(self._recordings) > _MOST_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        self._failures, self._misses = 0, self._misses + 1
+        if self._misses >= _MOST_MISSES:
+            self._give_up(f"{self._cause}; pass changing numbers as tensors on the device")
+
+    def _name(self) -> str:
+        code = getattr(self._function, "__code__", None)
+        name = f"`{getattr(self._function, '__name__', 'The step')}`"
+        return f"{name} ({Line(code.co_filename, code.co_firstlineno)})" if code else name
+
+    def _give_up(self, reason: str) -> None:
+        self.why_not, self._recordings = reason, {}
+        if not self._quiet:
+            warnings.warn(
+                f"{self._name()} is traced at every call, because {reason}.", RuntimeWarning, stacklevel=4
+            )
+
+
+def _objects_in(value: Any) -> list[tuple[str, Any]]:
+    """A model or optimizer may be an argument too."""
+    if parts := split(value):
+        return [pair for item in parts[0] for pair in _objects_in(item)]
+    return [] if isinstance(value, torch.Tensor) else [(type(value).__name__, value)]

@@ -1,0 +1,281 @@
+"""`acc.compile` and the one-operation update, against torch's own step on the same device."""
+
+import copy
+import random
+import tempfile
+import time
+import types
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+import kit
+from kit.pytorch import Accelerator
+from kit.pytorch.nested import to_cpu
+from tests.pytorch.problem import difference
+from tests.trainer.programs import Cut, points
+
+DATA = points(37).tensors
+FACTOR = 1.0
+
+
+def start(way, make_optimizer=lambda weights: optim.Adam(weights, 0.01), precision="fp32", seed=0):
+    acc = Accelerator(precision=precision, seed=seed)
+    if way == "torch":
+        acc._updater = None
+    layers = [nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 2)]
+    model = nn.Sequential(*layers)
+    return acc, *acc.prepare(model, make_optimizer(model.parameters()))
+
+
+def as_asked(way, acc, step):
+    return acc.compile(step) if way == "compile" else step
+
+
+def usual_step(acc, model, optimizer, clip_norm=None):
+    def step(x, y):
+        optimizer.zero_grad()
+        with acc.autocast():
+            loss = F.cross_entropy(model(x), y)
+        acc.backward(loss)
+        acc.step(optimizer, clip_norm)
+        return loss
+
+    return step
+
+
+def assert_equal_ways(train, tolerance=1e-5, ways=("compile",)):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("ignore", "XLA keeps compiling")
+        expected = to_cpu(train("torch"))
+        for way in ways:
+            torch.testing.assert_close(to_cpu(train(way)), expected, atol=tolerance, rtol=0)
+
+
+def case_fifty_steps_equal_torchs_with_clipping_a_schedule_dropout_and_a_short_batch():
+    optimizers = [
+        (lambda weights: optim.SGD(weights, 0.1, 0.9, nesterov=True, weight_decay=0.01), None),
+        (lambda weights: optim.SGD(weights, 0.1, 0.9, dampening=0.1), 0.3),
+        (lambda weights: optim.Adam(weights, weight_decay=0.01), None),
+        (
+            lambda weights: optim.AdamW(
+                [{"params": [next(weights)], "weight_decay": 0}, {"params": weights}]
+            ),
+            0.3,
+        ),
+        (lambda weights: optim.RMSprop(weights, weight_decay=0.01), None),
+    ]
+    # The arithmetic is the same on several cores, where compiling takes longer.
+    for make, clip_norm in optimizers if Accelerator().device_count == 1 else optimizers[3:4]:
+
+        def train(way, make=make, clip_norm=clip_norm):
+            acc, model, optimizer = start(way, make)
+            cycles = not isinstance(optimizer, optim.RMSprop)
+            schedule = optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 50, cycle_momentum=cycles)
+            step, losses = as_asked(way, acc, usual_step(acc, model, optimizer, clip_norm)), []
+            for _ in range(10):
+                for x, y in acc.batches(DATA, 8, shuffle=True):
+                    losses.append(step(x, y).detach())
+                    schedule.step()
+            assert way != "compile" or step._replays > 40
+            return model.state_dict(), optimizer.state_dict()["state"], losses, model[0].weight.grad
+
+        assert_equal_ways(train, ways=("step", "compile"))
+
+
+def case_a_replay_traces_nothing_and_is_one_execution_without_a_wait():
+    from kit.pytorch.backends.xla import counters
+
+    acc, model, optimizer = start("compile", precision="bf16")
+    step, batch = acc.compile(usual_step(acc, model, optimizer)), acc.shard(DATA)
+    for _ in range(4):
+        step(*batch)
+    acc.wait()
+    before = counters()
+    with mock.patch.object(F, "cross_entropy", side_effect=AssertionError("traced")):
+        losses = [step(*batch) for _ in range(5)]
+    acc.wait()
+    assert tuple(now - then for now, then in zip(counters(), before, strict=True)) == (0, 5, 0)
+    assert len({loss.item() for loss in losses}) == 5
+    with acc.profile() as report:
+        for _ in range(6):
+            step(*batch)
+    assert (report.steps, report.findings) == (6, [])
+
+
+def case_accumulation_bf16_and_a_running_total():
+    def train(way):
+        acc, model, optimizer = start(way, lambda weights: optim.SGD(weights, 0.1), "bf16")
+        total = torch.zeros((), device=acc.device)
+
+        def step(x, y, ends):
+            with acc.autocast():
+                loss = F.cross_entropy(model(x), y)
+            acc.backward(loss / 3)
+            total.add_(loss.detach())
+            if ends:
+                acc.step(optimizer)
+                optimizer.zero_grad()
+
+        step = as_asked(way, acc, step)
+        for _ in range(5):
+            for number, (x, y) in enumerate(acc.batches(points(24).tensors, 8)):
+                step(x, y, ends=number == 2)
+        assert way != "compile" or step._replays > 5
+        return model.state_dict(), total
+
+    assert_equal_ways(train)
+
+
+def case_whatever_happens_between_steps_counts():
+    def train(way):
+        global FACTOR
+        acc, model, optimizer = start(way)
+        FACTOR, options, table = 1.0, types.SimpleNamespace(smoothing=0.0), np.ones(2, np.float32)
+        bias, live, kept = {"shift": torch.zeros(2, device=acc.device)}, model.state_dict(), []
+
+        def step(x, y):
+            optimizer.zero_grad()
+            scores = model(x) * torch.from_numpy(table).to(acc.device) + bias["shift"]
+            acc.backward(FACTOR * F.cross_entropy(scores, y, label_smoothing=options.smoothing))
+            acc.step(optimizer)
+
+        step, batch = as_asked(way, acc, step), acc.shard(points(8).tensors)
+        for event in (
+            lambda: None,
+            lambda: kept.append(copy.deepcopy((model.state_dict(), optimizer.state_dict()))),
+            lambda: kept.append(acc.predict(model, DATA[0], 40)),
+            lambda: globals().update(FACTOR=3.0),
+            lambda: setattr(options, "smoothing", 0.3),
+            lambda: setattr(model[3], "p", 0.6),
+            lambda: table.fill(2),
+            lambda: bias["shift"].add_(torch.tensor([0.0, 1.0]).to(acc.device)),
+            lambda: bias.update(shift=torch.tensor([2.0, 0.0]).to(acc.device)),
+            lambda: model[4].weight.data[0].zero_(),
+            lambda: model.load_state_dict(kept[0][0]),
+            lambda: optimizer.load_state_dict(copy.deepcopy(kept[0][1])),
+            lambda: optimizer.param_groups[0].update(lr=0.05),
+            model[3].eval,
+            lambda: model[0].requires_grad_(False),
+        ):
+            event()
+            for _ in range(4):
+                step(*batch)
+        assert way != "compile" or step._replays > 30
+        return model.state_dict(), live, kept[0][0], kept[1]
+
+    assert_equal_ways(train)
+
+
+def case_a_step_that_cannot_be_replayed_says_why_and_stays_right():
+    class Counter:
+        calls = 0
+
+    for effect, reason in [
+        (lambda loss, _: loss.item(), r"reads a tensor's value.*loss\.item\(\)"),
+        (lambda loss, _: print("step"), r"prints.*print\("),
+        (lambda loss, _: time.time(), "reads the clock"),
+        (lambda loss, _: random.random(), "random numbers on the host"),
+        (lambda loss, _: setattr(Counter, "calls", Counter.calls + 1), "changes `Counter.calls`"),
+        (lambda loss, schedule: schedule.step(), "changes `schedule"),
+    ]:
+
+        def train(way, effect=effect):
+            acc, model, optimizer = start(way)
+            schedule, inner = (
+                optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+                usual_step(acc, model, optimizer),
+            )
+
+            def step(x, y):
+                effect(inner(x, y), schedule)
+
+            step = as_asked(way, acc, step)
+            for _ in range(7):
+                step(*acc.shard(points(8).tensors))
+            return model
+
+        with pytest.warns(RuntimeWarning, match=rf"`step` \(replay_cases.py, line.*{reason}"):
+            compiled = train("compile")
+        assert difference(compiled, train("step")) < 1e-6
+
+
+def case_another_optimizer_is_right_too():
+    def train(way):
+        acc, model, optimizer = start(way, lambda weights: optim.Adagrad(weights, 0.1, lr_decay=0.5))
+        step = as_asked(way, acc, usual_step(acc, model, optimizer))
+        for _ in range(7):
+            step(*acc.shard(points(8).tensors))
+        return model
+
+    with pytest.warns(RuntimeWarning, match="changes `optimizer.state"):
+        assert difference(train("compile"), train("torch")) < 1e-6
+
+
+def case_a_change_that_no_guard_sees_is_found_by_the_next_check():
+    from kit.pytorch.replay import step as module
+
+    acc = Accelerator()
+    step, x = acc.compile(lambda x: x * np.get_printoptions()["precision"]), acc.shard(torch.ones(4))
+    with mock.patch.object(module, "_CHECK_EVERY", 6):
+        assert [step(x).sum().item() for _ in range(4)] == [32] * 4
+        with np.printoptions(precision=3), pytest.raises(RuntimeError, match="computes something else"):
+            [step(x) for _ in range(6)]
+
+
+def case_one_tensor_given_twice_is_not_mistaken_for_two():
+    acc = Accelerator()
+    step, (a, b) = acc.compile(lambda a, b: (a - 2 * b, a)), acc.shard((torch.ones(4), torch.zeros(4)))
+    results = [step(*pair) for pair in [(a, a)] * 4 + [(a, b), (b, a)] * 3]
+    assert [(first[0].item(), second[0].item()) for first, second in to_cpu(results)][3:6] == [
+        (-1, 1),
+        (1, 1),
+        (-2, 0),
+    ]
+
+
+def case_a_bad_label_is_found_among_replays():
+    acc, model, optimizer = start("compile")
+    step, (x, y) = acc.compile(usual_step(acc, model, optimizer)), points(64).tensors
+    with pytest.raises(IndexError, match="A label is 2"):
+        [step(*batch) for batch in acc.batches((x, torch.cat([y[:-1], torch.tensor([2])])), 8)]
+    assert step._replays > 3
+
+
+def case_a_compiled_run_resumes_bit_for_bit():
+    def session(folder, seed, cut=None):
+        acc, model, optimizer = start("compile", seed=seed)
+        run = acc.resume(kit.Checkpoints(folder, (3, "iteration")), model=model, optimizer=optimizer)
+        inner = usual_step(acc, model, optimizer)
+
+        @acc.compile
+        def step(x, y):
+            run.values["total"].add_(inner(x, y).detach())
+
+        for _ in run.epochs(3):
+            run.values["total"] = torch.zeros((), device=acc.device)
+            for batch in run.batches(points(48).tensors, 8, shuffle=True):
+                if run.iteration == cut:
+                    raise Cut
+                step(*batch)
+        assert step._replays > 3
+        return to_cpu((model.state_dict(), run.values["total"], run.iteration))
+
+    with tempfile.TemporaryDirectory() as cut, tempfile.TemporaryDirectory() as whole:
+        with pytest.raises(Cut):
+            session(cut, 0, 10)
+        torch.testing.assert_close(session(cut, 9), session(whole, 0), atol=0, rtol=0)
+
+
+def case_an_unknown_torch_xla_runs_uncompiled_and_says_so():
+    with mock.patch("torch_xla.__version__", "3.1.0"):
+        acc, model, optimizer = start("compile")
+    with pytest.warns(UserWarning, match="only on torch_xla 2.8 and 2.9"):
+        step = acc.compile(usual_step(acc, model, optimizer))
+    assert step(*acc.shard(DATA)).item() > 0
