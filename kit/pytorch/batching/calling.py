@@ -48,7 +48,7 @@ class Caller:
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
-        function = getattr(self.function, "_orig_mod", self.function)  # Inside a compiled model.
+        function: Any = getattr(self.function, "_orig_mod", self.function)  # Inside a compiled model.
         # A model from Chainer may define `__call__` instead.
         has_forward = isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__
         try:
