@@ -18,6 +18,10 @@ from kit.checkpoints.store import Store
 from kit.errors import KitError
 
 
+def is_rehearsal() -> bool:
+    return bool(os.environ.get("KIT_MAX_STEPS", "").strip())
+
+
 def require_accepted(changes: Mapping[str, str], checkpoints: Checkpoints) -> None:
     if changes and not checkpoints.accept_changes:
         raise KitError(
@@ -34,7 +38,7 @@ class Keeper:
         if not isinstance(checkpoints, Checkpoints):
             raise TypeError(f"Pass `kit.Checkpoints(folder)`, not {checkpoints!r}.")
         self.checkpoints, self.folder = checkpoints, checkpoints.folder
-        self.is_rehearsal = bool(os.environ.get("KIT_MAX_STEPS", "").strip())
+        self.is_rehearsal = is_rehearsal()
         self._template = "checkpoint-{.iteration}" + ending
         pattern = NamePattern(self._template, SimpleNamespace(iteration=0))
         self._store = Store(self.folder, pattern, checkpoints._resume_from)

@@ -14,7 +14,7 @@ from kit._atomic import PARTIAL_PREFIX
 from kit.checkpoints import files, lock, places
 from kit.checkpoints.names import NamePattern
 from kit.errors import KitError
-from kit.runtime.platforms import require_mounted
+from kit.runtime import platforms
 
 Folder: TypeAlias = str | os.PathLike[str]
 
@@ -29,8 +29,13 @@ def expand(given: Iterable[Folder]) -> list[Path]:
     for path in (Path(each).expanduser() for each in given):
         if path.is_file():
             raise ValueError(f"resume_from takes the folder of the snapshots, here {path.parent}.")
-        require_mounted(path)
-        folders += [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
+        platforms.require_mounted(path)
+        patterns = [path]
+        if path.is_relative_to(platforms.KAGGLE_INPUT):  # Kaggle now mounts SLUG as notebooks/OWNER/SLUG.
+            inside = path.relative_to(platforms.KAGGLE_INPUT)
+            patterns += [platforms.KAGGLE_INPUT / kind / "*" / inside for kind in ("notebooks", "datasets")]
+        matches = (Path(name) for pattern in patterns for name in sorted(glob.glob(str(pattern))))  # noqa: PTH207
+        folders += [path] if path.is_dir() else matches
     return folders
 
 
@@ -55,7 +60,7 @@ class Store:
         self._known: set[Path] | None = None
 
     def claim(self) -> None:
-        require_mounted(self.folder)
+        platforms.require_mounted(self.folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.hold()
         places.warn_if_not_kept(self.folder)

@@ -161,3 +161,18 @@ def test_kaggle_versions_carry_the_best_model_and_the_finished_run(kaggle):
     assert "notebooks/owner/slug" in str(trainer.get_extension("snapshot").loaded_from)
     assert files("result") == ["best", "log", "snapshot_iter_23"]
     programs.assert_same(programs.outcome(trainer), programs.outcome(run(programs.rich("whole"))))
+
+
+def test_a_pattern_for_kaggles_older_layout_finds_an_attached_notebook(kaggle):
+    kaggle()
+    run(programs.rich("result", epochs=1, every=5))
+    pattern = kaggle().parents[2] / "*/result"
+    trainer = run(programs.rich("other", epochs=1, snapshot={"resume_from": pattern}))
+    assert trainer.get_extension("snapshot").loaded_from.name == "snapshot_iter_5"
+
+
+def test_a_rehearsal_takes_no_checkpoint_up(tmp_path, monkeypatch):
+    run(build(kit.Checkpoints(tmp_path), 1))
+    monkeypatch.setattr(training.trainer, "is_rehearsal", lambda: True)
+    assert run(build(kit.Checkpoints(tmp_path), 2, lr=0.5)).updater.iteration == 8
+    assert files(tmp_path) == ["snapshot_iter_4"]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.checkpoints import Checkpoints
+from kit.checkpoints.keeper import is_rehearsal
 from kit.errors import KitError
 from kit.pytorch.resuming.hyperparameters import is_scheduler, of_scheduler
 from kit.runtime.platforms import ipython_shell
@@ -34,7 +35,7 @@ class Trainer(Loop):
         # Each scheduler, with the notebook cell that added it and its settings then.
         self._schedules: list[tuple[Any, Any, dict[str, Any]]] = []
         if isinstance(out, Checkpoints):
-            extensions = [KeptSnapshots(out), *(extensions or ())]
+            extensions = extensions if is_rehearsal() else [KeptSnapshots(out), *(extensions or ())]
             out = out.folder
         super().__init__(updater, stop_trigger, out, extensions)
 
