@@ -16,9 +16,10 @@ from kit.pytorch.batching.calling import Caller
 from kit.pytorch.batching.choice import require_batch_size, source_of
 from kit.pytorch.batching.columns import Columns
 from kit.pytorch.batching.feed import Feed
+from kit.pytorch.batching.joining import RowsMismatch, is_ambiguous, join_rows
 from kit.pytorch.batching.loaders import source_of_loader
 from kit.pytorch.batching.order import in_known_order
-from kit.pytorch.batching.rows import Layout, RowsMismatch, is_ambiguous, join_rows
+from kit.pytorch.batching.rows import Layout
 from kit.pytorch.batching.sources import Source
 from kit.pytorch.nested import fields_of, from_numpy, map_leaves, map_tensors, split
 

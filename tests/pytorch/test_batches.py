@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.pytorch.backends.eager import pinned
+from kit.pytorch.batching.joining import join_rows
 from kit.pytorch.batching.rows import Layout
 from kit.pytorch.launching.group import Group
 from kit.trainer import training
@@ -88,6 +89,23 @@ def test_a_list_of_arrays_is_examples_unless_it_is_fields(acc):
         assert len(next(iter(acc.batches([x, x], 5)))) == 2
     with pytest.warns(UserWarning, match="read as 3 examples"):
         assert next(iter(acc.batches(list(x[:3]), 5))).shape == (3, 4)
+
+
+def test_images_of_one_height_are_examples(acc):
+    assert acc.predict(
+        lambda x: x.sum((1, 2)), [np.ones((4, width)) for width in range(1, 11)], 1
+    ).tolist() == [4 * width for width in range(1, 11)]
+
+
+def test_as_many_fields_as_rows_are_still_fields():
+    second = Group()
+    second.rank, second.size = 1, 2
+    x, y = torch.arange(6.0).view(2, 3), torch.arange(2)
+    torch.testing.assert_close(
+        Layout().cut([[x, y], [x, -x]], second).data, [[x[1:], y[1:]], [x[1:], -x[1:]]]
+    )
+    joined = join_rows([[x, x[:, :1]], [-x, x[:, 1:2]]], [2, 2], [(0, slice(2)), (1, slice(2))])
+    assert [tuple(field.shape) for field in joined] == [(4, 3), (4, 1)]
 
 
 def test_values_that_torch_cannot_collate_stay_lists(acc):

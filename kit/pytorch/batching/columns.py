@@ -27,14 +27,11 @@ def _is_array(value: Any) -> bool:
 def _lists_fields(arrays: list[Any]) -> bool:
     """Whether a list of arrays is `[inputs, labels]`, as opposed to `[example, example, ...]`."""
     lengths = {array.shape[:1] for array in arrays}
+    if len(arrays) > _MOST_FIELDS and min(array.ndim for array in arrays) > 1:
+        return False  # Such as images of one height.
     if len({(str(getattr(array, "dtype", None)), array.shape[1:]) for array in arrays}) > 1:
         return len(lengths) == 1 or len(arrays) <= _MOST_FIELDS // 2
-    if (
-        len(lengths) > 1
-        or not arrays[0].ndim
-        or not len(arrays) <= _MOST_FIELDS
-        or len(arrays[0]) <= len(arrays)
-    ):
+    if len(lengths) > 1 or len(arrays) > _MOST_FIELDS or (arrays[0].shape or [0])[0] <= len(arrays):
         return False
     are_fields = len(arrays) <= _MOST_FIELDS // 2 < len(arrays[0])
     warnings.warn(

@@ -14,7 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.pytorch.backends import Backend
 from kit.pytorch.batching.convert import is_image, scale_image
-from kit.pytorch.batching.rows import Batch, Layout, Rows, RowsMismatch, join_rows
+from kit.pytorch.batching.joining import RowsMismatch, join_rows
+from kit.pytorch.batching.rows import Batch, Layout, Rows
 from kit.pytorch.batching.sources import Source
 from kit.pytorch.launching.group import Group
 from kit.pytorch.losses import IndexCheck
