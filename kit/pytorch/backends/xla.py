@@ -176,7 +176,7 @@ class XlaBackend:
                 "input shapes change from step to step. Run a few steps inside `with acc.profile():` to "
                 "find the line.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def wait(self) -> None:

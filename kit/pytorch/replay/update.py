@@ -47,6 +47,14 @@ def cohorts_of(optimizer: Any) -> list[Cohort] | None:
             if (gradient := parameter.grad) is None:
                 continue
             state = optimizer.state.get(parameter, {})
+            if (
+                not state
+                and rule.state == ("momentum_buffer",)
+                and not group["dampening"]
+                and parameter.is_xla
+            ):
+                # torch would start from a copy of the gradient, which costs the next step its own program.
+                state = optimizer.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
             arrays = [parameter, gradient, *map(state.get, rule.state)]
             counter = state.get("step") if rule.counts_steps else None
             if not all(each is not None and each.is_xla and each.dtype is torch.float32 for each in arrays):
