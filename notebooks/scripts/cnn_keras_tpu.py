@@ -12,7 +12,7 @@
 # **Choose a runtime, then run all cells.** On Colab: Runtime → Change runtime type. On Kaggle:
 # Settings → Accelerator. A TPU, a GPU and a CPU all run the same code.
 #
-# The stored outputs are a quick run on JAX, with two cores of an AMD EPYC standing in for eight TPU
+# The stored outputs are a quick run on JAX, with two busy Intel Xeon cores standing in for eight TPU
 # cores. It takes a few minutes, and its speeds say nothing about a TPU.
 
 # %% [markdown]

@@ -12,7 +12,7 @@
 #
 # On Kaggle, attach the competition (Add Input) and select a GPU or TPU. The internet can stay off if the kit
 # is [bundled or attached as a wheel](../docs/notebooks.md). Without an accelerator the same code does a quick
-# run on a part of the data. The stored outputs are from such a run, on two cores of an AMD EPYC.
+# run on a part of the data. The stored outputs are from such a run, on two busy Intel Xeon cores.
 
 # %%
 import kit
