@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kit.pytorch.batching.convert import is_image
 from kit.pytorch.nested import tensors_in, to_cpu
 
 WEIGHT_CURE = (
@@ -93,21 +94,22 @@ class IndexCheck:
             if host.is_cpu and host.ndim and host.numel() and _may_be_indices(host)
         ]
 
+    def _next_pass(self) -> int:
+        return min(self._backward_passes + 1, 4)
+
     def count_pass(self) -> None:
-        self._backward_passes = min(self._backward_passes + 1, 4)
+        self._backward_passes = self._next_pass()
 
     def has_news(self) -> bool:
         """Whether the next backward pass has to be examined."""
-        before = self._backward_passes
-        self.count_pass()
-        outline, self._backward_passes = self._outline(self._candidates()), before
-        return outline not in self._passed
+        return self._outline(self._next_pass(), self._candidates()) not in self._passed
 
     def check(self, loss: torch.Tensor) -> None:
+        has_news = self.has_news()
         self.count_pass()
-        candidates = self._candidates()
-        if self._outline(candidates) in self._passed:
+        if not has_news:
             return
+        candidates = self._candidates()
         on_host = {id(placed): host for host, placed in candidates if not placed._version}
         was_read = set()
         for lookup in lookups_in(loss):
@@ -119,11 +121,11 @@ class IndexCheck:
                 was_read.add(limit)
                 self._derived.add(limit)
                 _require_in_range(self._read(lookup.indices), lookup)
-        self._passed.add(self._outline(candidates))
+        self._passed.add(self._outline(self._backward_passes, candidates))
 
-    def _outline(self, candidates: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    def _outline(self, backward_pass: int, candidates: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
         """How the batch lies to each range. For computed indices that includes a shift by 1."""
-        outline: list[Any] = [self._backward_passes]
+        outline: list[Any] = [backward_pass]
         for host, _ in candidates if self._limits else ():
             values = host.detach().numpy()
             ends = values.min().item(), values.max().item()
@@ -140,8 +142,8 @@ class IndexCheck:
 def _may_be_indices(tensor: torch.Tensor) -> bool:
     if tensor.dtype in (torch.float32, torch.float64):
         return tensor.numel() == len(tensor)
-    is_image = tensor.dtype is torch.uint8 and tensor.ndim == 4
-    return tensor.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8) and not is_image
+    integers = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+    return tensor.dtype in integers and not is_image(tensor)
 
 
 def _require_in_range(indices: torch.Tensor, lookup: Lookup) -> None:

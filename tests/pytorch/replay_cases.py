@@ -17,7 +17,7 @@ from torch import nn, optim
 import kit
 from kit.pytorch import Accelerator
 from kit.pytorch.nested import to_cpu
-from tests.pytorch.problem import difference
+from tests.pytorch.problem import difference, take_step
 from tests.trainer.programs import Cut, points
 
 DATA = points(37).tensors
@@ -38,15 +38,7 @@ def as_asked(way, acc, step):
 
 
 def usual_step(acc, model, optimizer, clip_norm=None):
-    def step(x, y):
-        optimizer.zero_grad()
-        with acc.autocast():
-            loss = F.cross_entropy(model(x), y)
-        acc.backward(loss)
-        acc.step(optimizer, clip_norm)
-        return loss
-
-    return step
+    return lambda x, y: take_step(acc, model, optimizer, x, y, clip_norm)
 
 
 def assert_equal_ways(train, tolerance=1e-5, ways=("compile",)):

@@ -108,16 +108,13 @@ class Recording:
                 )
             else:
                 self._sources.append(tensor)
-        self._used = [
-            source for source in self._sources if isinstance(source, int) and source < len(self._before)
+        used = [
+            (source, tensor)
+            for source, tensor in zip(self._sources, inputs, strict=True)
+            if isinstance(source, int) and source < len(self._before)
         ]
-        self._shardings = programs.shardings(
-            [
-                each
-                for each, source in zip(inputs, self._sources, strict=True)
-                if isinstance(source, int) and source < len(self._before)
-            ]
-        )
+        self._used = [source for source, _ in used]
+        self._shardings = programs.shardings([tensor for _, tensor in used])
 
     def equals(self, other: Recording) -> bool:
         """Whether replaying this would have done exactly what tracing `other` did."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,18 +34,9 @@ def _describe(value: Any) -> Any:
 
 
 class CompiledStep:
-    """`roots` gives what else the function reaches. A `quiet` step runs uncompiled without a warning."""
-
-    def __init__(
-        self,
-        acc: Any,
-        function: Callable[..., Any],
-        roots: Callable[[], Iterable[tuple[str, Any]]] | None = None,
-        quiet: bool = False,
-    ) -> None:
+    def __init__(self, acc: Any, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._acc, self._backend, self._function, self._quiet = acc, acc._backend, function, quiet
-        self._roots = roots or (lambda: [("the step", function)])
+        self._acc, self._backend, self._function = acc, acc._backend, function
         self._recordings: dict[Any, list[Recording]] = {}
         self._failures = self._misses = self._replays = 0
         self._cause = "its arguments keep changing"
@@ -85,7 +76,7 @@ class CompiledStep:
         acc, backend = self._acc, self._backend
         backend.wait()
         try:
-            guards = Guards([*self._roots(), *_objects_in((args, kwargs))], owned=(acc, self))
+            guards = Guards([("the step", self._function), *_objects_in((args, kwargs))], owned=(acc, self))
         except Unguardable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
@@ -93,12 +84,10 @@ class CompiledStep:
         with acc._tracing(recording), Effects(backend.programs.waits) as effects:
             result = self._function(*args, **kwargs)
         try:
-            if changed := guards.changed():
-                raise Unrecordable(
-                    effects.found or f"it changes `{changed}`; do that outside, or in place in a tensor"
-                )
             if effects.found:
                 raise Unrecordable(effects.found)
+            if changed := guards.changed():
+                raise Unrecordable(f"it changes `{changed}`; do that outside, or in place in a tensor")
             result = recording.finish(result)
         except Unrecordable as reason:
             backend.sync()
@@ -134,10 +123,9 @@ class CompiledStep:
 
     def _give_up(self, reason: str) -> None:
         self.why_not, self._recordings = reason, {}
-        if not self._quiet:
-            warnings.warn(
-                f"{self._name()} is traced at every call, because {reason}.", RuntimeWarning, stacklevel=4
-            )
+        warnings.warn(
+            f"{self._name()} is traced at every call, because {reason}.", RuntimeWarning, stacklevel=4
+        )
 
 
 def _objects_in(value: Any) -> list[tuple[str, Any]]:

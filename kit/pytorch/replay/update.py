@@ -36,7 +36,7 @@ def _is_plain(optimizer: Any) -> bool:
 
 
 def cohorts_of(optimizer: Any) -> list[Cohort] | None:
-    """None if torch has to take this step, as it does the first, which creates the state."""
+    """None if torch has to take this step, as it does one that creates its state."""
     if not isinstance(optimizer, torch.optim.Optimizer) or not _is_plain(optimizer):
         return None
     cohorts: dict[tuple[int, float], Cohort] = {}

@@ -40,16 +40,15 @@ class Run:
         self._settings = {**self._parts.settings, **checkpoints._settings}
         self.epoch = self.iteration = self.batch = 0
         self.values: dict[str, Any] = {}
-        self.out_of_time = self._is_stopped = self._has_stepped = False
+        self.out_of_time = self._is_stopped = self._has_checked_parts = False
         self._best = -math.inf
         self._loaders: dict[DataLoader[Any], Batches] = {}
         self._open()
 
     def _open(self) -> None:
         self._passes = Passes(self._keeper)
-        self._unfinished: dict[str, Any] | None = (
-            None  # A state from inside an epoch, until the loop is there.
-        )
+        # A state from inside an epoch, until the loop is there.
+        self._unfinished: dict[str, Any] | None = None
         self._changes: Mapping[str, str] = {}
         path = self._keeper.open(read_plain, self._take) if self._acc.is_main else None
         self.resumed_from: Path | None = self._group.broadcast(path)
@@ -197,8 +196,8 @@ class Run:
     ) -> bool:
         """Between two steps: save if that is due, and say whether to stop."""
         keeper, received = self._keeper, signals.received if signals else 0
-        if not self._has_stepped and self._acc._last_stepped:
-            self._has_stepped = True
+        if not self._has_checked_parts and self._acc._last_stepped:
+            self._has_checked_parts = True
             self._parts.warn_of_unsaved(self._acc._last_stepped())
         everyones = self._group.gather_objects(
             (keeper.is_due(self.iteration, self.epoch), keeper.is_out_of_time(), received)

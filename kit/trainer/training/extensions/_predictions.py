@@ -15,8 +15,8 @@ _MOST_UNREAD = 64
 
 
 def _columns(output: Any, batch: Any, rows: int) -> tuple[torch.Tensor, ...]:
-    if isinstance(output, Mapping) or (fields_of(output) or {}).keys() & {"loss", "logits"}:
-        fields = fields_of(output) or {}
+    fields = fields_of(output) or {}
+    if isinstance(output, Mapping) or fields.keys() & {"loss", "logits"}:
         scores = (value for value in fields.values() if torch.is_tensor(value) and value.ndim)
         output = fields.get("logits", next(scores, None))
     if not isinstance(output, tuple) and (labels := labels_of(batch)) is not None:
