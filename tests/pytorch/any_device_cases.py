@@ -2,6 +2,7 @@
 
 import collections
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from kit.pytorch import Accelerator, launch
+from kit.pytorch import Accelerator, launch, pad_to_bucket
 from tests.pytorch.problem import (
     BATCH,
     ROWS,
@@ -321,7 +322,7 @@ def case_profile_of_a_clean_loop_is_empty():
             assert loss.item() > 0
             acc.predict(model, make_data()[0], 16)
     assert (report.steps, report.findings) == (9, [])
-    assert "Nothing to mend" in str(report)
+    assert "Nothing to fix" in str(report)
 
 
 def case_profile_finds_each_wait():
@@ -358,6 +359,18 @@ def case_profile_finds_a_loss_that_needs_its_weight():
 
 def case_profile_accepts_a_few_buckets():
     assert profile(lengths=(4, 8, 16) * 4).findings == []
+    assert profile(lengths=(4, 8) * 5 + (16, 4)).findings == []
+    pad_to_bucket([[1]], (17, 18, 19))
+    assert profile(lengths=(17, 18, 17, 19)).findings == []
+
+
+def case_profile_splits_the_time_without_counting_any_twice():
+    began = time.perf_counter()
+    seconds = profile(lambda loss: time.sleep(0.05), lengths=(21,) * 3).seconds
+    assert 0.1 <= seconds["tracing"] <= sum(seconds.values()) <= time.perf_counter() - began
+    assert seconds["input"] > 0
+    if Accelerator().device.type == "xla":
+        assert min(seconds["compiling"], seconds["device"]) > 0
 
 
 def case_bad_data_is_named():

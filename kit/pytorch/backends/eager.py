@@ -38,7 +38,7 @@ class EagerBackend:
     lazy = False
     cores = 1
     programs = None
-    is_tracing = False
+    is_tracing = expects_compile = False
 
     def __init__(self, name: str) -> None:
         if name == "tpu" and not hasattr(torch, "tpu"):
@@ -106,6 +106,10 @@ class EagerBackend:
     @staticmethod
     def compiles() -> int:
         return 0
+
+    @staticmethod
+    def seconds_spent() -> tuple[float, float]:
+        return 0.0, 0.0
 
     @staticmethod
     def fallbacks() -> dict[str, int]:

@@ -56,6 +56,11 @@ def _samples(name: str) -> int:
     return data[0] if data else 0
 
 
+def _seconds(name: str) -> float:
+    data = metrics.metric_data(name)
+    return data[1] / 1e9 if data else 0.0
+
+
 def counters() -> Counters:
     """Running totals for this process."""
     executions = _samples("ExecuteTime") + _samples("ExecuteReplicatedTime")
@@ -113,6 +118,7 @@ class XlaBackend:
         self._compiles = self.compiles()
         self._compiled_lately: deque[bool] = deque(maxlen=_RECENT_STEPS)
         self.warn_about_compiles = True
+        self.expects_compile = False  # Set for the first batch of a bucket.
         self.programs = Programs(self) if release(torch_xla.__version__)[:2] in _REPLAYING_VERSIONS else None
         self.is_tracing = False  # A sync would then cut the step in two.
 
@@ -168,7 +174,8 @@ class XlaBackend:
         if sync:
             self.sync()
         before, self._compiles = self._compiles, self.compiles()
-        self._compiled_lately.append(self._compiles > before)
+        self._compiled_lately.append(self._compiles > before and not self.expects_compile)
+        self.expects_compile = False
         if self.warn_about_compiles and sum(self._compiled_lately) >= _TOO_MANY_COMPILES:
             self.warn_about_compiles = False
             warnings.warn(
@@ -195,6 +202,11 @@ class XlaBackend:
     @staticmethod
     def compiles() -> int:
         return metrics.counter_value("UncachedCompile") or 0
+
+    @staticmethod
+    def seconds_spent() -> tuple[float, float]:
+        """Running totals of compiling and of running programs."""
+        return _seconds("CompileTime"), _seconds("ExecuteTime") + _seconds("ExecuteReplicatedTime")
 
     @staticmethod
     def fallbacks() -> dict[str, int]:

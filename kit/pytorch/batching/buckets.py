@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+
+# The lengths that this process pads to. A compile for one of them is no fault.
+_lengths: set[int] = set()
+
+
+def is_bucketed(tensors: Iterable[torch.Tensor]) -> bool:
+    return bool(_lengths) and any(tensor.ndim > 1 and tensor.shape[1] in _lengths for tensor in tensors)
 
 
 def pad_to_bucket(
@@ -27,6 +34,7 @@ def pad_to_bucket(
             f"A sequence has {len(longest)} entries, but the longest bucket holds {max(buckets)}. "
             "Add a longer bucket, or truncate the sequences first."
         )
+    _lengths.update(buckets)
     # An empty list has become float32, whatever the others hold.
     rows = [row if len(row) else longest[:0] for row in rows]
     ruler = longest.new_zeros((length, *longest.shape[1:]))

@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.pytorch.backends import Backend
+from kit.pytorch.batching.buckets import is_bucketed
 from kit.pytorch.batching.convert import is_image, scale_image
 from kit.pytorch.batching.joining import RowsMismatch, join_rows
 from kit.pytorch.batching.rows import Batch, Layout, Rows
@@ -51,6 +52,7 @@ class Feed:
         self.trained: Rows | None = None  # As `current`, but an evaluation in between does not count.
         self._ended_pass: list[Rows] = []
         self._images_were_scaled: set[bool] = set()
+        self._buckets_seen: set[Any] = set()
         self.indices = IndexCheck(lambda t: backend.replicate(t.clone()).cpu()) if backend.lazy else None
         if group.size > 1 and not _hooks:
             _hooks.append(register_module_forward_pre_hook(_notice_batch))
@@ -74,6 +76,7 @@ class Feed:
         if self.indices:
             on_host = map_leaves(from_numpy, data)
             self.indices.got_batch(on_host, data := self.place(on_host, scale_images) if move else on_host)
+            self._note_bucket(on_host)
         elif move or scale_images:
             data = self.place(data, scale_images)
         self.current = self.trained = batch.rows
@@ -81,6 +84,12 @@ class Feed:
             for tensor in tensors_in(data):
                 _origins[tensor] = (self, batch.rows)
         return data
+
+    def _note_bucket(self, data: Any) -> None:
+        if is_bucketed(tensors_in(data)):
+            shapes = tuple(tensor.shape[1:] for tensor in tensors_in(data))
+            self.backend.expects_compile |= shapes not in self._buckets_seen and len(self._buckets_seen) < 16
+            self._buckets_seen.add(shapes)
 
     def note_images(self, data: Any, scaled: bool) -> None:
         """A model that is given both forms is wrong on one of them, and nothing else would say so."""
@@ -107,15 +116,14 @@ class Feed:
         asked = time.perf_counter() if active_profiles else 0.0
         with self.randomness.apart(resumed):
             for batch in batches:
+                if asked:
+                    for profile in active_profiles:
+                        profile.got_batch(time.perf_counter() - asked)
                 if not served:
                     self.note_images(batch.data, scale)
                 if several or not served:
                     served.append(batch.rows)
-                data = self.deliver(batch, scale, move)
-                if asked:
-                    for profile in active_profiles:
-                        profile.got_batch(time.perf_counter() - asked)
-                yield data
+                yield self.deliver(batch, scale, move)
                 if lazy:
                     # Without this, a loop that takes no step would grow one program over all its batches.
                     self.backend.sync()

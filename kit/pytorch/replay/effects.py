@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from kit.pytorch.profiling.findings import Line, is_library
+from kit._lines import Line, is_library
 from kit.pytorch.randomness import host_state
 
 _OUTSIDE = {print: "prints", open: "opens a file", input: "reads input"} | dict.fromkeys(

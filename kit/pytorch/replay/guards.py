@@ -23,7 +23,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from kit.pytorch.profiling.findings import is_library
+from kit._lines import is_library
 from kit.pytorch.replay.rules import rule_for
 
 _MOST_OBJECTS, _MOST_ARRAY_BYTES = 50_000, 1 << 20

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from kit._lines import Line
 from kit.pytorch.nested import split, tensors_in
-from kit.pytorch.profiling.findings import Line
 from kit.pytorch.replay.effects import Effects
 from kit.pytorch.replay.guards import Guards, Unguardable
 from kit.pytorch.replay.recording import Recording, Unrecordable

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 from kit.pytorch import Accelerator
 from kit.pytorch.batching.calling import Caller
 from kit.pytorch.batching.rows import Batch, Rows
+from kit.pytorch.profiling.profile import active_profiles
 from kit.pytorch.randomness import together
 from kit.trainer.dataset.convert import Collated, Converter, Device, as_device, concat_examples
 from kit.trainer.iterators.loader import LoaderIterator
@@ -93,6 +95,15 @@ class Feeder:
 
     def take(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:
         """This process's share of the next batch, converted."""
+        if not active_profiles:
+            return self._take(iterator, converter, device)
+        asked = time.perf_counter()
+        batch = self._take(iterator, converter, device)
+        for profile in active_profiles:
+            profile.got_batch(time.perf_counter() - asked)
+        return batch
+
+    def _take(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:
         group = self.group
         if converter is concat_examples and isinstance(iterator, SerialIterator):
             if iterator.dataset is self._sliced[1] and iterator is self._sliced[0]:

@@ -1,0 +1,48 @@
+"""Tell the user's source lines from those of libraries."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+_FOLDERS = (f"{Path(__file__).parent}{os.sep}", f"{sysconfig.get_path('stdlib')}{os.sep}")
+# Any environment's packages, a hub's model code, and code that a library has generated.
+_LIBRARY = re.compile(r"[/\\]((site|dist)-packages|transformers_modules)[/\\]|__autograph_|^<(frozen|eval_)")
+
+
+@functools.cache
+def is_library(file: str | None) -> bool:
+    """A module that is built in has no file."""
+    if file is None or file.startswith(_FOLDERS) or _LIBRARY.search(file):
+        return True
+    # `pip install --target` leaves no mark in the path, but a record beside the package.
+    return any(any(folder.parent.glob(f"{folder.name}-*.dist-info")) for folder in Path(file).parents[:-1])
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+
+    @classmethod
+    def of_user(cls, frame: FrameType | None) -> Line:
+        """The innermost line on the stack that is not a library's."""
+        while frame and is_library(frame.f_code.co_filename):
+            frame = frame.f_back
+        return cls(frame.f_code.co_filename, frame.f_lineno) if frame else cls("", 0)
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def __str__(self) -> str:
+        if not self.file:
+            return "Inside a library"
+        in_cell = re.search(r"ipykernel_\d+|<ipython-input", self.file)
+        return f"{'cell' if in_cell else Path(self.file).name}, line {self.number}: {self.code}"

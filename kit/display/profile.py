@@ -1,0 +1,154 @@
+"""The report of a profile, which reads the same for every framework."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from kit._lines import Line
+
+Shapes = tuple[tuple[int, ...], ...]
+
+# More distinct shapes than this are not a set of buckets.
+_MOST_BUCKETS = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A framework's subclass has the fix for each kind."""
+
+    kind: str
+    line: Line
+    detail: str
+    CURES: ClassVar[Mapping[str, str]] = {}
+
+    @property
+    def cure(self) -> str:
+        return self.CURES[self.kind]
+
+    def __str__(self) -> str:
+        return f"{self.line}\n    {self.detail}\n    Fix: {self.cure}"
+
+
+@dataclass
+class Step:
+    """One training step. Its four times, in seconds, do not overlap."""
+
+    shapes: Shapes | None = None
+    line: Line | None = None
+    compiled: bool = False
+    is_bucket: bool = False  # Its shapes are among a few that were chosen on purpose.
+    input: float = 0.0
+    tracing: float = 0.0
+    compiling: float = 0.0
+    device: float = 0.0
+
+
+class Report:
+    """Print it, or read `findings`, `steps`, `compiled_steps`, `seconds` and `data_seconds`."""
+
+    _finding: type[Finding] = Finding
+    _warm_up_steps = 1
+    _what_counts = ""  # Completes "A profile counts ...".
+
+    def __init__(self, device: str, compiles: bool) -> None:
+        self.device, self._compiles = device, compiles
+        self._steps: list[Step] = []
+        self._input_line: Line | None = None
+
+    @property
+    def steps(self) -> int:
+        return len(self._steps)
+
+    @property
+    def compiled_steps(self) -> list[int]:
+        """Counted from 1."""
+        return [number for number, step in enumerate(self._steps, 1) if step.compiled]
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The totals of "input", "tracing" (all other work of the host), "compiling" and "device"."""
+        parts = ("input", "tracing", "compiling", "device")
+        return {part: sum(getattr(step, part) for step in self._steps) for part in parts}
+
+    @property
+    def data_seconds(self) -> float:
+        return self.seconds["input"]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self._compile_findings(), *self._input_findings()]
+
+    def _new_programs(self) -> list[tuple[int, str]]:
+        """The steps that need a compile which a good loop would not, each with its reason."""
+        first = self._steps[0].shapes if self._steps else None
+        seen, short_batches, found = {first}, set[Shapes](), []
+        settled: set[Shapes | None] = set()
+        for number, (previous, step) in enumerate(zip(self._steps, self._steps[1:], strict=False), 2):
+            if number > self._warm_up_steps:
+                settled.add(previous.shapes)
+            # A replayed step calls no module, and so shows no shapes.
+            if step.shapes is None or step.shapes in seen:
+                # The first step's shape compiles again when it is next met, if that step was a special one.
+                if step.compiled and step.shapes in settled:
+                    found.append((number, "the operations changed, though the input shape did not"))
+                continue
+            rest = _without_rows(step.shapes)
+            if rest not in short_batches and any(each and _without_rows(each) == rest for each in seen):
+                short_batches.add(rest)
+            elif not step.is_bucket or len(seen) >= _MOST_BUCKETS:
+                change = f"{_spell(previous.shapes)} to {_spell(step.shapes)}"
+                found.append((number, f"the input shape changed from {change}"))
+            seen.add(step.shapes)
+        return found
+
+    def _compile_findings(self) -> list[Finding]:
+        found = self._new_programs()
+        # A few shapes compile once each and then settle, although a rare one may first come late.
+        late = sum(number > self.steps / 2 for number, _ in found)
+        if not late or (late <= self.steps / 8 and len(found) < _MOST_BUCKETS):
+            return []
+        verb = "compiled" if self._compiles else "would compile on a TPU"
+        lines = [f"Step {number} {verb}: {reason}." for number, reason in found[:3]]
+        lines += [f"So did {len(found) - 3} more steps."] * (len(found) > 3)
+        line = self._steps[found[0][0] - 1].line
+        return [self._finding("compile", line, "\n    ".join(lines))] if line else []
+
+    def _typical(self, *parts: str) -> float:
+        """A median, which leaves out the first steps and the start of a loader's workers."""
+        return statistics.median(sum(getattr(step, part) for part in parts) for step in self._steps)
+
+    def _input_findings(self) -> list[Finding]:
+        if not self._steps or not self._input_line:
+            return []
+        waited, took = self._typical("input"), self._typical("input", "tracing", "device")
+        if waited < max(0.005, took / 3):
+            return []
+        detail = f"A typical step waits {waited * 1e3:.1f} ms of its {took * 1e3:.1f} ms for data."
+        return [self._finding("data", self._input_line, detail)]
+
+    def __repr__(self) -> str:
+        lines = [f"Profile of {self.steps} steps on {self.device}."]
+        if not self.steps:
+            return f"{lines[0]}\nNo step was taken. A profile counts {self._what_counts}."
+        names = {"input": "input", "tracing": "tracing" if self._compiles else "host", "device": "device"}
+        times = (f"{name} {self._typical(part) * 1e3:.1f} ms" for part, name in names.items())
+        lines.append(f"A typical step: {', '.join(times)}.")
+        if self._compiles:
+            compiled = self.compiled_steps
+            shown = ", ".join(map(str, compiled[:12])) + ", ..." * (len(compiled) > 12)
+            lines.append(
+                f"Compiling took {self.seconds['compiling']:.1f} s, in these steps: {shown or 'none'}. "
+                "The first steps compile, and so does each new batch shape."
+            )
+        return "\n".join(lines + ([str(finding) for finding in self.findings] or ["Nothing to fix."]))
+
+
+def _without_rows(shapes: Shapes) -> Shapes:
+    return tuple(shape[1:] for shape in shapes)
+
+
+def _spell(shapes: Shapes | None) -> str:
+    return " and ".join(map(str, shapes or ["none"]))
