@@ -22,10 +22,10 @@ def is_faulty(package: str) -> bool:
 
 
 @contextmanager
-def switched_off() -> Iterator[None]:
+def switched_off(*other_flags: str) -> Iterator[None]:
     """For an XLA that first reads its flags in this block. Others never see one that might abort them."""
     before = os.environ.get("XLA_FLAGS")
-    os.environ["XLA_FLAGS"] = f"{_FLAG}=false {before or ''}".strip()
+    os.environ["XLA_FLAGS"] = " ".join([f"{_FLAG}=false", *other_flags, before or ""]).strip()
     try:
         yield
     finally:

@@ -43,6 +43,8 @@ _REPLAYING_VERSIONS = ((2, 8), (2, 9))
 # Each random operation moves the seed one step along this linear congruential sequence.
 _SEED_FACTOR, _SEED_TERM, _MOST_RANDOM_OPERATIONS = 214013, 2531011, 100_000
 _RECENT_STEPS, _TOO_MANY_COMPILES = 16, 8
+# torch_xla 2.9's new CPU code for loops doubles the time of a compile, and of a step with dropout.
+_OLDER_CPU_LOOPS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
 
 
 class Counters(NamedTuple):
@@ -97,7 +99,7 @@ class XlaBackend:
 
     def __init__(self) -> None:
         if os.environ.get("PJRT_DEVICE") == "CPU" and xnnpack.is_faulty("torch_xla"):
-            with xnnpack.switched_off():
+            with xnnpack.switched_off(_OLDER_CPU_LOOPS):
                 xr.global_runtime_device_count()  # starts XLA, which reads its flags
         if xr.process_count() > 1:
             raise KitError(
