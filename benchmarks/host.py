@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,13 @@ import torch.nn.functional as F
 import torch_xla
 from torch import nn
 
+from benchmarks import host_keras
 from benchmarks.timing import interleave, print_ratio
 from kit.pytorch import Accelerator
 
 STEPS, ROUNDS, BATCH, WARM_UP = 8, 7, 8, 5
+DYNAMO, KERAS = 'torch.compile(backend="openxla")', "Keras on JAX"
+KERAS_STEPS = 200  # So that the start of a `fit` hardly counts.
 
 
 def cnn() -> tuple[nn.Module, torch.Tensor]:
@@ -43,14 +47,22 @@ def transformer() -> tuple[nn.Module, torch.Tensor]:
 def _contender(
     acc: Accelerator, make: Callable[[], tuple[nn.Module, torch.Tensor]], way: str
 ) -> Callable[[], None]:
+    if way == KERAS:
+        return host_keras.contender(make.__name__, BATCH, KERAS_STEPS)
     model, inputs = make()
-    model = model.to(acc.device)
+    model = acc.prepare(model) if way.startswith("acc.") else model.to(acc.device)
     optimizer = torch.optim.AdamW(model.parameters())
     x, y = acc.shard((inputs, torch.randint(10, (BATCH,))))
 
+    def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model(x), y)
+
+    if way == DYNAMO:
+        loss_of = torch.compile(loss_of, backend="openxla")
+
     def by_hand(x: torch.Tensor, y: torch.Tensor) -> None:
         optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
+        loss_of(x, y).backward()
         optimizer.step()
         torch_xla.sync()
 
@@ -83,10 +95,11 @@ def _print(name: str, acc: Accelerator, way: str, hand: list[float], taken: list
 def main() -> None:
     acc = Accelerator("xla", "fp32")
     for make in (cnn, transformer):
-        for way in ("acc.step", "acc.compile"):
+        for way in sys.argv[1:] or ("acc.step", "acc.compile", DYNAMO, KERAS):
             # Two at a time, because a sync visits the tensors of every model that is alive.
             seconds = _seconds(acc, make, ("hand", way))
-            _print(make.__name__, acc, way, seconds["hand"], seconds[way])
+            taken = [each * STEPS / KERAS_STEPS if way == KERAS else each for each in seconds[way]]
+            _print(make.__name__, acc, way, seconds["hand"], taken)
 
 
 if __name__ == "__main__":

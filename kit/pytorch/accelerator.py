@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ContextDecorator, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ContextDecorator, nullcontext
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -16,34 +15,26 @@ from torch.utils.data import DataLoader
 
 from kit.checkpoints import Checkpoints
 from kit.errors import KitError
-from kit.pytorch import losses, prediction, saving
+from kit.pytorch import prediction, saving
 from kit.pytorch.backends import moving, start_backend
 from kit.pytorch.backends.devices import count_eager_devices, resolve_device
 from kit.pytorch.batching.batches import Batches, PreparedLoader
 from kit.pytorch.batching.choice import source_of
 from kit.pytorch.batching.feed import Feed
-from kit.pytorch.batching.sources import IndexedSource
+from kit.pytorch.batching.sources import IndexedSource, Loading
 from kit.pytorch.launching.group import current_group
-from kit.pytorch.launching.replicas import Replicas
 from kit.pytorch.modes import evaluating
 from kit.pytorch.profiling import rehearsal
-from kit.pytorch.profiling.profile import Profile, active_profiles
+from kit.pytorch.profiling.profile import Profile
 from kit.pytorch.randomness import Randomness
-from kit.pytorch.replay.recording import Recording
-from kit.pytorch.replay.step import CompiledStep
-from kit.pytorch.replay.update import Updater
 from kit.pytorch.resuming.run import Run
-from kit.pytorch.scaling import LossScaler
+from kit.pytorch.stepping import Stepping
 
 T = TypeVar("T")
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STATE_VERSION = 1
 _BATCH_SIZE = prediction.DefaultBatchSize(1024)
-_PASSES_TO_EXAMINE = 5
-_UNKNOWN_XLA = (
-    "The kit replays steps only on torch_xla 2.8 and 2.9, so here each step is traced. Update the kit."
-)
 
 
 class _NoAutocast(nullcontext[None], ContextDecorator):
@@ -53,7 +44,7 @@ class _NoAutocast(nullcontext[None], ContextDecorator):
 _NO_AUTOCAST = _NoAutocast()
 
 
-class Accelerator:
+class Accelerator(Stepping):
     """Trains on `device` ("auto", "cpu", "cuda", "mps", "xla" or "tpu") in `precision` ("auto", "fp32",
     "bf16" or "fp16"). `seed` seeds Python, NumPy, torch and the device; None leaves them alone.
     `channels_last` speeds convolutions up on a CPU or GPU, but breaks models that call `.view`.
@@ -72,9 +63,7 @@ class Accelerator:
         name = resolve_device(device)
         if precision == "fp16" and name in ("xla", "tpu"):
             raise ValueError('TPUs have no fp16. Use precision="bf16", which needs no loss scaling.')
-        self._backend = backend = start_backend(name)
-        self._group = group = current_group()
-        self.device: torch.device = backend.device
+        backend, group = start_backend(name), current_group()
         self.device_count: int = backend.cores * group.size
         self.process_count: int = group.size
         self.is_main: bool = group.rank == 0
@@ -83,18 +72,9 @@ class Accelerator:
 
         self._dtype = _DTYPES[self.precision]
         self._channels_last = channels_last and backend.kind in ("cpu", "cuda")
-        self._scaler = LossScaler(self.device) if self.precision == "fp16" else None
         self._randomness = Randomness(backend, group, seed)
-        self._feed = Feed(backend, group, self._randomness)
-        self._replicas = Replicas(group) if group.size > 1 else None
-        self._models: WeakKeyDictionary[nn.Module, None] = WeakKeyDictionary()
         self._optimizers: WeakSet[Optimizer] = WeakSet()
-        # For each optimizer that has been checked, how many backward passes preceded its last step.
-        self._stepped_after: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._backward_passes = self._steps = self._passes_at_step = 0
-        self._last_stepped: Callable[[], Optimizer | None] | None = None
-        self._updater = Updater(backend.programs) if backend.programs else None
-        self._recording: Recording | None = None
+        super().__init__(Feed(backend, group, self._randomness), scales_loss=self.precision == "fp16")
         rehearsal.begin_if_asked(backend)
 
     def __repr__(self) -> str:
@@ -120,6 +100,7 @@ class Accelerator:
 
     def _prepare_model(self, model: nn.Module) -> None:
         moving.move_model(model, self.device)
+        self._backend.lay_out(model)
         if self._channels_last:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if self._replicas:
@@ -158,12 +139,15 @@ class Accelerator:
         *,
         drop_last: bool = False,
         scale_images: bool = True,
+        workers: int = 0,
     ) -> Batches:
         """One epoch of an array, a tuple or dict of arrays, or a Dataset. `batch_size` is global.
 
         Four-dimensional uint8 arrays are images, and become float NCHW from 0 to 1 on the device.
+        `workers` is the number of processes that load a Dataset in the background.
         """
-        source = source_of(data, batch_size, self._randomness.shuffler if shuffle else None, drop_last)
+        shuffler = self._randomness.shuffler if shuffle else None
+        source = source_of(data, batch_size, shuffler, drop_last, Loading(workers))
         source.scales_images = scale_images
         if isinstance(source, IndexedSource):
             source.settle(self._backend)
@@ -184,126 +168,6 @@ class Accelerator:
             _NO_AUTOCAST if self._dtype is None else torch.autocast(self._backend.kind, self._dtype, enabled)
         )
 
-    def backward(
-        self, loss: torch.Tensor, *, weight: torch.Tensor | float | None = None, **options: Any
-    ) -> None:
-        """Add the gradients of a loss that is a mean over the batch. Call it several times to accumulate.
-
-        `weight` is what this process's mean was divided by, if not by its rows: its labels that are not
-        ignored, or the sum of their class weights.
-        """
-        self._backward_passes += 1
-        feed = self._feed
-        if self._recording:
-            self._recording.calls.append(None)
-        if weight is None:
-            for profile in active_profiles:
-                profile.got_loss(loss)
-        elif torch.is_tensor(weight) and weight.numel() != 1:
-            raise ValueError(
-                f"weight must be one number, not shape {tuple(weight.shape)}. Pass its `.sum()`."
-            )
-        if feed.indices:
-            feed.indices.check(loss)
-        scaled = self._scaler.scale(loss) if self._scaler else loss
-        if not self._replicas:
-            scaled.backward(**options)
-            return
-        if weight is None and self._backward_passes <= _PASSES_TO_EXAMINE:
-            losses.warn_if_weighted(loss, "the processes")
-        self._replicas.backward(scaled, feed.share(feed.trained, weight), **options)
-
-    def step(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
-        """Update the weights, after clipping the gradients' total norm to `clip_norm`."""
-        if clip_norm is not None and not clip_norm > 0:
-            raise ValueError(f"clip_norm must be above 0, or None for no clipping, not {clip_norm!r}.")
-        if optimizer not in self._stepped_after:
-            self._check(optimizer)
-        if self._scaler or self._replicas:
-            self._require_backward(optimizer)
-        if self._updater and (updated := self._updater.step(optimizer, clip_norm)):
-            if self._recording:
-                self._recording.add_numbers(*updated)
-        else:
-            if clip_norm is not None:
-                self.unscale(optimizer)
-                nn.utils.clip_grad_norm_(moving.parameters_of(optimizer), clip_norm)
-            self._scaler.step(optimizer) if self._scaler else optimizer.step()
-        if self._replicas:
-            self._replicas.align_buffers()
-        self._count_step(optimizer)
-        if self._recording:
-            self._recording.calls.append(optimizer)
-        else:
-            self._end_step(sync=True)
-
-    def _count_step(self, optimizer: Optimizer) -> None:
-        self._steps += 1
-        self._last_stepped, self._passes_at_step = ref(optimizer), self._backward_passes
-
-    def _end_step(self, sync: bool) -> None:
-        self._backend.end_step(sync)
-        if active_profiles:
-            for profile in active_profiles:
-                profile.end_step(self._backend.kind)
-            rehearsal.stop_if_over()
-
-    def compile(self, function: Callable[..., T]) -> Callable[..., T]:
-        """On XLA, trace a step once for each shape of its arguments, and then replay its compiled program.
-
-        A step that cannot be replayed is traced at every call, with a warning that says why.
-        On other devices the function is returned as it is.
-        """
-        if not callable(function):
-            raise TypeError("Decorate the function of one training step: `@acc.compile`, with no brackets.")
-        if self._backend.lazy and not self._backend.programs:
-            warnings.warn(_UNKNOWN_XLA, stacklevel=1)  # From one line, so that Python shows it once.
-        return CompiledStep(self, function) if self._backend.programs else function
-
-    @contextmanager
-    def _tracing(self, recording: Recording) -> Iterator[None]:
-        self._recording, self._backend.is_tracing = recording, True
-        try:
-            yield
-        finally:
-            self._recording, self._backend.is_tracing = None, False
-
-    def _end_steps(self, calls: list[Optimizer | None]) -> None:
-        for _ in filter(None, calls):
-            self._end_step(sync=False)
-
-    def _count_replayed(self, calls: list[Optimizer | None]) -> None:
-        for optimizer in calls:
-            if optimizer is not None:
-                self._count_step(optimizer)
-            elif self._feed.indices:
-                self._backward_passes += 1
-                self._feed.indices.count_pass()
-        self._end_steps(calls)
-
-    def unscale(self, optimizer: Optimizer) -> None:
-        """Undo fp16's loss scaling before you read or clip the gradients yourself. Otherwise does nothing."""
-        if self._scaler:
-            self._scaler.unscale(optimizer)
-
-    def _check(self, optimizer: Optimizer) -> None:
-        # A wrapper that only has `step` offers nothing to check.
-        if hasattr(optimizer, "param_groups") and hasattr(optimizer, "state"):
-            moving.follow_model(optimizer, self.device, self._models)
-            moving.require_on_device(optimizer, self.device)
-            self._backend.tune(optimizer)
-            if self._replicas:
-                self._replicas.require_watched(moving.parameters_of(optimizer))
-        self._stepped_after[optimizer] = 0
-
-    def _require_backward(self, optimizer: Optimizer) -> None:
-        if self._stepped_after[optimizer] == self._backward_passes:
-            raise KitError(
-                "`acc.step` was called without `acc.backward`. Replace `loss.backward()` with "
-                "`acc.backward(loss)`, which scales the loss and averages gradients over the processes."
-            )
-        self._stepped_after[optimizer] = self._backward_passes
-
     def predict(
         self,
         model: Callable[..., Any],
@@ -323,7 +187,7 @@ class Accelerator:
         if self._replicas:
             self._replicas.align_buffers()
         with evaluating(*(modules if isinstance(model, nn.Module) else self._models)):
-            return prediction.predict(self._feed, model, inputs, batch_size, scale_images)
+            return prediction.predict(self._feed, self._replayed, model, inputs, batch_size, scale_images)
 
     def gather(self, rows: Any) -> Any:
         """All processes' rows, each example once and in order: of the current batch, or of the ended pass."""

@@ -12,15 +12,16 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from kit.pytorch.batching.batches import Batches, PreparedLoader
-from kit.pytorch.batching.calling import Caller
+from kit.pytorch.batching.calling import Arguments, Caller
 from kit.pytorch.batching.choice import require_batch_size, source_of
 from kit.pytorch.batching.columns import Columns
+from kit.pytorch.batching.convert import scale_image
 from kit.pytorch.batching.feed import Feed
 from kit.pytorch.batching.joining import RowsMismatch, is_ambiguous, join_rows
 from kit.pytorch.batching.loaders import source_of_loader
 from kit.pytorch.batching.order import in_known_order
 from kit.pytorch.batching.rows import Layout
-from kit.pytorch.batching.sources import Source
+from kit.pytorch.batching.sources import Loading, Source
 from kit.pytorch.nested import fields_of, from_numpy, map_leaves, map_tensors, split
 
 
@@ -48,9 +49,11 @@ def _source(inputs: Any, batch_size: int, scale_images: bool) -> Source:
     asked = None if isinstance(batch_size, DefaultBatchSize) else batch_size
     require_batch_size(batch_size)
     source: Source
+    loading = Loading()
     if isinstance(inputs, Batches):
         scale_images &= inputs._source.scales_images
         if not isinstance(inputs, PreparedLoader):
+            loading = inputs._source.loading
             inputs, batch_size = inputs._source.dataset, asked or inputs._source.batch_size or batch_size
     elif isinstance(inputs, DataLoader):
         scale_images = False
@@ -58,7 +61,7 @@ def _source(inputs: Any, batch_size: int, scale_images: bool) -> Source:
         loader = inputs.original if isinstance(inputs, PreparedLoader) else inputs
         source = source_of_loader(in_known_order(loader, asked and int(asked)))
     else:
-        source = source_of(inputs, batch_size, None, False)
+        source = source_of(inputs, batch_size, None, False, loading)
     source.scales_images = scale_images
     return source
 
@@ -76,9 +79,16 @@ def _fetch(output: Any) -> Any:
     return map_tensors(lambda t: t.cpu().float() if t.is_floating_point() else t.cpu(), output)
 
 
-def _outputs(feed: Feed, model: Callable[..., Any], source: Source, has_labels: bool) -> Iterator[Any]:
+def _outputs(
+    feed: Feed, replayed: Callable[..., Any], model: Callable[..., Any], source: Source, has_labels: bool
+) -> Iterator[Any]:
     """For each batch the output on the device, its number of rows, and how many of them count."""
     backend, group, caller, layout = feed.backend, feed.group, Caller(model), Layout()
+
+    @replayed
+    def forward(model: Callable[..., Any], inputs: Arguments, scale_images: bool) -> Any:
+        args, keywords = map_tensors(scale_image, inputs) if scale_images else inputs
+        return map_tensors(backend.replicate, _without_loss(model(*args, **keywords)))
 
     def run(data: Any, rows: int, padded: int) -> Any:
         are_examples = layout.holds_examples(data, rows)
@@ -86,14 +96,12 @@ def _outputs(feed: Feed, model: Callable[..., Any], source: Source, has_labels: 
         chosen = slice(None) if padded == rows else [min(row, rows - 1) for row in range(padded)]
         data = layout.select(data, rows, chosen)
         inputs = ((data,), {}) if are_examples else caller.inputs(data, has_labels)
-        args, keywords = feed.place(inputs, source.scales_images)
-        output = model(*args, **keywords)
+        output = forward(model, feed.place(inputs), source.scales_images)
         if torch.is_tensor(output) and not output.ndim and not caller.withholds_labels:
             # Many models return the loss if they are given labels, and otherwise the scores.
             caller.withholds_labels = True
             return run(data, padded, padded)
-        output = map_tensors(backend.replicate, _without_loss(output))
-        backend.sync()
+        backend.sync_if_traced()
         return output
 
     # On XLA even a few rows fill a whole batch, so that the next call finds its program compiled.
@@ -109,14 +117,21 @@ def _outputs(feed: Feed, model: Callable[..., Any], source: Source, has_labels: 
                 yield run(data, rows.held, padded + 1), padded + 1, None
 
 
-def predict(feed: Feed, model: Callable[..., Any], inputs: Any, batch_size: int, scale_images: bool) -> Any:
+def predict(
+    feed: Feed,
+    replayed: Callable[..., Any],
+    model: Callable[..., Any],
+    inputs: Any,
+    batch_size: int,
+    scale_images: bool,
+) -> Any:
     source = _source(inputs, batch_size, scale_images)
     has_labels = isinstance(inputs, Batches | TensorDataset) or not isinstance(source.dataset, Columns)
     mine: list[list[Any]] = []
     feed.backend.sync()
     # Not `inference_mode`, which XLA rejects. A DataLoader draws a seed, which must not disturb training.
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for result in _outputs(feed, model, source, has_labels):
+        for result in _outputs(feed, replayed, model, source, has_labels):
             # Fetching one batch behind keeps the device busy meanwhile.
             if mine:
                 mine[-1][0] = _fetch(mine[-1][0])

@@ -42,7 +42,9 @@ def _held(value: Any) -> Any:
     if not _on_device(value):
         return _number(value)
     # On XLA a copy would join the next program; `report` has made one within the step.
-    return value.detach() if value.is_xla else value.detach().clone()
+    if value.is_xla:
+        return value.detach() if value.requires_grad else value
+    return value.detach().clone()
 
 
 def _number(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """What must hold on every device. `KIT_DEVICE` chooses it."""
 
 import collections
+import os
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from kit.pytorch import Accelerator, launch, pad_to_bucket
+from kit.pytorch.nested import to_cpu
 from tests.pytorch.problem import (
     BATCH,
     ROWS,
@@ -371,6 +374,52 @@ def case_profile_splits_the_time_without_counting_any_twice():
     assert seconds["input"] > 0
     if Accelerator().device.type == "xla":
         assert min(seconds["compiling"], seconds["device"]) > 0
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 21
+
+    def __getitem__(self, index):
+        return index, np.float32(np.random.rand()), os.getpid()
+
+
+def case_workers_keep_the_order_and_resume_with_the_same_augmentations():
+    def epochs(workers, cut=None):
+        acc, served = exact(), []
+        batches = acc.batches(Noisy(), 4, shuffle=True, workers=workers)
+        for number, batch in enumerate(batches):
+            served.append(batch)
+            if number == cut:
+                states = batches.state_dict(), acc.state_dict()
+                acc = Accelerator(seed=5)
+                batches = acc.batches(Noisy(), 4, shuffle=True, workers=workers)
+                batches.load_state_dict(states[0]), acc.load_state_dict(states[1])
+                served += batches
+                break
+        return [torch.cat(column).tolist() for column in zip(*to_cpu([*served, *batches]), strict=True)]
+
+    order, noise, processes = epochs(2)
+    assert order == epochs(0)[0]
+    assert len(set(noise)) == 42
+    assert os.getpid() not in processes
+    assert epochs(1, cut=2)[:2] == [order, noise]
+
+
+def case_large_batches_are_read_ahead_and_still_resume():
+    acc, images = (
+        exact(),
+        np.arange(24, dtype=np.uint8).reshape(-1, 1, 1, 1) + np.zeros((1, 512, 256, 1), "u1"),
+    )
+    batches = acc.batches(images, 8)
+    served = iter(batches)
+    assert next(served).shape == (8, 1, 512, 256)
+    assert any(thread.name.startswith("kit-input") for thread in threading.enumerate())
+    state = batches.state_dict()
+    served.close()
+    assert not any(thread.name.startswith("kit-input") for thread in threading.enumerate())
+    batches.load_state_dict(state)
+    assert [round(x.cpu()[0].max().item() * 255) for x in batches] == [8, 16]
 
 
 def case_bad_data_is_named():

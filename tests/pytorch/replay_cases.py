@@ -18,7 +18,8 @@ import kit
 from kit.pytorch import Accelerator
 from kit.pytorch.nested import to_cpu
 from tests.pytorch.problem import difference, take_step
-from tests.trainer.programs import Cut, points
+from tests.trainer.programs import Cut, points, run, weights
+from tests.trainer.xla_cases import evaluated, log_of
 
 DATA = points(37).tensors
 FACTOR = 1.0
@@ -163,6 +164,88 @@ def case_whatever_happens_between_steps_counts():
         return model.state_dict(), live, kept[0][0], kept[1]
 
     assert_equal_ways(train)
+
+
+def case_a_large_step_reuses_the_weights_memory_and_spoils_no_copy():
+    from kit.pytorch.replay import recording
+
+    def train(way):
+        acc, model, optimizer = start(way)
+        step, batch = as_asked(way, acc, usual_step(acc, model, optimizer)), acc.shard(DATA)
+        weight, twin, kept = model[0].weight, copy.deepcopy(model), []
+        for keep in (
+            lambda: None,
+            weight.detach().clone,
+            lambda: weight.detach() * 2,
+            lambda: torch.empty_like(weight).copy_(weight.data),
+            lambda: copy.deepcopy(optimizer.state_dict()["state"]),
+            lambda: twin.load_state_dict(model.state_dict()) and None,
+            lambda: model.load_state_dict(twin.state_dict()) and None,
+        ):
+            kept.append(keep())
+            step(*batch), step(*batch)
+        if way == "compile":
+            old = acc._backend.programs.inputs([weight])[1][0]
+            step(*batch)
+            acc.wait()
+            with pytest.raises(RuntimeError, match="HasValue"):
+                old.cpu()
+        else:
+            step(*batch)
+        return model.state_dict(), twin.state_dict(), [each for each in kept if each is not None]
+
+    with mock.patch.object(recording, "LEAST_BYTES_DONATED", 1):
+        assert_equal_ways(train)
+
+
+def case_what_the_loop_traces_between_replays_does_not_pile_up():
+    from kit.pytorch.backends.xla import counters
+
+    acc, model, optimizer = start("compile")
+    step, batch = acc.compile(usual_step(acc, model, optimizer)), acc.shard(DATA)
+    total, compiles = acc.shard(torch.zeros(())), []
+    for steps in (6, 7, 8):
+        for _ in range(steps):
+            total += step(*batch)
+        assert total.item() > 0
+        compiles.append(counters().compiles)
+    assert compiles[1] == compiles[2]
+
+
+def case_an_object_that_hides_tensors_is_never_returned_stale():
+    class Box:
+        def __init__(self, value):
+            self.value = value
+
+        def __repr__(self):
+            return "Box"
+
+    acc = Accelerator()
+    step = acc.compile(lambda x: (x + 1, Box(x * 2)))
+    with pytest.warns(RuntimeWarning, match="returns a Box"):
+        assert [step(acc.shard(torch.tensor(n)))[1].value.item() for n in range(6)] == [0, 2, 4, 6, 8, 10]
+
+
+def case_predict_and_the_trainer_replay_with_equal_results():
+    acc, model, _ = start("compile")
+    with mock.patch.object(F, "linear", wraps=F.linear) as linear:
+        scores = acc.predict(model, DATA[0], 4)
+    assert linear.call_count == 2 * 2
+    torch.testing.assert_close(scores, to_cpu(model).eval()(DATA[0]).detach())
+
+    for options in ({}, {"accumulate": 2}):
+        results = {}
+        for replays in (None, False):
+            with (
+                tempfile.TemporaryDirectory() as out,
+                mock.patch.object(F, "linear", wraps=F.linear) as linear,
+            ):
+                trainer = run(
+                    evaluated(out, Accelerator(), dropout=0.2, epochs=12, compile=replays, **options)
+                )
+            results[replays] = linear.call_count, weights(trainer), log_of(trainer)
+        assert results[None][0] < results[False][0] / 2, (options, results[None][0], results[False][0])
+        torch.testing.assert_close(results[None][1:], results[False][1:], rtol=0, atol=1e-5)
 
 
 def case_a_step_that_cannot_be_replayed_says_why_and_stays_right():

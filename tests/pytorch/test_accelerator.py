@@ -1,4 +1,8 @@
+import copy
+import math
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from kit.errors import KitError
 from kit.pytorch import Accelerator, pad_to_bucket, selfcheck
-from kit.pytorch.backends.eager import fuse
+from kit.pytorch.backends.eager import defer_and_fuse, fuse
 from tests.isolated import case_names, run_python
 from tests.pytorch import any_device_cases
 from tests.pytorch.problem import difference, make_data, make_model, make_optimizer, take_step, train_plainly
@@ -166,6 +170,30 @@ def test_channels_last_is_opt_in():
     for on in (False, True):
         weight = Accelerator(channels_last=on).prepare(torch.nn.Conv2d(3, 4, 3)).weight
         assert weight.is_contiguous(memory_format=torch.channels_last) == on
+
+
+def test_fp16_with_a_fused_optimizer_skips_an_overflow_without_reading_a_value():
+    acc, model = Accelerator(precision="fp16"), make_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    fuse(optimizer)
+    images, labels = make_data()
+    with mock.patch.object(torch.Tensor, "item", side_effect=AssertionError("waited")):
+        take_step(acc, model, optimizer, images * math.inf, labels)
+        unchanged = copy.deepcopy(model)
+        for _ in range(6):
+            take_step(acc, model, optimizer, images, labels, clip_norm=1.0)
+    assert difference(unchanged, make_model()) == 0 < difference(model, make_model()) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("mode", "variable", "expected"),
+    [("never", "", "fuse"), ("blocking", "", "blocking"), ("never", "0", "never")],
+)
+def test_torchtpu_fuses_unless_the_user_chose_a_mode(monkeypatch, mode, variable, expected):
+    monkeypatch.setenv("TORCH_TPU_DEFER_AND_FUSE", variable)
+    modes = SimpleNamespace(DEFER_NEVER="never", DEFER_AND_FUSE="fuse")
+    defer_and_fuse(tpu := SimpleNamespace(EagerMode=modes, eager_mode=mode))
+    assert tpu.eager_mode == expected
 
 
 def test_a_fused_optimizer_takes_the_same_steps():

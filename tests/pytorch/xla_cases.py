@@ -31,7 +31,7 @@ def case_every_tensor_is_split_over_eight_cores():
         assert "devices=[8" in torch_xla._XLAC._get_xla_sharding_spec(tensor)
 
 
-def case_a_run_compiles_four_times_and_a_step_is_one_execution():
+def case_a_run_compiles_three_times_and_a_step_is_one_execution():
     acc, (images, labels) = Accelerator(), make_data(3 * 17 + 5)
     images = (images * 50).to(torch.uint8)
     model = make_model(lambda _: torch.nn.Dropout(0.1))
@@ -49,7 +49,7 @@ def case_a_run_compiles_four_times_and_a_step_is_one_execution():
         assert (after.executions - before.executions, after.waits - before.waits) == (4, 0)
         acc.predict(model, images[: 30 + epoch], 17)
         assert epoch == 0 or counters().compiles == before.compiles
-    assert counters().compiles - start.compiles <= 4
+    assert counters().compiles - start.compiles <= 3
 
 
 def case_a_running_total_compiles_nothing_after_the_first_epoch():

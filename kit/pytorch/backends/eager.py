@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +25,19 @@ def fuse(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         if group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
             group["fused"] = True
+    if all(group["fused"] for group in optimizer.param_groups):
+        # As the constructor does. Otherwise fp16's scaler waits for the GPU at each step.
+        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+
+
+def defer_and_fuse(tpu: Any) -> None:
+    """TorchTPU's default launches each operation alone. A mode that the user has chosen stays."""
+    if not any(map(os.environ.get, ("TORCH_TPU_DEFER_AND_FUSE", "TORCH_TPU_LAUNCH_BLOCKING"))):
+        # The variable is read at the device's first use, which may be past. This property is not.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*experimental")
+            if hasattr(tpu, "EagerMode") and tpu.eager_mode == tpu.EagerMode.DEFER_NEVER:
+                tpu.eager_mode = tpu.EagerMode.DEFER_AND_FUSE
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,6 +65,9 @@ class EagerBackend:
         self._module = getattr(torch, self.kind)
         if self.kind == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
+        if self.kind == "tpu":
+            defer_and_fuse(self._module)
+        self.places_from_threads = self.kind == "cuda"
 
     def hardware(self) -> str:
         if self.kind in ("cuda", "tpu"):
@@ -69,20 +88,30 @@ class EagerBackend:
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.kind == "cuda" and tensor.is_cpu and tensor.layout is torch.strided:
             # Only a copy from pinned memory lets the host run ahead of the GPU.
-            return pinned(tensor).to(self.device, non_blocking=True)
+            with torch.cuda.device(self.device):  # Another thread's would be the first GPU.
+                return pinned(tensor).to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
     def replicate(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
+    def lay_out(self, model: torch.nn.Module) -> None:
+        """There is one device."""
+
     def tune(self, optimizer: Optimizer) -> None:
-        if self.kind == "cuda":
+        if self.kind in ("cuda", "tpu"):
             fuse(optimizer)
 
     def sync(self) -> None:
         """Nothing is pending: every operation was sent when it was called."""
 
     def end_step(self, sync: bool = True) -> None:
+        """As `sync`."""
+
+    def tracing_nothing(self) -> nullcontext[None]:
+        return nullcontext()
+
+    def sync_if_traced(self) -> None:
         """As `sync`."""
 
     def wait(self) -> None:

@@ -63,6 +63,10 @@ def _seconds(name: str) -> float:
     return data[1] / 1e9 if data else 0.0
 
 
+def _tensors_made() -> int:
+    return metrics.counter_value("CreateXlaTensor") or 0
+
+
 def counters() -> Counters:
     """Running totals for this process."""
     executions = _samples("ExecuteTime") + _samples("ExecuteReplicatedTime")
@@ -96,6 +100,7 @@ def _claim_cores() -> int:
 class XlaBackend:
     lazy = True
     kind = "xla"
+    places_from_threads = True
 
     def __init__(self) -> None:
         if os.environ.get("PJRT_DEVICE") == "CPU" and xnnpack.is_faulty("torch_xla"):
@@ -122,6 +127,7 @@ class XlaBackend:
         self.warn_about_compiles = True
         self.expects_compile = False  # Set for the first batch of a bucket.
         self.programs = Programs(self) if release(torch_xla.__version__)[:2] in _REPLAYING_VERSIONS else None
+        self._synced_at = -1
         self.is_tracing = False  # A sync would then cut the step in two.
 
     def hardware(self) -> str:
@@ -150,10 +156,19 @@ class XlaBackend:
         if self._mesh is None or tensor.is_cpu or not tensor.ndim:
             return tensor
         # A new tensor, because one that is marked as split cannot be marked again.
-        whole = torch.cat([tensor])
-        # `mark_sharding` would also import jax, which takes seconds and draws from NumPy's generator.
-        torch_xla._XLAC._xla_mark_sharding(whole, self._mesh.get_op_sharding((None,) * tensor.ndim))
+        self.keep_whole(whole := torch.cat([tensor]))
         return whole
+
+    def keep_whole(self, tensor: torch.Tensor) -> None:
+        if self._mesh is not None:
+            # `mark_sharding` would also import jax, which takes seconds and draws from NumPy's generator.
+            _native._xla_mark_sharding(tensor, self._mesh.get_op_sharding((None,) * tensor.ndim))
+
+    def lay_out(self, model: torch.nn.Module) -> None:
+        """Unmarked weights would get their mark from the first step, and the second would compile again."""
+        for tensor in (*model.parameters(), *model.buffers()) if self._mesh else ():
+            if not _native._get_xla_sharding_spec(tensor):
+                self.keep_whole(tensor)
 
     def tune(self, optimizer: Optimizer) -> None:
         """XLA has no fused kernels, which a GPU's checkpoint may ask for. Its compiler fuses by itself."""
@@ -171,6 +186,19 @@ class XlaBackend:
         seed = xm.get_rng_state()
         torch_xla.sync()
         xm.set_rng_state(seed)
+        self._synced_at = _tensors_made()
+
+    def sync_if_traced(self) -> None:
+        """A sync visits every live tensor, even when nothing is pending."""
+        if _tensors_made() != self._synced_at:
+            self.sync()
+
+    @contextmanager
+    def tracing_nothing(self) -> Iterator[None]:
+        """The tensors that are made inside need no sync."""
+        before = _tensors_made()
+        yield
+        self._synced_at += _tensors_made() - before
 
     def end_step(self, sync: bool = True) -> None:
         if sync:
@@ -245,8 +273,9 @@ class Programs:
         """While the result lives, these tensors' handles are given to no other memory."""
         return _native._get_tensors_xla_device_data_node(list(tensors))
 
-    def settle(self, tensors: list[torch.Tensor]) -> None:
-        if any(_native._check_tensor_need_materialization(tensors)):
+    def settle(self, tensors: list[torch.Tensor] | None) -> None:
+        """Compute these tensors, or all."""
+        if tensors is None or any(_native._check_tensor_need_materialization(tensors)):
             self._backend.sync()
 
     def shardings(self, tensors: list[torch.Tensor]) -> Any:
@@ -255,6 +284,11 @@ class Programs:
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """A whole copy on each core."""
         return tensor.to(self.device)
+
+    def zeros_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        zeros = self.upload(torch.zeros(tensor.shape, dtype=tensor.dtype))
+        self._backend.keep_whole(zeros)
+        return zeros
 
     def seed(self) -> int:
         return int(xm.get_rng_state())
@@ -287,7 +321,9 @@ class Programs:
         return _native._get_tensors_xla_device_data_node(outputs)
 
     @staticmethod
-    def compile(outputs: list[torch.Tensor]) -> bytes:
+    def compile(outputs: list[torch.Tensor], donated: list[torch.Tensor]) -> bytes:
+        for tensor in donated:
+            _native._set_buffer_donation(tensor, True)
         with _donating_marked_inputs_only():
             program: bytes = _native._get_graph_hash(outputs)
             _native._xla_warm_up_cache(outputs, [])
@@ -319,7 +355,6 @@ class Programs:
 
 @contextmanager
 def _donating_marked_inputs_only() -> Iterator[None]:
-    """None is marked: a copy of the weights that the user keeps may share their memory."""
     before = _native._xla_get_enable_alias_with_buffer_donor_config()
     _native._xla_set_enable_alias_with_buffer_donor_config(True)
     try:

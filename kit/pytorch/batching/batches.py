@@ -13,6 +13,7 @@ from kit.pytorch.batching.loaders import source_of_loader
 from kit.pytorch.batching.position import Position
 from kit.pytorch.batching.rows import Batch
 from kit.pytorch.batching.sources import Source
+from kit.pytorch.batching.workers import one_ahead
 from kit.pytorch.randomness import shared_state
 
 _STATE_VERSION = 1
@@ -34,6 +35,8 @@ class Batches:
             self._position.end_epoch()
         self._was_left, resumed, self._resumed = True, self._resumed, None
         batches = self._position.open(self._feed.group)
+        if self._source.reads_ahead:
+            batches = one_ahead(batches, self._feed.send_ahead)
         return self._feed.serve(self._counted(batches), self._source, resumed)
 
     def _begin_epoch(self, epoch: int) -> None:

@@ -9,9 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from kit.pytorch.batching.columns import Columns
-from kit.pytorch.batching.convert import collate
 from kit.pytorch.batching.loaders import StreamSource
-from kit.pytorch.batching.sources import IndexedSource, Source
+from kit.pytorch.batching.sources import IndexedSource, Loading, Source
 
 
 def require_batch_size(batch_size: int) -> None:
@@ -19,13 +18,24 @@ def require_batch_size(batch_size: int) -> None:
         raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
 
 
-def source_of(data: Any, batch_size: int, shuffler: torch.Generator | None, drop_last: bool) -> Source:
+def source_of(
+    data: Any, batch_size: int, shuffler: torch.Generator | None, drop_last: bool, loading: Loading
+) -> Source:
     """For arrays, a Dataset or a list of examples."""
     require_batch_size(batch_size)
+    if isinstance(loading.workers, bool) or not isinstance(loading.workers, int) or loading.workers < 0:
+        raise ValueError(f"workers must be a whole number of at least 0, not {loading.workers!r}.")
     if isinstance(data, IterableDataset):
         if shuffler is not None:
             raise ValueError("An IterableDataset cannot be shuffled from outside. Shuffle inside it.")
-        return StreamSource(DataLoader(data, int(batch_size), collate_fn=collate, drop_last=drop_last))
+        if loading.workers:
+            raise ValueError(
+                "Each worker would read the whole IterableDataset. If it divides itself among workers, pass "
+                "a DataLoader with num_workers to `acc.prepare`."
+            )
+        return StreamSource(
+            DataLoader(data, int(batch_size), collate_fn=loading.collate_fn, drop_last=drop_last)
+        )
     columns = data if isinstance(data, Columns) else Columns.of(data)
     if columns is None and (
         isinstance(data, str) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
@@ -36,7 +46,7 @@ def source_of(data: Any, batch_size: int, shuffler: torch.Generator | None, drop
         )
     if not len(data if columns is None else columns):
         raise ValueError("The data has no rows.")
-    source = IndexedSource(columns or data, int(batch_size), shuffler, drop_last)
+    source = IndexedSource(columns or data, int(batch_size), shuffler, drop_last, loading)
     if not len(source):
         raise ValueError(
             f"drop_last=True leaves nothing of {len(source.dataset)} rows at batch size {batch_size}. "

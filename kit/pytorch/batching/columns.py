@@ -112,10 +112,14 @@ class Columns:
     def __len__(self) -> int:
         return self._rows
 
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(column, "nbytes", 0) for column in self.columns)
+
     def move_if_room(self, backend: Backend) -> bool:
         if any(isinstance(column, list) for column in self.columns):
             return False
-        if not backend.has_room_for(sum(column.nbytes for column in self.columns)):
+        if not backend.has_room_for(self.nbytes):
             return False
         tensors = [as_model_input(c) if isinstance(c, np.ndarray) else c for c in self.columns]
         self.columns = [tensor.to(backend.device) for tensor in tensors]

@@ -44,6 +44,12 @@ def _notice_batch(module: nn.Module, arguments: tuple[Any, ...]) -> None:
         feed.trained = rows if torch.is_grad_enabled() else feed.trained
 
 
+class _Sent(Batch):
+    """A batch that is on the device already."""
+
+    on_device: Any
+
+
 class Feed:
     def __init__(self, backend: Backend, group: Group, randomness: Randomness) -> None:
         self.backend, self.group, self.randomness = backend, group, randomness
@@ -67,18 +73,28 @@ class Feed:
         return leaf.to(self.backend.device) if moves_itself else leaf
 
     def place(self, data: Any, scale_images: bool = False) -> Any:
-        data = map_leaves(lambda leaf: self._place_leaf(from_numpy(leaf)), data)
+        with self.backend.tracing_nothing():
+            data = map_leaves(lambda leaf: self._place_leaf(from_numpy(leaf)), data)
         return map_tensors(scale_image, data) if scale_images else data
+
+    def send_ahead(self, batch: Batch) -> Batch:
+        """May be called from another thread."""
+        if not self.backend.places_from_threads:
+            return batch
+        sent = _Sent(map_leaves(from_numpy, batch.data), batch.rows)
+        sent.on_device = self.place(sent.data)
+        return sent
 
     def deliver(self, batch: Batch, scale_images: bool = False, move: bool = True) -> Any:
         """The batch's data on the device. It is the current batch from now on."""
-        data = batch.data
-        if self.indices:
-            on_host = map_leaves(from_numpy, data)
-            self.indices.got_batch(on_host, data := self.place(on_host, scale_images) if move else on_host)
-            self._note_bucket(on_host)
-        elif move or scale_images:
+        data = on_host = map_leaves(from_numpy, batch.data) if self.indices else batch.data
+        if isinstance(batch, _Sent):
+            data = map_tensors(scale_image, batch.on_device) if scale_images else batch.on_device
+        elif move or (scale_images and not self.indices):
             data = self.place(data, scale_images)
+        if self.indices:
+            self.indices.got_batch(on_host, data)
+            self._note_bucket(on_host)
         self.current = self.trained = batch.rows
         if self.group.size > 1:
             for tensor in tensors_in(data):
@@ -108,7 +124,7 @@ class Feed:
 
     def serve(self, batches: Iterable[Batch], source: Source, resumed: Any) -> Generator[Any, None, None]:
         """One pass of a plain loop."""
-        lazy, several = self.backend.lazy, self.group.size > 1
+        several = self.group.size > 1
         scale, move = source.scales_images, not source.needs_no_move
         served: list[Rows] = []
         # What is pending, such as a fresh running total, would make this pass's first step a new program.
@@ -124,9 +140,8 @@ class Feed:
                 if several or not served:
                     served.append(batch.rows)
                 yield self.deliver(batch, scale, move)
-                if lazy:
-                    # Without this, a loop that takes no step would grow one program over all its batches.
-                    self.backend.sync()
+                # Without this, a loop that takes no step would grow one program over all its batches.
+                self.backend.sync_if_traced()
                 asked = time.perf_counter() if active_profiles else 0.0
         self.current, self.trained, self._ended_pass = None, None, served
 

@@ -14,6 +14,7 @@ from kit.pytorch.batching import order
 from kit.pytorch.batching.columns import can_slice, slice_rows
 from kit.pytorch.batching.rows import Batch, Layout, Rows
 from kit.pytorch.batching.sources import Source
+from kit.pytorch.batching.workers import Seeding
 from kit.pytorch.launching.group import Group, current_group
 from kit.pytorch.randomness import (
     mixed_seed,
@@ -91,7 +92,7 @@ class LoaderSource(Source):
         indices: Iterator[Any] = (batch[rows.share] if sharers.size > 1 else batch for batch, rows in to_load)
         if seeds_batches:
             indices = ((mixed_seed(seed, number), batch) for number, batch in enumerate(indices, skip))
-        loaded = self._load(indices, seeder, _Seeding(loader.dataset) if seeds_batches else loader.dataset)
+        loaded = self._load(indices, seeder, Seeding(loader.dataset) if seeds_batches else loader.dataset)
         return _skip(map(Batch, loaded, (rows for _, rows in counted)), reloaded)
 
     def _load(self, indices: Iterator[Any], seeder: torch.Generator, dataset: Any) -> DataLoader[Any]:
@@ -103,34 +104,6 @@ class LoaderSource(Source):
         copy.batch_sampler.indices = indices
         self._with_workers = copy if self.loader.persistent_workers else None
         return copy
-
-
-class _Seeding:
-    """A data set whose workers get a seed with each batch of indices."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __getitems__(self, request: tuple[int, list[Any]]) -> Any:
-        seed, indices = request
-        seed_host(seed)
-        load_all = getattr(self._dataset, "__getitems__", None)
-        return load_all(indices) if load_all else [self._dataset[index] for index in indices]
-
-    # A `worker_init_fn` reaches the data set through this object.
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_dataset" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_dataset":
-            vars(self)[name] = value
-        else:
-            setattr(self._dataset, name, value)
 
 
 class _CollateShare:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -12,7 +12,19 @@ from kit.pytorch.backends import Backend
 from kit.pytorch.batching.columns import Columns
 from kit.pytorch.batching.convert import collate
 from kit.pytorch.batching.rows import Batch, Rows
+from kit.pytorch.batching.workers import Seeding
 from kit.pytorch.launching.group import Group
+from kit.pytorch.randomness import mixed_seed
+
+# A smaller batch is sliced and sent sooner than a thread could hand it over.
+_LEAST_BYTES_AHEAD = 1 << 20
+
+
+class Loading(NamedTuple):
+    """How a Dataset's examples become batches."""
+
+    workers: int = 0
+    collate_fn: Callable[[Any], Any] = collate
 
 
 class Source:
@@ -21,9 +33,11 @@ class Source:
     dataset: Any
     batch_size: int | None
     generators: list[torch.Generator]
+    loading = Loading()
     scales_images = False
     is_stream = False
     needs_no_move = False
+    reads_ahead = False  # Only where that runs none of the user's code, which may draw random numbers.
     # Workers are then seeded for each batch, so that a resume need not load what it skips.
     is_checkpointed = False
 
@@ -51,7 +65,11 @@ class IndexedSource(Source):
 
     batch_size: int
 
-    def __init__(self, data: Any, batch_size: int, shuffler: torch.Generator | None, drop_last: bool) -> None:
+    def __init__(
+        self, data: Any, batch_size: int, shuffler: torch.Generator | None, drop_last: bool, loading: Loading
+    ) -> None:
+        self.loading = loading
+        self.reads_ahead = loading.workers > 0
         self.dataset, self.batch_size, self._drop_last = data, batch_size, drop_last
         self.generators = [] if shuffler is None else [shuffler]
         self._index_device = torch.device("cpu")
@@ -62,6 +80,8 @@ class IndexedSource(Source):
             if columns.move_if_room(backend):
                 self._index_device = backend.device
             self.needs_no_move = backend.kind == "cpu" and columns.all_on_cpu()
+            batch_bytes = columns.nbytes // len(columns) * self.batch_size
+            self.reads_ahead = columns.all_on_cpu() and batch_bytes >= _LEAST_BYTES_AHEAD
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)
@@ -81,5 +101,11 @@ class IndexedSource(Source):
         )
         if isinstance(self.dataset, Columns):
             return map(Batch, map(self.dataset.take, mine), rows)
-        loader = DataLoader(self.dataset, batch_sampler=map(torch.Tensor.tolist, mine), collate_fn=collate)
+        dataset, (workers, collate_fn) = self.dataset, self.loading
+        requests: Iterator[Any] = map(torch.Tensor.tolist, mine)
+        if workers:
+            seed = int(torch.empty((), dtype=torch.int64).random_())
+            seeds = (mixed_seed(seed, sharers.rank, number) for number in range(skip, len(self)))
+            dataset, requests = Seeding(dataset), zip(seeds, requests, strict=True)
+        loader = DataLoader(dataset, batch_sampler=requests, collate_fn=collate_fn, num_workers=workers)
         return map(Batch, loader, rows)

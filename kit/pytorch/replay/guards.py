@@ -27,7 +27,7 @@ from kit._lines import is_library
 from kit.pytorch.replay.rules import rule_for
 
 _MOST_OBJECTS, _MOST_ARRAY_BYTES = 50_000, 1 << 20
-_CONSTANT = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, np.generic)
+CONSTANT = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, np.generic)
 _UNRELATED = (Dataset, DataLoader, logging.Logger, io.IOBase)
 # What a step's update takes from the host each time, or what only says how far a schedule is.
 _UPDATE_NUMBERS = ("lr", "betas", "momentum", "dampening", "weight_decay", "eps", "alpha")
@@ -57,7 +57,7 @@ def _cell(cell: Any) -> list[Any]:
 
 
 def _is_same(before: Any, now: Any) -> bool:
-    return before is now or (type(before) is type(now) and isinstance(now, _CONSTANT) and before == now)
+    return before is now or (type(before) is type(now) and isinstance(now, CONSTANT) and before == now)
 
 
 class Guards:
@@ -133,7 +133,7 @@ class Guards:
         self._queue.extend((f"{prefix}{key}", value) for key, value in mapping.items())
 
     def _visit(self, name: str, value: Any) -> None:
-        if isinstance(value, _CONSTANT) or id(value) in self._seen or isinstance(value, _UNRELATED):
+        if isinstance(value, CONSTANT) or id(value) in self._seen or isinstance(value, _UNRELATED):
             return
         self._seen[id(value)] = value
         if len(self._seen) > _MOST_OBJECTS:
@@ -152,7 +152,7 @@ class Guards:
             if not isinstance(value, tuple | frozenset):
                 self._watch(value.__iter__, lambda at: name, value)
             self._queue.extend(
-                (f"{name}[{at}]", item) for at, item in enumerate(value) if not isinstance(item, _CONSTANT)
+                (f"{name}[{at}]", item) for at, item in enumerate(value) if not isinstance(item, CONSTANT)
             )
         elif isinstance(value, FunctionType):
             self._visit_function(value)

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from kit.pytorch.nested import map_tensors, tensors_in, to_cpu
-from kit.pytorch.replay.guards import Guards
+from kit._signals import HeldSignals
+from kit.pytorch.nested import map_leaves, map_tensors, tensors_in, to_cpu
+from kit.pytorch.replay.guards import CONSTANT, Guards
 from kit.pytorch.replay.update import Numbers
 
 _GRADIENT = operator.attrgetter("grad")
+LEAST_BYTES_DONATED = 1 << 27
 
 
 class Unrecordable(Exception):
     """Says why. The step has been traced as usual, and a sync completes it."""
+
+
+def _require_replayable(returned: Any) -> None:
+    if isinstance(returned, torch.Tensor):
+        if returned.device.type != "xla":
+            raise Unrecordable("it returns a tensor that is not on the device")
+    elif not isinstance(returned, CONSTANT):
+        raise Unrecordable(f"it returns a {type(returned).__name__}, which may hide tensors")
 
 
 class Recording:
@@ -72,9 +83,8 @@ class Recording:
             if old_gradients.get(id(pair[1]), 0) != handle
         ]
         self._given_gradients = [owner for owner, _ in renewed]
+        map_leaves(_require_replayable, result)
         returned = list(tensors_in(result))
-        if not all(tensor.device.type == "xla" for tensor in returned):
-            raise Unrecordable("it returns a tensor that is not on the device")
         outputs = [*(before[at] for at in self._changed), *(now for _, now in renewed), *returned]
         if not outputs:
             raise Unrecordable("it neither changes nor returns a tensor")
@@ -84,9 +94,17 @@ class Recording:
         self._match(ids, inputs)
         if (advance_seed := programs.seed_advance(self._seed)) is None:
             raise Unrecordable("it sets the random seed")
-        self._advance_seed, self.program = advance_seed, programs.compile(outputs)
+        self._advance_seed, self.program = advance_seed, programs.compile(outputs, self._donated(inputs))
         del self._before, self._uploaded, self._held
-        return self._apply(before, programs.run(self.program, inputs))
+        return self._run(before, inputs)
+
+    def _donated(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The inputs whose memory the outputs may take. That costs a sync, which a small step would feel."""
+        replaced = set(self._changed) - {at for twins in self._twins for at in twins}
+        pairs = zip(self._sources, inputs, strict=True)
+        donated = [tensor for source, tensor in pairs if type(source) is int and source in replaced]
+        self._donates = sum(tensor.nbytes for tensor in donated) >= LEAST_BYTES_DONATED
+        return donated if self._donates else []
 
     def _match(self, ids: Sequence[int], inputs: Sequence[torch.Tensor]) -> None:
         """For each of the program's inputs: a slot's number, a constant, or None for the random seed."""
@@ -139,7 +157,8 @@ class Recording:
             return None
         slots = self._slots(arguments)
         used = [slots[at] for at in self._used]
-        programs.settle(used)
+        # A pending copy of the weights must be made while their memory still holds them.
+        programs.settle(None if self._donates else used)
         if programs.shardings(used) != self._shardings:
             return None
         # One input stood for several tensors, which must still share their memory.
@@ -149,14 +168,19 @@ class Recording:
 
     def replay(self, slots: list[torch.Tensor]) -> Any:
         programs = self._programs
-        slots = [*slots, *(programs.upload(numbers.advance()) for numbers in self._numbers)]
+        slots = [*slots, *(programs.upload(numbers.advance(is_replay=True)) for numbers in self._numbers)]
         inputs = [
             slots[source] if type(source) is int else programs.seed_tensor() if source is None else source
             for source in self._sources
         ]
-        outputs = programs.run(self.program, inputs)
+        result = self._run(slots, inputs)
         self._advance_seed()
-        return self._apply(slots, outputs)
+        return result
+
+    def _run(self, slots: list[torch.Tensor], inputs: list[Any]) -> Any:
+        # An interrupt would leave the weights with memory that has been given away.
+        with HeldSignals() if self._donates else nullcontext():
+            return self._apply(slots, self._programs.run(self.program, inputs))
 
     def _apply(self, slots: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
         count = len(self._changed)

@@ -34,9 +34,10 @@ def _describe(value: Any) -> Any:
 
 
 class CompiledStep:
-    def __init__(self, acc: Any, function: Callable[..., Any]) -> None:
+    def __init__(self, acc: Any, function: Callable[..., Any], warns: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self._acc, self._backend, self._function = acc, acc._backend, function
+        self._warns = warns
         self._recordings: dict[Any, list[Recording]] = {}
         self._failures = self._misses = self._replays = 0
         self._cause = "its arguments keep changing"
@@ -51,6 +52,8 @@ class CompiledStep:
         except Unrecordable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
+        # As a traced step does. What the loop has traced since the last one would otherwise pile up.
+        self._backend.sync_if_traced()
         arguments, fitting = list(tensors_in((args, kwargs) if kwargs else args)), None
         for recording in self._recordings.get(key, ()):
             if changed := recording.guards.changed():
@@ -59,7 +62,8 @@ class CompiledStep:
                 fitting = recording
                 break
         if fitting and slots is not None and fitting.is_checked and self._may_replay(fitting):
-            result = fitting.replay(slots)
+            with self._backend.tracing_nothing():
+                result = fitting.replay(slots)
             self._acc._count_replayed(fitting.calls)
             self._misses = 0
             return result
@@ -106,7 +110,8 @@ class CompiledStep:
             if earlier.is_checked:
                 raise RuntimeError(
                     f"{self._name()} now computes something else than was recorded, and up to {_CHECK_EVERY} "
-                    "replays may have missed that. Pass what changes as an argument, or do not compile it."
+                    "replays may have missed that. Pass what changes as an argument, or do not compile it "
+                    "(in the Trainer: `compile=False`)."
                 )
         others = [each for each in self._recordings.pop(key, ()) if each is not earlier]
         self._recordings[key] = [recording, *others[:3]]
@@ -123,9 +128,10 @@ class CompiledStep:
 
     def _give_up(self, reason: str) -> None:
         self.why_not, self._recordings = reason, {}
-        warnings.warn(
-            f"{self._name()} is traced at every call, because {reason}.", RuntimeWarning, stacklevel=4
-        )
+        if self._warns:
+            warnings.warn(
+                f"{self._name()} is traced at every call, because {reason}.", RuntimeWarning, stacklevel=4
+            )
 
 
 def _objects_in(value: Any) -> list[tuple[str, Any]]:

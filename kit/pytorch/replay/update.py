@@ -6,10 +6,12 @@ parameter. It also writes the learning rate into the program, where a replay wou
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from kit.pytorch.replay.rules import Rule, rule_for
@@ -35,8 +37,14 @@ def _is_plain(optimizer: Any) -> bool:
     return not any(hooks) and (step is None or hasattr(step, "_wrapped_by_lr_sched"))
 
 
-def cohorts_of(optimizer: Any) -> list[Cohort] | None:
-    """None if torch has to take this step, as it does one that creates its state."""
+def _first_state(rule: Rule, parameter: torch.Tensor, programs: Any) -> dict[str, torch.Tensor]:
+    """Stored arrays, where torch's would be traced ones: the first step then needs no program of its own."""
+    counter = {"step": torch.tensor(0.0)} if rule.counts_steps else {}
+    return {**counter, **{name: programs.zeros_like(parameter) for name in rule.state}}
+
+
+def cohorts_of(optimizer: Any, programs: Any) -> list[Cohort] | None:
+    """None if torch has to take this step."""
     if not isinstance(optimizer, torch.optim.Optimizer) or not _is_plain(optimizer):
         return None
     cohorts: dict[tuple[int, float], Cohort] = {}
@@ -47,14 +55,9 @@ def cohorts_of(optimizer: Any) -> list[Cohort] | None:
             if (gradient := parameter.grad) is None:
                 continue
             state = optimizer.state.get(parameter, {})
-            if (
-                not state
-                and rule.state == ("momentum_buffer",)
-                and not group["dampening"]
-                and parameter.is_xla
-            ):
-                # torch would start from a copy of the gradient, which costs the next step its own program.
-                state = optimizer.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
+            # With dampening, SGD's first step is not that of a zero momentum.
+            if not state and rule.state and not group.get("dampening") and parameter.is_xla:
+                state = optimizer.state[parameter] = _first_state(rule, parameter, programs)
             arrays = [parameter, gradient, *map(state.get, rule.state)]
             counter = state.get("step") if rule.counts_steps else None
             if not all(each is not None and each.is_xla and each.dtype is torch.float32 for each in arrays):
@@ -75,21 +78,29 @@ class Numbers:
         self._optimizer, self._clip_norm = optimizer, clip_norm
         self._cohorts = [cohort._replace(arrays=[]) for cohort in cohorts]
 
+    @functools.cached_property
+    def _counts(self) -> list[list[np.ndarray]]:
+        """The counters' memory, which NumPy reads and writes ten times faster than torch."""
+        return [[counter.numpy() for counter in cohort.counters] for cohort in self._cohorts]
+
     def still_hold(self) -> bool:
         """Whether each cohort keeps its rule and its common count, which a step with other gradients ends."""
         return all(
-            rule_for(self._optimizer, group) is rule
-            and (len(counters) < 2 or len(set(torch.stack(counters).tolist())) == 1)
-            for group, rule, _, counters in self._cohorts
+            rule_for(self._optimizer, cohort.group) is cohort.rule and len(set(map(float, counts))) < 2
+            for cohort, counts in zip(self._cohorts, self._counts, strict=True)
         )
 
-    def advance(self) -> torch.Tensor:
+    def advance(self, is_replay: bool = False) -> torch.Tensor:
         """Count a step, and return its numbers."""
         numbers = [self._clip_norm or 0.0]
-        for group, rule, _, counters in self._cohorts:
-            if counters:
-                torch._foreach_add_(counters, 1)
-            numbers += rule.numbers(group, counters[0].item() if counters else 0)
+        for at, (group, rule, _, counters) in enumerate(self._cohorts):
+            step = counters[0].item() + 1 if counters else 0
+            if is_replay:
+                for count in self._counts[at]:
+                    count[()] = step
+            elif counters:
+                torch._foreach_add_(counters, 1)  # Through torch, so that a guard on a counter notices.
+            numbers += rule.numbers(group, step)
         self._optimizer._opt_called = True  # A scheduler checks that.
         return torch.tensor(numbers, dtype=torch.float32)
 
@@ -101,7 +112,7 @@ class Updater:
 
     def step(self, optimizer: Any, clip_norm: float | None) -> tuple[Numbers, torch.Tensor] | None:
         """Take the step and return its numbers, or do nothing and return None."""
-        if (cohorts := cohorts_of(optimizer)) is None:
+        if (cohorts := cohorts_of(optimizer, self._programs)) is None:
             return None
         numbers, clips = Numbers(optimizer, cohorts, clip_norm), clip_norm is not None
         on_device = self._programs.upload(numbers.advance())

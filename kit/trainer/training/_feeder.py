@@ -67,6 +67,7 @@ class Feeder:
     def __init__(self, accelerator: Accelerator, *, plain: bool) -> None:
         self.accelerator = accelerator
         self.plain = plain
+        self.replays: bool | None = None  # The updater's `compile`.
         self._split = accelerator.device_count > 1
         self._moves = self._split or accelerator.device.type != "cpu"
         self._feed, self.group = accelerator._feed, accelerator._group

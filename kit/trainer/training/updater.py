@@ -12,7 +12,6 @@ from torch import nn
 
 from kit.pytorch import Accelerator
 from kit.pytorch.backends.moving import follow_model
-from kit.pytorch.batching.calling import loss_of
 from kit.pytorch.losses import warn_if_weighted
 from kit.pytorch.modes import ensure_training
 from kit.pytorch.resuming.matching import (
@@ -26,8 +25,9 @@ from kit.trainer._checks import require_count
 from kit.trainer.dataset.convert import Converter, Device, concat_examples
 from kit.trainer.iterators.loader import as_iterator
 from kit.trainer.reporter import get_current_reporter, is_reporting, report, report_scope
-from kit.trainer.training._feeder import Feeder, by_name, named, report_loss
+from kit.trainer.training._feeder import Feeder, by_name, named
 from kit.trainer.training._parts import Part, combined
+from kit.trainer.training._replay import batch_loss, replayed, train_on
 
 __all__ = ["StandardUpdater", "Updater"]
 
@@ -75,7 +75,8 @@ class StandardUpdater(Updater):
     `iterator`, `optimizer` and `model` are one each, or dicts by name. `device` is a name, a `torch.device`
     or an `Accelerator`; only an Accelerator brings mixed precision. An iteration takes the gradient over
     `accumulate` batches, and clips its norm to `clip_norm`. `loss_weight` is called like the model, and says
-    what the loss's mean is divided by, if not by the rows.
+    what the loss's mean is divided by, if not by the rows. On XLA the step is replayed as by `acc.compile`:
+    `compile=True` warns if it cannot be, and `compile=False` always traces it.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class StandardUpdater(Updater):
         accumulate: int = 1,
         clip_norm: float | None = None,
         loss_weight: Callable[..., Any] | None = None,
+        compile: bool | None = None,
     ) -> None:
         sources = by_name(iterator, "iterator")
         self._iterators = {name: as_iterator(source, repeat=True) for name, source in sources.items()}
@@ -105,6 +107,8 @@ class StandardUpdater(Updater):
         self._feeder = Feeder.on(device, self._models.get("main", next(iter(self._models.values()))))
         self.accelerator: Accelerator = self._feeder.accelerator
         self.device = self._feeder.device_for(device)
+        self._feeder.replays = compile
+        self._train_on = replayed(self._feeder, train_on)
         for source in self._iterators.values():
             self._feeder.adopt(source)
         if device is not None or self.accelerator.process_count > 1:
@@ -202,28 +206,13 @@ class StandardUpdater(Updater):
         optimizer.zero_grad()
         feeder, iterator = self._feeder, self._iterators["main"]
         if self._batches_per_step == feeder.group.size == 1:
-            batch = feeder.take(iterator, self.converter, self.device)
-            loss = self._loss(model, feeder.place(batch, iterator, self.converter))
-            self.accelerator.backward(loss, weight=None if self._loss_weight is None else 1)
+            batch = feeder.place(feeder.take(iterator, self.converter, self.device), iterator, self.converter)
+            weight = None if self._loss_weight is None else 1
+            self._train_on(feeder, model, self.loss_func, batch, None, weight, optimizer, self._clip_norm)
         else:
-            self._add_gradients_in_parts(model, iterator)
-        self.accelerator.step(optimizer, self._clip_norm)
+            self._step_in_parts(model, optimizer, iterator)
 
-    def _loss(self, model: Any, batch: Any) -> torch.Tensor:
-        with self.accelerator.autocast():
-            output = self._feeder.call("loss", model if self.loss_func is None else self.loss_func, batch)
-        loss = output if type(output) is torch.Tensor else loss_of(output)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else f"a {type(loss).__name__}"
-            raise TypeError(
-                f"The model must return the batch's loss as one number, but returned {got}. Wrap it in a "
-                "module that computes the loss, or pass loss_func=."
-            )
-        if loss is not output:
-            report_loss(loss, model)
-        return loss
-
-    def _add_gradients_in_parts(self, model: Any, iterator: Any) -> None:
+    def _step_in_parts(self, model: Any, optimizer: Any, iterator: Any) -> None:
         acc, feeder, is_weighted = self.accelerator, self._feeder, self._loss_weight is not None
         self._began_at = iterator.epoch_detail if self._batches_per_step > 1 else None
         with feeder.apart(self.iteration, 0):
@@ -236,17 +225,29 @@ class StandardUpdater(Updater):
             everyones = feeder.group.gather_objects([part.loss_weight for part in parts])
             summed = [float(sum(shares)) for shares in zip(*everyones, strict=True)]
             weights = summed if any(summed) else weights
+        examines = not (is_weighted or self._has_examined_loss or feeder.group.size > 1)
+        stepping = None
         for at, (batch, part, weight) in enumerate(zip(batches, parts, weights, strict=True)):
             if at:
                 # One program for each batch, or XLA could hold the activations of all at once.
-                acc.sync()
+                acc._backend.sync_if_traced()
+            share, placed = weight / sum(weights), feeder.place(batch, iterator, self.converter)
             masks = acc._randomness.own_masks(self.iteration * len(batches) + at)
             with masks, report_scope(part.observation) if is_reporting() else nullcontext():
-                loss = self._loss(model, feeder.place(batch, iterator, self.converter))
-            if not (is_weighted or self._has_examined_loss or feeder.group.size > 1):
+                if acc._backend.lazy and weight and not examines:
+                    # As a tensor, so that one recording serves every share.
+                    factor = feeder.accelerator._feed.place(torch.tensor(share))
+                    stepping = optimizer if at == len(batches) - 1 else None
+                    given = (placed, factor, 1 if is_weighted else None, stepping, self._clip_norm)
+                    self._train_on(feeder, model, self.loss_func, *given)
+                    continue
+                loss = batch_loss(feeder, model, self.loss_func, placed)
+            if examines:
                 warn_if_weighted(loss, "the accumulated batches")
             if weight:  # A mean over nothing is NaN.
-                acc.backward(loss * (weight / sum(weights)), weight=part.loss_weight if is_weighted else None)
+                acc.backward(loss * share, weight=part.loss_weight if is_weighted else None)
+        if stepping is None:
+            acc.step(optimizer, self._clip_norm)
         self._has_examined_loss = True
         report(combined(parts, feeder.group))
 

@@ -6,7 +6,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,6 @@ from torch import nn
 from kit.display import Dashboard
 from kit.errors import KitError
 from kit.pytorch import Accelerator
-from kit.pytorch.batching.calling import loss_of
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.modes import evaluating
 from kit.pytorch.resuming.plain import restore, state_of
@@ -23,9 +22,10 @@ from kit.trainer.dataset.convert import Converter, Device, as_device, concat_exa
 from kit.trainer.iterators.loader import LoaderIterator, as_iterator
 from kit.trainer.iterators.serial import SerialIterator
 from kit.trainer.reporter import Reporter, is_reporting, observe_models, report, report_scope
-from kit.trainer.summary import DictSummary, is_scalar, merged
-from kit.trainer.training._feeder import Feeder, by_name, device_of, is_on, named, report_loss
+from kit.trainer.summary import DictSummary, merged
+from kit.trainer.training._feeder import Feeder, by_name, device_of, is_on, named
 from kit.trainer.training._parts import Part
+from kit.trainer.training._replay import evaluate_on, replayed
 from kit.trainer.training.extension import EACH_EPOCH, PRIORITY_WRITER, Extension
 from kit.trainer.training.extensions._predictions import Predictions
 
@@ -133,7 +133,10 @@ class Evaluator(Extension):
                 feeder.accelerator.prepare(model)
         for iterator in self._iterators.values():
             feeder.adopt(iterator)
+        if isinstance(training, Feeder) and training.replays is False:
+            feeder.replays = False
         self._feeder, self.device = feeder, feeder.device_for(asked)
+        self._evaluate_on = replayed(feeder, evaluate_on)
         return feeder
 
     def _reporter(self) -> Reporter:
@@ -170,7 +173,7 @@ class Evaluator(Extension):
                         v for k, v in part.observation.items() if k.rpartition("/")[2] == "prediction"
                     )
                     predictions.add(next(reported, output), batch, max(part.rows, 1))
-                feeder.accelerator.sync()
+                feeder.accelerator._backend.sync_if_traced()
                 predictions.make_room()
                 summary.add(part.weighted())
         result = merged(current_group().gather_objects(summary.state_dict())).compute_mean()
@@ -182,13 +185,8 @@ class Evaluator(Extension):
     def _observe(self, feeder: Feeder, batch: Any, observation: dict[str, Any]) -> Any:
         target = self._targets.get("main")
         function = self.get_target("main") if self.eval_func is None else self.eval_func
-        # Scores rounded to bf16 tie, which changes any metric that ranks them.
-        precision = nullcontext() if self._metrics or feeder.plain else feeder.accelerator.autocast()
-        with torch.no_grad(), precision, report_scope(observation):
-            output = feeder.call("evaluation", function, batch)
-            if is_scalar(loss := loss_of(output)) and (loss is not output or not observation):
-                report_loss(loss, target)
-        return output
+        with report_scope(observation):
+            return self._evaluate_on(feeder, target, function, batch, bool(self._metrics))
 
     def _needs_all_processes(self, trainer: Loop) -> bool:
         return True
