@@ -6,7 +6,7 @@ import torch
 
 import kit
 from benchmarks.timing import interleave, print_ratio
-from benchmarks.torch_recipes import accuracy, classic_cnn, kit_epoch, plain_epoch, rmsprop, slices
+from benchmarks.torch_recipes import accuracy, classic_cnn, kit_epoch, plain_classic_cnn, plain_epoch, slices
 from kit.pytorch import Accelerator
 
 BATCH, ROUNDS = 128, 7
@@ -16,8 +16,7 @@ def main() -> None:
     data, plain = kit.data.load("mnist", sample=True), Accelerator(precision="fp32")
     floats = torch.tensor(data.x_train).reshape(-1, 1, 28, 28) / 255
     targets = torch.tensor(data.y_train).long()
-    model = classic_cnn()[0].to(plain.device)
-    optimizer = rmsprop(model)
+    model, optimizer = plain_classic_cnn(plain.device)
     acc = Accelerator(channels_last=True)
     ours, our_optimizer = acc.prepare(*classic_cnn())
     batches = acc.batches((data.x_train, data.y_train), BATCH, shuffle=True)

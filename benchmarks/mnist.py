@@ -1,10 +1,11 @@
-"""Time to 99% on all of MNIST: the fast recipe against the classic one in plain Keras.
+"""Time to 99% on all of MNIST: the notebooks' fast recipe against the classic one in plain Keras.
 
-Every run has a fresh process, and is timed from its first step, so compilation counts.
+Every run has a fresh process, and compilation counts. The classic recipe is timed on a part of an epoch.
 """
 
 from __future__ import annotations
 
+import importlib
 import json
 import statistics
 import subprocess
@@ -15,86 +16,84 @@ from typing import Any
 import numpy as np
 
 import kit
-from benchmarks.timing import print_ratio, seconds_of
+from benchmarks.notebooks import definitions
+from benchmarks.timing import print_ratio
 
-GOAL, SEEDS, BATCH = 0.99, range(5), 192
-Progress = list[tuple[float, float]]  # training seconds so far, and test accuracy
+GOAL, SEEDS = 0.99, range(5)
+CLASSIC_EPOCHS, CLASSIC_BATCH = 12, 1024
+CLOCKS = {"CPU time": time.process_time, "wall time": time.perf_counter}
+Result = dict[str, float]  # seconds by each clock, and the test accuracy of a finished recipe
 
 
-def fast_in_torch(data: Any, seed: int) -> Progress:
-    import torch
+def _now() -> np.ndarray:
+    return np.array([clock() for clock in CLOCKS.values()])
 
-    from benchmarks.torch_recipes import accuracy, fast_cnn, kit_epoch
+
+def _result(seconds: np.ndarray, **more: float) -> Result:
+    return dict(zip(CLOCKS, seconds.tolist(), strict=True), **more)
+
+
+def fast_in_torch(data: Any, seed: int) -> Result:
     from kit.pytorch import Accelerator
 
+    importlib.import_module("torch._dynamo")  # The first optimizer imports it, and imports are not timed.
     acc = Accelerator(seed=seed, channels_last=True)
-    model = acc.prepare(fast_cnn())
-    batches = acc.batches((data.x_train, data.y_train), BATCH, shuffle=True, drop_last=True)
-    fused = acc.device.type in ("cpu", "cuda")
-    adamw = torch.optim.AdamW(model.parameters(), betas=(0.8, 0.99), weight_decay=0.2, fused=fused)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        adamw, 0.012, len(batches), pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
-    )
-    seconds = seconds_of(lambda: kit_epoch(acc, model, adamw, batches, 0.2, schedule.step))
-    return [(seconds, accuracy(acc, model, data.x_test, data.y_test))]
+    notebook = definitions("cnn_pytorch_xla", acc=acc)
+    began = _now()
+    model = notebook.train_fast(data.x_train, data.y_train, classes=10, epochs=1)
+    seconds = _now() - began
+    return _result(seconds, accuracy=notebook.accuracy_of(acc.predict(model, data.x_test), data.y_test))
 
 
-def _keras_accuracy(scores: np.ndarray, data: Any) -> float:
-    return float((scores.argmax(1) == data.y_test).mean())
-
-
-def fast_in_keras(data: Any, seed: int) -> Progress:
+def fast_in_keras(data: Any, seed: int) -> Result:
     runtime = kit.keras.setup(seed=seed)
-    from benchmarks.keras_recipes import fast_cnn
-
-    rows = len(data.x_train) // BATCH * BATCH
-    with runtime.scope():
-        model = fast_cnn(rows // BATCH)
-    one_hot = np.eye(10, dtype="float32")[data.y_train]
-    seconds = seconds_of(lambda: runtime.fit(model, data.x_train[:rows], one_hot[:rows], BATCH, verbose=0))
-    return [(seconds, _keras_accuracy(runtime.predict(model, data.x_test, 1000), data))]
+    notebook = definitions("cnn_keras_tpu", runtime=runtime)
+    began = _now()
+    model = notebook.train_fast(data.x_train, data.y_train, classes=10, epochs=1)
+    seconds = _now() - began
+    scores = runtime.predict(model, data.x_test, 1000)
+    return _result(seconds, accuracy=notebook.accuracy_of(scores, data.y_test))
 
 
-def classic_in_plain_keras(data: Any, seed: int) -> Progress:
+def classic_in_plain_keras(data: Any, seed: int) -> Result:
+    """The first step, which compiles, and all the others at the pace of the next few."""
     # Only to choose the back end: the model is built outside the runtime's scope.
-    kit.keras.setup(precision="fp32", seed=seed)
+    runtime = kit.keras.setup(precision="fp32", seed=seed)
+    import keras
+
     from benchmarks.keras_recipes import classic_cnn
 
-    model, seconds, progress = classic_cnn(), 0.0, []
-    for _ in range(12):
-        began = time.perf_counter()
-        model.fit(data.x_train, data.y_train, 1024, verbose=0)
-        seconds += time.perf_counter() - began
-        progress.append((seconds, _keras_accuracy(model.predict(data.x_test, 1000, verbose=0), data)))
-    return progress
+    model, rows = classic_cnn(), CLASSIC_BATCH * (58 if runtime.accelerated else 4)
+    ends: list[np.ndarray] = []
+
+    class Stopwatch(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            ends.append(_now())
+
+    began = _now()
+    model.fit(data.x_train[:rows], data.y_train[:rows], CLASSIC_BATCH, verbose=0, callbacks=[Stopwatch()])
+    others = CLASSIC_EPOCHS * len(data.x_train) / CLASSIC_BATCH - 1
+    return _result(ends[0] - began + others * np.median(np.diff(ends, axis=0), axis=0))
 
 
-def _in_fresh_process(recipe: Any, seed: int) -> Progress:
+def _in_fresh_process(recipe: Any, seed: int) -> Result:
     command = [sys.executable, "-m", "benchmarks.mnist", recipe.__name__, str(seed)]
-    progress: Progress = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
-    return progress
+    result: Result = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    return result
 
 
 def main() -> None:
-    fast: dict[Any, Progress] = {fast_in_torch: [], fast_in_keras: []}
-    for seed in SEEDS:
-        # The classic recipe takes minutes, so it runs once, in the middle.
-        if seed == len(SEEDS) // 2:
-            classic = _in_fresh_process(classic_in_plain_keras, 0)
-        for recipe, runs in fast.items():
-            runs += _in_fresh_process(recipe, seed)
-    whole, final = classic[-1]
-    reached = [f"{seconds:.0f} s" for seconds, accuracy in classic if accuracy >= GOAL]
-    detail = f"{whole:.0f} s, {final:.2%}; first at 99.0%: {reached[0] if reached else 'never'}"
-    print(f"| Classic recipe, 12 epochs in plain Keras | 1× | one run | {detail} |")
-    for name, runs in zip(("PyTorch", "Keras"), fast.values(), strict=True):
-        seconds, accuracies = zip(*runs, strict=True)
-        detail = (
-            f"{statistics.median(seconds):.2f} s; {', '.join(f'{accuracy:.2%}' for accuracy in accuracies)}"
-        )
-        print_ratio(
-            f"Sooner than the classic recipe: fast recipe in {name}", [whole] * len(runs), seconds, detail
-        )
+    recipes = fast_in_torch, classic_in_plain_keras, fast_in_keras
+    rounds = [[_in_fresh_process(recipe, seed) for recipe in recipes] for seed in SEEDS]
+    in_torch, classic, in_keras = zip(*rounds, strict=True)
+    for name, runs in (("PyTorch", in_torch), ("Keras", in_keras)):
+        accuracies = ", ".join(f"{run['accuracy']:.2%}" for run in runs)
+        missed = "" if all(run["accuracy"] > GOAL for run in runs) else f"; NOT ALL ABOVE {GOAL:.1%}"
+        for clock in CLOCKS:
+            slow, fast = ([run[clock] for run in each] for each in (classic, runs))
+            times = f"{statistics.median(fast):.2f} s against an estimated {statistics.median(slow):.0f} s"
+            measure = f"Sooner than the classic recipe, in {clock}: fast recipe in {name}"
+            print_ratio(measure, slow, fast, f"{times}; {accuracies}{missed}")
 
 
 if __name__ == "__main__":

@@ -1,56 +1,38 @@
-"""The two MNIST networks of the CNN notebook, and the loop that trains them."""
+"""The CNN notebook's classic network for MNIST, and the uncompiled loops that the benchmarks compare."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.notebooks import definitions
 from kit.pytorch import Accelerator
 
 
 def classic_cnn() -> tuple[nn.Module, torch.optim.Optimizer]:
-    features = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
-    head = nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, 10)
-    model = nn.Sequential(*features, nn.Dropout(0.25), *head)
-    return model, rmsprop(model)
+    model, optimizer = definitions("cnn_pytorch_xla").make_classic((28, 28, 1), 10)
+    return model, optimizer
 
 
-def rmsprop(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.RMSprop(model.parameters(), 1e-3, alpha=0.9, eps=1e-7)
-
-
-def fast_cnn() -> nn.Module:
-    layers: list[nn.Module] = []
-    for inputs, outputs, kernel, stride in ((1, 16, 6, 2), (16, 32, 4, 2), (32, 64, 3, 1)):
-        layers += (
-            nn.Conv2d(inputs, outputs, kernel, stride, bias=False),
-            nn.BatchNorm2d(outputs),
-            nn.ReLU(True),
-        )
-    layers += nn.Flatten(), nn.Linear(576, 128, bias=False), nn.BatchNorm1d(128), nn.ReLU(True)
-    return nn.Sequential(*layers, nn.Linear(128, 10))
+def plain_classic_cnn(device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Moved without the kit. A move to XLA replaces the parameters, so the optimizer is made again."""
+    model, optimizer = classic_cnn()
+    return model, type(optimizer)(model.to(device).parameters(), **optimizer.defaults)
 
 
 def kit_epoch(
-    acc: Accelerator,
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    batches: Iterable[Any],
-    smoothing: float = 0.0,
-    after_step: Callable[[], object] | None = None,
+    acc: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Any]
 ) -> None:
     for x, y in batches:
         optimizer.zero_grad()
         with acc.autocast():
-            loss = F.cross_entropy(model(x), y, label_smoothing=smoothing)
+            loss = F.cross_entropy(model(x), y)
         acc.backward(loss)
         acc.step(optimizer)
-        if after_step:
-            after_step()
     acc.wait()
 
 

@@ -11,7 +11,7 @@ import torch_xla.distributed.spmd as spmd
 
 import kit
 from benchmarks.timing import interleave, print_ratio
-from benchmarks.torch_recipes import classic_cnn, kit_epoch, rmsprop, slices
+from benchmarks.torch_recipes import classic_cnn, kit_epoch, plain_classic_cnn, slices
 from kit.pytorch import Accelerator
 from kit.pytorch.backends.xla import counters
 
@@ -26,8 +26,7 @@ def main() -> None:
     floats, targets = torch.tensor(images).permute(0, 3, 1, 2) / 255, torch.tensor(labels).long()
     mesh = spmd.get_1d_mesh() if acc.device_count > 1 else None
     ours, our_optimizer = acc.prepare(*classic_cnn())
-    model = classic_cnn()[0].to(acc.device)
-    optimizer = rmsprop(model)
+    model, optimizer = plain_classic_cnn(acc.device)
 
     def by_hand() -> None:
         for x, y in (batch for _ in range(passes) for batch in slices(floats, targets, batch_size)):

@@ -69,6 +69,7 @@ held_out, kept = np.split(
 )
 x_train, y_train = data.x_train[kept], data.y_train[kept]
 x_val, y_val = data.x_train[held_out], data.y_train[held_out]
+SHAPE, CLASSES = x_train.shape[1:], int(data.y_train.max()) + 1
 print(data.source)
 print(f"{len(x_train):,} training, {len(x_val):,} validation and {len(data.x_test):,} test images")
 print(f"Each is {x_train.shape[1:]}, {x_train.dtype}, from {x_train.min()} to {x_train.max()}")
@@ -82,24 +83,24 @@ kit.display.show_images(x_train, y_train)
 
 
 # %%
-def make_classic():
-    with runtime.scope():
-        model = keras.Sequential(
-            [
-                *(keras.Input((28, 28, 1), dtype="uint8"), layers.Rescaling(1 / 255)),
-                layers.Conv2D(32, 3, activation="relu"),
-                layers.Conv2D(64, 3, activation="relu"),
-                *(layers.MaxPooling2D(2), layers.Dropout(0.25), layers.Flatten()),
-                *(layers.Dense(128, activation="relu"), layers.Dropout(0.5)),
-                layers.Dense(10, dtype="float32"),  # scores in half precision would tie
-            ]
-        )
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.RMSprop(LEARNING_RATE), loss, metrics=["accuracy"])
+def make_classic(shape, classes):
+    model = keras.Sequential(
+        [
+            *(keras.Input(shape, dtype="uint8"), layers.Rescaling(1 / 255)),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.Conv2D(64, 3, activation="relu"),
+            *(layers.MaxPooling2D(2), layers.Dropout(0.25), layers.Flatten()),
+            *(layers.Dense(128, activation="relu"), layers.Dropout(0.5)),
+            layers.Dense(classes, dtype="float32"),  # scores in half precision would tie
+        ]
+    )
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.RMSprop(LEARNING_RATE), loss, metrics=["accuracy"])
     return model
 
 
-model = make_classic()
+with runtime.scope():
+    model = make_classic(SHAPE, CLASSES)
 print(f"{model.count_params():,} parameters")
 
 # %% [markdown]
@@ -150,8 +151,8 @@ kit.display.browse_mistakes(data.x_test, data.y_test, scores)
 # %%
 Path("result").mkdir(exist_ok=True)
 model.save_weights("result/cnn.weights.h5")
-reloaded = make_classic()
 with runtime.scope():
+    reloaded = make_classic(SHAPE, CLASSES)
     reloaded.optimizer.build(reloaded.trainable_variables)  # the file holds the optimizer's state too
     reloaded.load_weights("result/cnn.weights.h5")
 first = data.x_test[: settings.batch_size]
@@ -172,7 +173,8 @@ else:
 # once, so a first pass goes untimed. These short timings keep no checkpoints, and run every time.
 
 # %%
-scratch = make_classic()
+with runtime.scope():
+    scratch = make_classic(SHAPE, CLASSES)
 for batch_size in (128, 1024):
     for rows in (1024, 20480 if runtime.accelerated else 1024):
         began = time.perf_counter()
@@ -183,55 +185,85 @@ for batch_size in (128, 1024):
 # ## A faster recipe
 #
 # The classic network spends most of its arithmetic on one full-size convolution, and needs twelve epochs.
-# Strides shrink the image at once. BatchNorm, a learning rate that rises and falls, and smoothed labels
-# let a single epoch of MNIST do. The sample is a twelfth of the size, and gets three. These settings were
-# chosen on a validation split. This race is short, so it has no checkpoints and starts anew every time.
+# Strides shrink the image at once, and the first layer needs no training: its filters are the principal
+# components of small patches of the images, scaled to equal strength. Each also comes negated, since ReLU
+# drops what is below zero.
+
+
+# %%
+def patch_filters(images):
+    channels = images.shape[-1]
+    patches = np.lib.stride_tricks.sliding_window_view(images[:256] / 255, (4, 4), axis=(1, 2))
+    rows = patches[:, ::4, ::4].reshape(-1, channels * 16)
+    strengths, patterns = np.linalg.eigh(rows.T @ rows / len(rows))  # the strongest come last
+    filters = (patterns / np.sqrt(strengths + 1e-3)).T[-6 * channels :].reshape(-1, channels, 4, 4)
+    return np.concatenate([filters, -filters]).astype("float32")
+
+
+# %% [markdown]
+# BatchNorm, a learning rate that rises and falls, and smoothed labels let a single epoch of MNIST do. The
+# sample is a twelfth of the size, and gets three. These settings were chosen on a validation split.
+# This race is short, so it has no checkpoints and starts anew every time.
+
+
+# %%
+def make_fast(images, classes):
+    filters = patch_filters(images)
+    first = layers.Conv2D(len(filters), 4, 2, activation="relu", use_bias=False, trainable=False)
+    model = keras.Sequential(
+        [
+            *(keras.Input(images.shape[1:], dtype="uint8"), layers.Rescaling(1 / 255), first),
+            *block(layers.Conv2D, 32, 3, 2),
+            *block(layers.Conv2D, 64, 3),
+            layers.Flatten(),
+            *block(layers.Dense, 128),
+            layers.Dense(classes, dtype="float32"),
+        ]
+    )
+    first.set_weights([filters.transpose(2, 3, 1, 0)])
+    return model
 
 
 # %%
 def block(layer, *shape):
     # PyTorch's starting weights, and a momentum that lets BatchNorm's statistics settle within one epoch.
     start = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
-    weights = layer(*shape, use_bias=False, kernel_initializer=start)
-    return weights, layers.BatchNormalization(momentum=0.9, epsilon=1e-5), layers.ReLU()
-
-
-keras.utils.set_random_seed(SEED)
-with runtime.scope():
-    fast = keras.Sequential(
-        [
-            *(keras.Input((28, 28, 1), dtype="uint8"), layers.Rescaling(1 / 255)),
-            *block(layers.Conv2D, 16, 6, 2),
-            *block(layers.Conv2D, 32, 4, 2),
-            *block(layers.Conv2D, 64, 3),
-            layers.Flatten(),
-            *block(layers.Dense, 128),
-            layers.Dense(10, dtype="float32"),
-        ]
-    )
-print(f"{sum(int(np.prod(weight.shape)) for weight in fast.trainable_weights):,} parameters")
-
-# %%
-FAST_EPOCHS = 1 if FULL else 3
-steps = len(x_train) // 192
+    norm = layers.BatchNormalization(momentum=0.9, epsilon=1e-5, center=False, scale=False)
+    return layer(*shape, use_bias=False, kernel_initializer=start), norm, layers.ReLU()
 
 
 class RiseAndFall(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, peak, steps):
+        self.peak, self.steps = peak, steps
+
     def __call__(self, step):
-        done = keras.ops.cast(step + 1, "float32") / (FAST_EPOCHS * steps)
-        return 0.012 * keras.ops.minimum(done / 0.2, (1 - done) / 0.8)
+        done = keras.ops.cast(step + 1, "float32") / (self.steps + 1)
+        return self.peak * keras.ops.minimum(done / 0.2, (1 - done) / 0.8)
 
 
-with runtime.scope():
-    adamw = keras.optimizers.AdamW(RiseAndFall(), weight_decay=0.2, beta_1=0.8, beta_2=0.99)
-    fast.compile(adamw, keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.2))
-one_hot = np.eye(10, dtype="float32")[y_train]
+# %%
+def train_fast(images, labels, classes, epochs):
+    batch_size = min(192, len(images))
+    steps = len(images) // batch_size
+    with runtime.scope():
+        model = make_fast(images, classes)
+        rate = RiseAndFall(0.02, epochs * steps)
+        adamw = keras.optimizers.AdamW(rate, weight_decay=0.2, beta_1=0.8, beta_2=0.99)
+        adamw.build(model.trainable_variables)  # or TensorFlow would trace the step twice
+        model.compile(adamw, keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.2))
+    rows = steps * batch_size  # a shorter last batch would compile again
+    one_hot = np.eye(classes, dtype="float32")[labels[:rows]]
+    runtime.fit(model, images[:rows], one_hot, batch_size=batch_size, epochs=epochs, verbose=0)
+    return model
+
+
+# %%
+keras.utils.set_random_seed(SEED)
 began = time.perf_counter()
-runtime.fit(
-    fast, x_train[: steps * 192], one_hot[: steps * 192], batch_size=192, epochs=FAST_EPOCHS, verbose=0
-)
+fast = train_fast(x_train, y_train, CLASSES, epochs=1 if FULL else 3)
 fast_seconds = time.perf_counter() - began
 fast_accuracy = accuracy_of(runtime.predict(fast, data.x_test, 1024), data.y_test)
+print(f"{sum(int(np.prod(weight.shape)) for weight in fast.trainable_weights):,} trained parameters")
 print(f"Classic recipe: {accuracy:.2%} in {history.seconds:.1f} s over all sessions, compilation included")
 print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
 assert fast_accuracy >= (0.985 if FULL else 0.95)

@@ -70,6 +70,7 @@ held_out, kept = np.split(
 )
 x_train, y_train = data.x_train[kept], data.y_train[kept]
 x_val, y_val = data.x_train[held_out], data.y_train[held_out]
+SHAPE, CLASSES = x_train.shape[1:], int(data.y_train.max()) + 1
 print(data.source)
 print(f"{len(x_train):,} training, {len(x_val):,} validation and {len(data.x_test):,} test images")
 print(f"Each is {x_train.shape[1:]}, {x_train.dtype}, from {x_train.min()} to {x_train.max()}")
@@ -83,41 +84,53 @@ kit.display.show_images(x_train, y_train)
 
 
 # %%
-def make_classic():
+def make_classic(shape, classes):
+    height, width, channels = shape
+    features = 64 * ((height - 4) // 2) * ((width - 4) // 2)
     model = nn.Sequential(
-        *(nn.Conv2d(1, 32, 3), nn.ReLU()),
+        *(nn.Conv2d(channels, 32, 3), nn.ReLU()),
         *(nn.Conv2d(32, 64, 3), nn.ReLU()),
         *(nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten()),
-        *(nn.Linear(9216, 128), nn.ReLU(), nn.Dropout(0.5)),
-        nn.Linear(128, 10),
+        *(nn.Linear(features, 128), nn.ReLU(), nn.Dropout(0.5)),
+        nn.Linear(128, classes),
     )
     # alpha=0.9 is Keras's default; PyTorch's 0.99 makes the first steps three times as large.
-    return acc.prepare(model, torch.optim.RMSprop(model.parameters(), LEARNING_RATE, alpha=0.9, eps=1e-7))
+    return model, torch.optim.RMSprop(model.parameters(), LEARNING_RATE, alpha=0.9, eps=1e-7)
 
 
-model, optimizer = make_classic()
+model, optimizer = acc.prepare(*make_classic(SHAPE, CLASSES))
 print(f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters")
 
 # %% [markdown]
 # ## Training
 #
 # `acc.batches` sends the images as bytes and turns them into floats from 0 to 1 on the device. XLA only
-# records operations, and `acc.step` runs a whole step as one compiled program. Reading a value makes the
-# host wait, so the loss is added up on the device and read once an epoch.
+# records operations, and runs a whole step as one compiled program. Recording takes longer than a TPU needs
+# for the step, so `@acc.compile` records it for each batch shape and then replays it. Reading a value makes
+# the host wait, so the loss is added up on the device and read once an epoch.
 
 
 # %%
-def train_epoch(model, optimizer, batches, after_step=lambda rows: None, smoothing=0.0, values=None):
-    total = torch.zeros((), device=acc.device)
-    if values is not None:
-        values["total"] = total  # saved with the run, in case the epoch is cut off
-    for x, y in batches:
+def make_step(model, optimizer, smoothing=0.0):
+    @acc.compile
+    def train_step(x, y, total):
         optimizer.zero_grad()
         with acc.autocast():
             loss = F.cross_entropy(model(x), y, label_smoothing=smoothing)
         acc.backward(loss)
-        total += loss.detach() * len(y)
+        total.add_(loss.detach() * len(y))
         acc.step(optimizer)
+
+    return train_step
+
+
+# %%
+def train_epoch(train_step, batches, after_step=lambda rows: None, values=None):
+    total = torch.zeros(()).to(acc.device)
+    if values is not None:
+        values["total"] = total  # saved with the run, in case the epoch is cut off
+    for x, y in batches:
+        train_step(x, y, total)
         after_step(len(y))
     return total.item()  # the one wait for the device
 
@@ -132,7 +145,8 @@ def accuracy_of(scores, labels):
 
 # %%
 acc.manual_seed(SEED)
-model, optimizer = make_classic()
+model, optimizer = acc.prepare(*make_classic(SHAPE, CLASSES))
+train_step = make_step(model, optimizer)
 folder, fixed = (
     f"{CHECKPOINTS}/{'full' if FULL else 'quick'}",
     {"batch size": settings.batch_size, "data": x_train},
@@ -149,7 +163,7 @@ with kit.display.Dashboard(
     for row in log:
         board.log(**row)
     for epoch in run.epochs(settings.epochs):
-        loss = train_epoch(model, optimizer, batches, board.advance, values=run.values) / len(x_train)
+        loss = train_epoch(train_step, batches, board.advance, values=run.values) / len(x_train)
         if not run.out_of_time:
             scores = acc.predict(model, x_val, settings.batch_size)
             val_loss, right = (
@@ -184,7 +198,7 @@ kit.display.browse_mistakes(data.x_test, data.y_test, scores)
 
 # %%
 acc.save(model.state_dict(), "result/cnn.pth")
-reloaded, _ = make_classic()
+reloaded, _ = acc.prepare(*make_classic(SHAPE, CLASSES))
 reloaded.load_state_dict(torch.load("result/cnn.pth"))
 first = data.x_test[: settings.batch_size]
 torch.testing.assert_close(acc.predict(reloaded, first, settings.batch_size), scores[: len(first)])
@@ -200,52 +214,84 @@ print("The accuracy is as expected, and the reloaded weights predict the same.")
 # once, so a first pass goes untimed.
 
 # %%
-scratch = make_classic()
+scratch_step = make_step(*acc.prepare(*make_classic(SHAPE, CLASSES)))
+rows = min(20480 if acc.accelerated else 1024, len(x_train))
 for batch_size in (128, 1024):
-    for rows in (1024, 20480 if acc.accelerated else 1024):
+    for _ in range(2):
         began = time.perf_counter()
-        train_epoch(*scratch, acc.batches((x_train[:rows], y_train[:rows]), batch_size))
+        train_epoch(scratch_step, acc.batches((x_train[:rows], y_train[:rows]), batch_size))
     print(f"Batch {batch_size}: {rows / (time.perf_counter() - began):,.0f} examples/s")
 
 # %% [markdown]
 # ## A faster recipe
 #
 # The classic network spends most of its arithmetic on one full-size convolution, and needs twelve epochs.
-# Strides shrink the image at once. BatchNorm, a learning rate that rises and falls, and smoothed labels
-# let a single epoch of MNIST do. The sample is a twelfth of the size, and gets three. These settings were
-# chosen on a validation split. This race takes seconds, and has no checkpoints.
+# Strides shrink the image at once, and the first layer needs no training: its filters are the principal
+# components of small patches of the images, scaled to equal strength. Each also comes negated, since ReLU
+# drops what is below zero.
 
 
 # %%
+def patch_filters(images):
+    channels = images.shape[-1]
+    patches = np.lib.stride_tricks.sliding_window_view(images[:256] / 255, (4, 4), axis=(1, 2))
+    rows = patches[:, ::4, ::4].reshape(-1, channels * 16)
+    strengths, patterns = np.linalg.eigh(rows.T @ rows / len(rows))  # the strongest come last
+    filters = (patterns / np.sqrt(strengths + 1e-3)).T[-6 * channels :].reshape(-1, channels, 4, 4)
+    return np.concatenate([filters, -filters]).astype("float32")
+
+
+# %% [markdown]
+# BatchNorm, a learning rate that rises and falls, and smoothed labels let a single epoch of MNIST do. The
+# sample is a twelfth of the size, and gets three. These settings were chosen on a validation split.
+# This race takes seconds, and has no checkpoints.
+
+
+# %%
+def make_fast(images, classes):
+    filters = torch.from_numpy(patch_filters(images))
+    first = nn.Conv2d(images.shape[-1], len(filters), 4, stride=2, bias=False)
+    first.weight = nn.Parameter(filters, requires_grad=False)
+    height, width = (side // 4 - 3 for side in images.shape[1:3])
+    return nn.Sequential(
+        *(first, nn.ReLU(inplace=True)),
+        *block(nn.Conv2d(len(filters), 32, 3, stride=2, bias=False), nn.BatchNorm2d),
+        *block(nn.Conv2d(32, 64, 3, bias=False), nn.BatchNorm2d),
+        nn.Flatten(),
+        *block(nn.Linear(64 * height * width, 128, bias=False), nn.BatchNorm1d),
+        nn.Linear(128, classes),
+    )
+
+
 def block(layer, norm):
-    return layer, norm, nn.ReLU(inplace=True)
+    return layer, norm(len(layer.weight), affine=False), nn.ReLU(inplace=True)
 
-
-acc.manual_seed(SEED)
-fast = nn.Sequential(
-    *block(nn.Conv2d(1, 16, 6, stride=2, bias=False), nn.BatchNorm2d(16)),
-    *block(nn.Conv2d(16, 32, 4, stride=2, bias=False), nn.BatchNorm2d(32)),
-    *block(nn.Conv2d(32, 64, 3, bias=False), nn.BatchNorm2d(64)),
-    nn.Flatten(),
-    *block(nn.Linear(576, 128, bias=False), nn.BatchNorm1d(128)),
-    nn.Linear(128, 10),
-)
-print(f"{sum(parameter.numel() for parameter in fast.parameters()):,} parameters")
 
 # %%
-FAST_EPOCHS = 1 if FULL else 3
-batches = acc.batches((x_train, y_train), 192, shuffle=True, drop_last=True)
-fused = acc.device.type in ("cpu", "cuda")  # a TPU's compiler fuses the update by itself
-adamw = torch.optim.AdamW(fast.parameters(), betas=(0.8, 0.99), weight_decay=0.2, fused=fused)
-schedule = torch.optim.lr_scheduler.OneCycleLR(
-    adamw, 0.012, FAST_EPOCHS * len(batches), pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
-)
-fast, adamw = acc.prepare(fast, adamw)
+def train_fast(images, labels, classes, epochs):
+    model = make_fast(images, classes)
+    batches = acc.batches((images, labels), min(192, len(images)), shuffle=True, drop_last=True)
+
+    def rise_and_fall(step):
+        done = (step + 1) / (epochs * len(batches) + 1)
+        return min(done / 0.2, (1 - done) / 0.8)
+
+    fused = acc.device.type in ("cpu", "cuda")  # a TPU's compiler fuses the update by itself
+    adamw = torch.optim.AdamW(model.parameters(), 0.02, betas=(0.8, 0.99), weight_decay=0.2, fused=fused)
+    schedule = torch.optim.lr_scheduler.LambdaLR(adamw, rise_and_fall)
+    train_step = make_step(*acc.prepare(model, adamw), smoothing=0.2)
+    for _ in range(epochs):
+        train_epoch(train_step, batches, lambda rows: schedule.step())
+    return model
+
+
+# %%
+acc.manual_seed(SEED)
 began = time.perf_counter()
-for _ in range(FAST_EPOCHS):
-    train_epoch(fast, adamw, batches, lambda rows: schedule.step(), smoothing=0.2)
+fast = train_fast(x_train, y_train, CLASSES, epochs=1 if FULL else 3)
 fast_seconds = time.perf_counter() - began
 fast_accuracy = accuracy_of(acc.predict(fast, data.x_test), data.y_test)
+print(f"{sum(weight.numel() for weight in fast.parameters() if weight.requires_grad):,} trained parameters")
 timed = "(resumed, so not timed)" if run.resumed_from else f"in {classic_seconds:.1f} s, compilation included"
 print(f"Classic recipe: {accuracy:.2%} {timed}")
 print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
@@ -257,7 +303,7 @@ assert fast_accuracy >= (0.985 if FULL else 0.95)
 #
 # ## Next
 #
-# - Put `print(loss)` into the loop, run one epoch inside `with acc.profile() as report:` and print the
+# - Put `print(total)` into the loop, run one epoch inside `with acc.profile() as report:` and print the
 #   report. It names the line, and says what to write instead.
 # - On Kaggle's two GPUs this notebook uses one. Put the model and the loop into a function `train(acc)`,
 #   and `kit.pytorch.launch(train)` runs it on both.
