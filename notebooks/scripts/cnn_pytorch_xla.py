@@ -113,24 +113,24 @@ print(f"{sum(parameter.numel() for parameter in model.parameters()):,} parameter
 # %%
 def make_step(model, optimizer, smoothing=0.0):
     @acc.compile
-    def train_step(x, y, total):
+    def train_step(x, y):
         optimizer.zero_grad()
         with acc.autocast():
             loss = F.cross_entropy(model(x), y, label_smoothing=smoothing)
         acc.backward(loss)
-        total.add_(loss.detach() * len(y))
         acc.step(optimizer)
+        return loss.detach()
 
     return train_step
 
 
 # %%
 def train_epoch(train_step, batches, after_step=lambda rows: None, values=None):
-    total = torch.zeros(()).to(acc.device)
+    total = torch.zeros((), device=acc.device)
     if values is not None:
         values["total"] = total  # saved with the run, in case the epoch is cut off
     for x, y in batches:
-        train_step(x, y, total)
+        total += train_step(x, y) * len(y)
         after_step(len(y))
     return total.item()  # the one wait for the device
 
@@ -142,6 +142,7 @@ def accuracy_of(scores, labels):
 # %% [markdown]
 # `acc.resume` loads the newest checkpoint, if there is one. `run.epochs` and `run.batches` then start where
 # it was written, and write the next ones. Whatever the loop keeps in `run.values` is saved too.
+# `drop_last` leaves out an epoch's short last batch, which would need a program of its own.
 
 # %%
 acc.manual_seed(SEED)
@@ -152,10 +153,9 @@ folder, fixed = (
     {"batch size": settings.batch_size, "data": x_train},
 )
 run = acc.resume(kit.Checkpoints(folder, (1, "minute"), settings=fixed), model=model, optimizer=optimizer)
-batches, log = (
-    run.batches((x_train, y_train), settings.batch_size, shuffle=True),
-    run.values.setdefault("log", []),
-)
+batch_size = min(settings.batch_size, len(x_train))
+batches = run.batches((x_train, y_train), batch_size, shuffle=True, drop_last=True)
+log, rows = run.values.setdefault("log", []), len(batches) * batch_size
 began = time.perf_counter()
 with kit.display.Dashboard(
     settings.epochs * len(batches), "Classic CNN", initial_step=run.iteration
@@ -163,7 +163,7 @@ with kit.display.Dashboard(
     for row in log:
         board.log(**row)
     for epoch in run.epochs(settings.epochs):
-        loss = train_epoch(train_step, batches, board.advance, values=run.values) / len(x_train)
+        loss = train_epoch(train_step, batches, board.advance, values=run.values) / rows
         if not run.out_of_time:
             scores = acc.predict(model, x_val, settings.batch_size)
             val_loss, right = (
