@@ -9,8 +9,11 @@ require_extra("torch")
 from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.batching.buckets import pad_to_bucket
 from kit.pytorch.launching.launcher import launch, launch_per_core
+from kit.pytorch.memory import check_fit
+from kit.pytorch.pretrained.tokens import bucketed
+from kit.pytorch.tracking import Tracker
 
-__all__ = ["Accelerator", "launch", "launch_per_core", "pad_to_bucket"]
+__all__ = ["Accelerator", "Tracker", "bucketed", "check_fit", "launch", "launch_per_core", "pad_to_bucket"]
 
 # Programs and pickles may name a public class or function by a module that once defined it.
 for _old, _new in {

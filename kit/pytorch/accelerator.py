@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ContextDecorator, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ContextDecorator, contextmanager, nullcontext
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -24,6 +24,8 @@ from kit.pytorch.batching.feed import Feed
 from kit.pytorch.batching.sources import IndexedSource, Loading
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.modes import evaluating
+from kit.pytorch.nested import map_tensors
+from kit.pytorch.pretrained import adapters, generation, half
 from kit.pytorch.profiling import rehearsal
 from kit.pytorch.profiling.profile import Profile
 from kit.pytorch.randomness import Randomness
@@ -85,15 +87,20 @@ class Accelerator(Stepping):
             text += f". `kit.pytorch.launch` would use all {present}"
         return text
 
-    def prepare(self, *objects: Any, scale_images: bool | None = None) -> Any:
+    def prepare(self, *objects: Any, scale_images: bool | None = None, shard_weights: bool = False) -> Any:
         """Get models, optimizers and DataLoaders ready for the device, and return them in the same order.
 
         Models and optimizers are changed in place. Schedulers need nothing, and are passed through.
         With `scale_images`, a loader's uint8 images are scaled as those of `batches` are.
+        With `shard_weights`, each device holds only a part of the weights, gradients and optimizer state.
+        Half-precision weights that train become float32.
         """
         # Models first, whatever their position: optimizers follow them.
         for model in objects:
             if isinstance(model, nn.Module):
+                half.make_trainable(model, self._dtype)
+                if shard_weights:
+                    self._sharding.add_model(model)
                 self._prepare_model(model)
         prepared = tuple(self._prepare_other(item, scale_images) for item in objects)
         return prepared[0] if len(prepared) == 1 else prepared
@@ -101,7 +108,8 @@ class Accelerator(Stepping):
     def _prepare_model(self, model: nn.Module) -> None:
         moving.move_model(model, self.device)
         self._backend.lay_out(model)
-        if self._channels_last:
+        adapters.adapt(model, self._backend.lazy)
+        if self._channels_last and model not in self._sharding.models:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if self._replicas:
             self._replicas.add(model)
@@ -121,6 +129,7 @@ class Accelerator(Stepping):
         if isinstance(item, Optimizer):
             moving.follow_model(item, self.device, self._models)
             self._backend.tune(item)
+            self._sharding.add_optimizer(item)
             self._optimizers.add(item)
             if self._scaler:
                 self._scaler.optimizers.add(item)
@@ -140,14 +149,16 @@ class Accelerator(Stepping):
         drop_last: bool = False,
         scale_images: bool = True,
         workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> Batches:
         """One epoch of an array, a tuple or dict of arrays, or a Dataset. `batch_size` is global.
 
         Four-dimensional uint8 arrays are images, and become float NCHW from 0 to 1 on the device.
-        `workers` is the number of processes that load a Dataset in the background.
+        `workers` is the number of processes that load a Dataset in the background, and `collate_fn` makes
+        a batch of its examples, as a DataLoader's does.
         """
         shuffler = self._randomness.shuffler if shuffle else None
-        source = source_of(data, batch_size, shuffler, drop_last, Loading(workers))
+        source = source_of(data, batch_size, shuffler, drop_last, Loading(workers, collate_fn))
         source.scales_images = scale_images
         if isinstance(source, IndexedSource):
             source.settle(self._backend)
@@ -178,16 +189,38 @@ class Accelerator(Stepping):
     ) -> Any:
         """The output of a model or function for every input, in order, as float32 on the CPU.
 
-        A loader keeps its batch size unless one is given. There is no autocast: scores rounded to bf16 tie.
+        A loader keeps its batch size unless one is given. Float32 weights get no autocast, since
+        scores that are rounded to bf16 tie.
         """
+        with self._evaluating(model):
+            return prediction.predict(self._feed, self._replayed, model, inputs, batch_size, scale_images)
+
+    def generate(self, model: nn.Module, inputs: Any, max_new_tokens: int, **options: Any) -> Any:
+        """A transformers model's `generate` for a tokenizer's output, with the result on the CPU.
+
+        On XLA the number of programs does not grow with the number of tokens.
+        """
+        if self.process_count > 1 and self._sharding.models:
+            options.setdefault("synced_gpus", True)
+        with self._evaluating(model):
+            return generation.generate(self._feed, self._replayed, model, inputs, max_new_tokens, options)
+
+    @contextmanager
+    def _evaluating(self, model: Callable[..., Any]) -> Iterator[None]:
         modules = prediction.modules_of(model)
         for module in modules:
             if module not in self._models:
                 self._prepare_model(module)
         if self._replicas:
             self._replicas.align_buffers()
-        with evaluating(*(modules if isinstance(model, nn.Module) else self._models)):
-            return prediction.predict(self._feed, self._replayed, model, inputs, batch_size, scale_images)
+        # Only autocast lets half-precision weights meet float32 inputs or layers. XLA has it for bf16 alone.
+        dtype = next(filter(None, map(half.half_type, modules)), None)
+        has_autocast = dtype is torch.bfloat16 or (dtype is not None and not self._backend.lazy)
+        with (
+            evaluating(*(modules if isinstance(model, nn.Module) else self._models)),
+            torch.autocast(self._backend.kind, dtype) if has_autocast else nullcontext(),
+        ):
+            yield
 
     def gather(self, rows: Any) -> Any:
         """All processes' rows, each example once and in order: of the current batch, or of the ended pass."""
@@ -214,6 +247,7 @@ class Accelerator(Stepping):
     def save(self, value: Any, path: str | os.PathLike[str]) -> None:
         """Write atomically, from the main process, a file that plain `torch.load` opens on any machine."""
         self._backend.sync()
+        value = map_tensors(self._sharding.whole, value) if self._sharding.models else value
         self._group.write_once(os.fspath(path), lambda: saving.save(value, path))
 
     def resume(self, checkpoints: Checkpoints, /, **parts: Any) -> Run:

@@ -33,13 +33,18 @@ class Lookup(NamedTuple):
         return not (self.has_class_weights or bool((to_cpu(self.indices) == self.ignored).any()))
 
 
-def lookups_in(loss: torch.Tensor) -> Iterator[Lookup]:
+def nodes_of(loss: torch.Tensor) -> Iterator[Any]:
     nodes: list[Any] = [loss.grad_fn]
     seen = {None, loss.grad_fn}
     while nodes and (node := nodes.pop()):
         new = {following for following, _ in node.next_functions} - seen
         seen |= new
         nodes += new
+        yield node
+
+
+def lookups_in(loss: torch.Tensor) -> Iterator[Lookup]:
+    for node in nodes_of(loss):
         if node.name() == "EmbeddingBackward0":
             yield Lookup(node._saved_indices, node._saved_weight_sym_argsize_0)
         elif node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):

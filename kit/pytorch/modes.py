@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import nn
 
 
-@contextmanager
-def evaluating(*models: nn.Module) -> Iterator[None]:
+def evaluating(*models: nn.Module) -> AbstractContextManager[None]:
     """Afterwards each layer is as it was, so a frozen BatchNorm stays frozen."""
+    return _switched(models, lambda model: model.eval())
+
+
+def training(model: nn.Module) -> AbstractContextManager[None]:
+    return _switched([model], ensure_training)
+
+
+@contextmanager
+def _switched(models: Sequence[nn.Module], switch: Callable[[nn.Module], object]) -> Iterator[None]:
     modes = [(layer, layer.training) for model in models for layer in model.modules()]
     for model in models:
-        model.eval()
+        switch(model)
     try:
         yield
     finally:

@@ -112,7 +112,8 @@ def _outputs(
         yield output, padded, rows.own
         if not number:
             feed.note_images(data, source.scales_images)
-            if is_ambiguous(output, padded):
+            # In all processes or in none, since a sharded model needs them all.
+            if any(group.gather_objects(is_ambiguous(output, padded))):
                 # Three heads, or a list for three rows? Another number of rows shows which.
                 yield run(data, rows.held, padded + 1), padded + 1, None
 

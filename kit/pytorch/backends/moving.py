@@ -28,6 +28,12 @@ def _latest(tensor: torch.Tensor) -> Any:
     return tensor
 
 
+def replace(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Let optimizers find `new` where they hold `old`."""
+    if (old := _latest(old)) is not new:
+        _successors[old] = new
+
+
 def move_model(model: nn.Module, device: torch.device) -> nn.Module:
     slots = [
         (module, name, tensor)

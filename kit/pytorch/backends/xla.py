@@ -5,7 +5,9 @@ No other module imports torch_xla, and importing this one does not start the run
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +18,7 @@ import torch
 from torch.optim import Optimizer
 
 from kit.errors import KitError
+from kit.pytorch.backends import gaps, recomputing
 from kit.runtime import xnnpack
 from kit.runtime.packages import release
 from kit.runtime.tpu import find_tpu
@@ -42,6 +45,7 @@ _native = torch_xla._XLAC
 _REPLAYING_VERSIONS = ((2, 8), (2, 9))
 # Each random operation moves the seed one step along this linear congruential sequence.
 _SEED_FACTOR, _SEED_TERM, _MOST_RANDOM_OPERATIONS = 214013, 2531011, 100_000
+_TILES = re.compile(r"\{devices=\[([\d,]+)\](.*)\}")
 _RECENT_STEPS, _TOO_MANY_COMPILES = 16, 8
 # torch_xla 2.9's new CPU code for loops doubles the time of a compile, and of a step with dropout.
 _OLDER_CPU_LOOPS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
@@ -75,8 +79,83 @@ def counters() -> Counters:
 
 def fetch(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """CPU copies, for one wait instead of one per tensor."""
+    axes = [split_axis(tensor) for tensor in tensors]
+    if any(_native._check_tensor_need_materialization(_chosen(tensors, axes, split=True))):
+        _sync()
+        axes = [split_axis(tensor) for tensor in tensors]
     # Cloned, because XLA may return the CPU copy that it keeps for itself.
-    return [tensor.detach().clone() for tensor in torch_xla._XLAC._xla_get_cpu_tensors(tensors)]
+    whole = iter(_native._xla_get_cpu_tensors(_chosen(tensors, axes, split=False)))
+    return [
+        next(whole).detach().clone() if axis is None else _joined(tensor, axis)
+        for tensor, axis in zip(tensors, axes, strict=True)
+    ]
+
+
+def _chosen(tensors: list[torch.Tensor], axes: list[int | None], split: bool) -> list[torch.Tensor]:
+    return [tensor for tensor, axis in zip(tensors, axes, strict=True) if (axis is not None) == split]
+
+
+def _joined(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    """XLA would compile a program for each tensor, to make it whole on a core first."""
+    xm.wait_device_ops()
+    shards = [shard for shard, _ in _native._get_local_shards([tensor])[0]]
+    return torch.cat(shards, axis).narrow(axis, 0, tensor.shape[axis]).contiguous()
+
+
+def _sync() -> None:
+    # A sync also changes the seed. Undoing that keeps dropout the same wherever a run logs or saves.
+    seed = xm.get_rng_state()
+    torch_xla.sync()
+    xm.set_rng_state(seed)
+
+
+@functools.cache
+def _mesh() -> Any:
+    return spmd.get_1d_mesh()
+
+
+def core_count() -> int:
+    return xr.global_runtime_device_count() if xr.is_spmd() else 1
+
+
+def split_axis(tensor: torch.Tensor) -> int | None:
+    """The axis along which each core in turn holds a part, if the tensor is split so."""
+    if tensor.device.type != "xla" or not (tiles := _TILES.match(_native._get_xla_sharding_spec(tensor))):
+        return None
+    counts, order = [int(count) for count in tiles[1].split(",")], tiles[2]
+    in_turn = order in (f"<=[{max(counts)}]", ",".join(map(str, range(max(counts)))))
+    return counts.index(max(counts)) if in_turn else None
+
+
+def split(tensor: torch.Tensor, axis: int | None) -> None:
+    """Spread a tensor over the cores, unless it is already. With no axis each core holds all of it."""
+    if "devices" not in _native._get_xla_sharding_spec(tensor):
+        axes = tuple(0 if each == axis else None for each in range(tensor.ndim))
+        # `mark_sharding` would also import jax, which takes seconds and draws from NumPy's generator.
+        _native._xla_mark_sharding(tensor, _mesh().get_op_sharding(axes))
+
+
+def keep_rows_split(tensor: torch.Tensor | None) -> None:
+    """For an activation and its gradient. The partitioner might otherwise gather the batch on every core."""
+    if (
+        tensor is not None
+        and tensor.device.type == "xla"
+        and tensor.ndim > 1
+        and 1 < core_count() <= len(tensor)
+    ):
+        split(tensor, 0)
+        if tensor.requires_grad:
+            tensor.register_hook(keep_rows_split)
+
+
+@functools.cache
+def _fill_gaps() -> None:
+    gaps.add_device_module(xm.get_rng_state, xm.set_rng_state)
+    gaps.make_inference_mode_no_grad()
+    gaps.restore_recurrent_layers()
+    gaps.adapt_batch_norm(keep_rows_split)
+    recomputing.avoid_reentrant_form()
+    recomputing.keep_recomputation(xm.optimization_barrier_)
 
 
 def _claim_cores() -> int:
@@ -114,13 +193,14 @@ class XlaBackend:
         self.cores = _claim_cores()
         # After a CPU backward(), autograd has no thread for XLA and would fail an internal assertion.
         torch.autograd.set_multithreading_enabled(False)
+        _fill_gaps()
         self.device: torch.device = torch_xla.device()
         self.accelerated: bool = xr.device_type() != "CPU"
         if find_tpu() and not self.accelerated:
             warnings.warn(
                 "XLA runs on the CPU although there is a TPU. `kit.doctor()` says why.", stacklevel=4
             )
-        self._mesh = spmd.get_1d_mesh() if self.cores > 1 else None
+        self._mesh = _mesh() if self.cores > 1 else None
         self._by_rank: dict[int, Any] = {}
         self._compiles = self.compiles()
         self._compiled_lately: deque[bool] = deque(maxlen=_RECENT_STEPS)
@@ -156,19 +236,14 @@ class XlaBackend:
         if self._mesh is None or tensor.is_cpu or not tensor.ndim:
             return tensor
         # A new tensor, because one that is marked as split cannot be marked again.
-        self.keep_whole(whole := torch.cat([tensor]))
+        split(whole := torch.cat([tensor]), None)
         return whole
-
-    def keep_whole(self, tensor: torch.Tensor) -> None:
-        if self._mesh is not None:
-            # `mark_sharding` would also import jax, which takes seconds and draws from NumPy's generator.
-            _native._xla_mark_sharding(tensor, self._mesh.get_op_sharding((None,) * tensor.ndim))
 
     def lay_out(self, model: torch.nn.Module) -> None:
         """Unmarked weights would get their mark from the first step, and the second would compile again."""
         for tensor in (*model.parameters(), *model.buffers()) if self._mesh else ():
             if not _native._get_xla_sharding_spec(tensor):
-                self.keep_whole(tensor)
+                split(tensor, None)
 
     def tune(self, optimizer: Optimizer) -> None:
         """XLA has no fused kernels, which a GPU's checkpoint may ask for. Its compiler fuses by itself."""
@@ -182,10 +257,7 @@ class XlaBackend:
     def sync(self) -> None:
         if self.is_tracing:
             return
-        # A sync also changes the seed. Undoing that keeps dropout the same wherever a run logs or saves.
-        seed = xm.get_rng_state()
-        torch_xla.sync()
-        xm.set_rng_state(seed)
+        _sync()
         self._synced_at = _tensors_made()
 
     def sync_if_traced(self) -> None:
@@ -287,22 +359,29 @@ class Programs:
 
     def zeros_like(self, tensor: torch.Tensor) -> torch.Tensor:
         zeros = self.upload(torch.zeros(tensor.shape, dtype=tensor.dtype))
-        self._backend.keep_whole(zeros)
+        if self._backend.cores > 1:
+            split(zeros, split_axis(tensor))
         return zeros
 
     def seed(self) -> int:
         return int(xm.get_rng_state())
 
-    def seed_tensor(self) -> torch.Tensor:
+    def seed_tensor(self, seed: int) -> torch.Tensor:
+        """It also sets the generator to that seed."""
+        xm.set_rng_state(seed)
         return _native._get_base_seed_as_tensor(str(self.device))
 
-    def seed_advance(self, before: int) -> Callable[[], None] | None:
-        """What moves the seed as far as tracing has since it was `before`. None if it was set instead."""
-        now, factor, term = self.seed(), 1, 0
+    @staticmethod
+    def set_seed(seed: int) -> None:
+        xm.set_rng_state(seed)
+
+    @staticmethod
+    def seed_path(start: int, end: int) -> Callable[[int], int] | None:
+        """What moves a seed as far as random operations have moved `start` to `end`. None if they did not."""
+        factor, term = 1, 0
         for _ in range(_MOST_RANDOM_OPERATIONS):
-            if (factor * before + term) % 2**64 == now:
-                xm.set_rng_state(now)
-                return lambda: xm.set_rng_state((factor * self.seed() + term) % 2**64)
+            if (factor * start + term - end) % 2**64 == 0:
+                return lambda seed: (factor * seed + term) % 2**64
             factor, term = factor * _SEED_FACTOR % 2**64, (term * _SEED_FACTOR + _SEED_TERM) % 2**64
         return None
 

@@ -12,6 +12,19 @@ from torch.nn.utils.rnn import pad_sequence
 _lengths: set[int] = set()
 
 
+def expect_lengths(buckets: Iterable[int]) -> None:
+    _lengths.update(buckets)
+
+
+def bucket_for(length: int, buckets: Sequence[int]) -> int:
+    if length > max(buckets):
+        raise ValueError(
+            f"A sequence has {length} entries, but the longest bucket holds {max(buckets)}. "
+            "Add a longer bucket, or truncate the sequences first."
+        )
+    return min(bucket for bucket in buckets if bucket >= length)
+
+
 def is_bucketed(tensors: Iterable[torch.Tensor]) -> bool:
     return bool(_lengths) and any(tensor.ndim > 1 and tensor.shape[1] in _lengths for tensor in tensors)
 
@@ -28,13 +41,8 @@ def pad_to_bucket(
         raise ValueError("Pass at least one sequence and one bucket: pad_to_bucket([[1, 2], [3]], (4, 8)).")
     lengths = torch.tensor([len(row) for row in rows])
     longest = max(rows, key=len)
-    length = min((bucket for bucket in buckets if bucket >= len(longest)), default=None)
-    if length is None:
-        raise ValueError(
-            f"A sequence has {len(longest)} entries, but the longest bucket holds {max(buckets)}. "
-            "Add a longer bucket, or truncate the sequences first."
-        )
-    _lengths.update(buckets)
+    length = bucket_for(len(longest), buckets)
+    expect_lengths(buckets)
     # An empty list has become float32, whatever the others hold.
     rows = [row if len(row) else longest[:0] for row in rows]
     ruler = longest.new_zeros((length, *longest.shape[1:]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from kit.pytorch.batching.columns import Columns
+from kit.pytorch.batching.convert import collate, collate_table_rows
 from kit.pytorch.batching.loaders import StreamSource
 from kit.pytorch.batching.sources import IndexedSource, Loading, Source
 
@@ -25,6 +27,12 @@ def source_of(
     require_batch_size(batch_size)
     if isinstance(loading.workers, bool) or not isinstance(loading.workers, int) or loading.workers < 0:
         raise ValueError(f"workers must be a whole number of at least 0, not {loading.workers!r}.")
+    has_own_collate = loading.collate_fn is not None
+    if not has_own_collate:
+        is_table = type(data).__module__.startswith("datasets.")
+        loading = loading._replace(collate_fn=collate_table_rows if is_table else collate)
+    if isinstance(data, Mapping) and type(data).__module__.startswith("datasets."):
+        raise TypeError(f"This holds the splits {list(data)}. Pass one of them, such as `data['train']`.")
     if isinstance(data, IterableDataset):
         if shuffler is not None:
             raise ValueError("An IterableDataset cannot be shuffled from outside. Shuffle inside it.")
@@ -36,7 +44,9 @@ def source_of(
         return StreamSource(
             DataLoader(data, int(batch_size), collate_fn=loading.collate_fn, drop_last=drop_last)
         )
-    columns = data if isinstance(data, Columns) else Columns.of(data)
+    if has_own_collate and (isinstance(data, Mapping | Columns) or type(data) is tuple):
+        raise TypeError("`collate_fn` takes examples. Pass a Dataset or a list of them, not arrays by field.")
+    columns = data if isinstance(data, Columns) else None if has_own_collate else Columns.of(data)
     if columns is None and (
         isinstance(data, str) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
     ):
@@ -46,7 +56,9 @@ def source_of(
         )
     if not len(data if columns is None else columns):
         raise ValueError("The data has no rows.")
-    source = IndexedSource(columns or data, int(batch_size), shuffler, drop_last, loading)
+    source = IndexedSource(
+        columns or data, int(batch_size), shuffler, drop_last, Loading() if columns else loading
+    )
     if not len(source):
         raise ValueError(
             f"drop_last=True leaves nothing of {len(source.dataset)} rows at batch size {batch_size}. "

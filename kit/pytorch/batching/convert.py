@@ -25,6 +25,25 @@ def collate(examples: Sequence[Any]) -> Any:
     return parts[1](list(map(collate, fields)))
 
 
+def collate_table_rows(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """For Hugging Face's data sets, whose arrays are lists. torch's default would take those for fields."""
+    return {name: _column(name, [row[name] for row in rows]) for name in rows[0]}
+
+
+def _column(name: str, values: list[Any]) -> Any:
+    if not isinstance(values[0], list) and not torch.is_tensor(values[0]):
+        return collate(values)
+    if name == "input_ids" and len(set(map(len, values))) > 1:
+        raise ValueError(
+            "The texts have different numbers of tokens. Pad them with a collator: `acc.batches(data, 32, "
+            "collate_fn=kit.pytorch.bucketed(DataCollatorWithPadding(tokenizer)))`."
+        )
+    try:
+        return torch.stack([torch.as_tensor(value) for value in values])
+    except (TypeError, ValueError, RuntimeError):  # Words, or rows of several lengths.
+        return values
+
+
 def as_model_input(array: np.ndarray) -> torch.Tensor:
     """NumPy's defaults are not torch's: models take float32, and losses take int64 labels."""
     if array.dtype == np.float64:
@@ -49,4 +68,4 @@ def scale_image(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.shape[3] in _CHANNEL_COUNTS and tensor.shape[1] not in _CHANNEL_COUNTS:
         tensor = tensor.permute(0, 3, 1, 2)
     # The permuted strides would make convolutions return channels-last, on which `.view` fails.
-    return tensor.to(torch.float32, memory_format=torch.contiguous_format) / 255
+    return tensor.to(torch.float32, memory_format=torch.contiguous_format).div_(255)

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 
 from kit.pytorch.backends import Backend
 from kit.pytorch.batching.columns import Columns
-from kit.pytorch.batching.convert import collate
 from kit.pytorch.batching.rows import Batch, Rows
 from kit.pytorch.batching.workers import Seeding
 from kit.pytorch.launching.group import Group
@@ -24,7 +23,7 @@ class Loading(NamedTuple):
     """How a Dataset's examples become batches."""
 
     workers: int = 0
-    collate_fn: Callable[[Any], Any] = collate
+    collate_fn: Callable[[Any], Any] | None = None
 
 
 class Source:

@@ -15,7 +15,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kit.errors import KitError
+from kit.pytorch.backends.recomputing import avoid_reentrant_form
 from kit.pytorch.launching.group import Group
+from kit.pytorch.losses import nodes_of
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """FSDP then averages its gradient. Importing its class would cost every launch a second."""
+    return hasattr(tensor, "placements")
+
+
+def _copied(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if not is_sharded(parameter)]
 
 
 class _Gate(nn.Module):
@@ -32,11 +43,12 @@ class _Gate(nn.Module):
 class Replicas:
     def __init__(self, group: Group) -> None:
         self._group = group
+        avoid_reentrant_form()
         self._gates: WeakKeyDictionary[nn.Module, DistributedDataParallel | None] = WeakKeyDictionary()
         self._buffers: list[tuple[ref[nn.Module], list[torch.Tensor]]] = []
 
     def add(self, model: nn.Module) -> None:
-        self._group.copy_from_main([*model.parameters(), *model.buffers()])
+        self._group.copy_from_main([*_copied(model), *model.buffers()])
         # Each process collects a discarded model at its own time, so its buffers go only by agreement.
         alive = self._group.gather_objects([owner() is not None for owner, _ in self._buffers])
         self._buffers = [entry for entry, *votes in zip(self._buffers, *alive, strict=True) if all(votes)]
@@ -53,15 +65,15 @@ class Replicas:
         with ExitStack() as hooks:
             if not share:
                 # A mean over nothing is NaN, and so is its gradient, even times zero.
-                for parameter in (p for model in models for p in model.parameters() if p.requires_grad):
-                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
+                for leaf in (node.variable for node in nodes_of(loss) if hasattr(node, "variable")):
+                    hooks.enter_context(leaf.register_hook(torch.zeros_like))
             self._watch(loss * (share * self._group.size)).backward(**options)
 
     def _watch(self, loss: torch.Tensor) -> torch.Tensor:
         """The same loss, whose backward pass now averages the gradients over all processes."""
         seen: set[int] = set()
         for model, gate in list(self._gates.items()):
-            trained = [p for p in model.parameters() if p.requires_grad and id(p) not in seen]
+            trained = [p for p in _copied(model) if p.requires_grad and id(p) not in seen]
             seen.update(map(id, trained))
             # DDP watches a fixed set, so freezing or unfreezing a layer needs a new one.
             if gate is None or list(map(id, gate.module.watched)) != list(map(id, trained)):

@@ -10,7 +10,7 @@ __all__ = ["Finding", "Line"]
 
 _CURES = {
     "weight": WEIGHT_CURE,
-    "compile": "Give every step the same shapes: pad text with `acc.batches(..., buckets=...)` or "
+    "compile": "Give every step the same shapes: pad text with kit.pytorch.bucketed or "
     "kit.pytorch.pad_to_bucket, resize images, mask instead of selecting, and keep changing numbers out of "
     "indices and branches.",
     "wait": "Keep the value on the device: add up loss.detach() and read the total once an epoch, and use "

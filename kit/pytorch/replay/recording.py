@@ -59,7 +59,7 @@ class Recording:
 
     def finish(self, result: Any) -> Any:
         """Compile what was traced and run it. Returns the step's result."""
-        programs, before = self._programs, self._before
+        programs, before, end = self._programs, self._before, self._programs.seed()
         fixed = len(before) - sum(self._had_gradients)
         old_gradients = {
             id(each): handle for each, handle in zip(before[fixed:], self._handles[fixed:], strict=True)
@@ -92,9 +92,16 @@ class Recording:
         outputs = programs.outputs(outputs)
         ids, inputs = programs.inputs(outputs)
         self._match(ids, inputs)
-        if (advance_seed := programs.seed_advance(self._seed)) is None:
+        seeds = [tensor for source, tensor in zip(self._sources, inputs, strict=True) if source is None]
+        # Gradient checkpointing and `fork_rng` go back to an earlier seed, which is then another input.
+        starts = [int(seed) for seed in to_cpu(seeds)] if len(seeds) > 1 else [self._seed] * len(seeds)
+        *self._seed_paths, self._seed_after = (
+            programs.seed_path(self._seed, each) for each in (*starts, end)
+        )
+        if not (all(self._seed_paths) and self._seed_after):
             raise Unrecordable("it sets the random seed")
-        self._advance_seed, self.program = advance_seed, programs.compile(outputs, self._donated(inputs))
+        self.program = programs.compile(outputs, self._donated(inputs))
+        programs.set_seed(end)
         del self._before, self._uploaded, self._held
         return self._run(before, inputs)
 
@@ -169,13 +176,14 @@ class Recording:
     def replay(self, slots: list[torch.Tensor]) -> Any:
         programs = self._programs
         slots = [*slots, *(programs.upload(numbers.advance(is_replay=True)) for numbers in self._numbers)]
+        seed = programs.seed()
+        seeds = (programs.seed_tensor(path(seed)) for path in self._seed_paths)
         inputs = [
-            slots[source] if type(source) is int else programs.seed_tensor() if source is None else source
+            slots[source] if type(source) is int else next(seeds) if source is None else source
             for source in self._sources
         ]
-        result = self._run(slots, inputs)
-        self._advance_seed()
-        return result
+        programs.set_seed(self._seed_after(seed))
+        return self._run(slots, inputs)
 
     def _run(self, slots: list[torch.Tensor], inputs: list[Any]) -> Any:
         # An interrupt would leave the weights with memory that has been given away.

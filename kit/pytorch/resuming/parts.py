@@ -16,6 +16,7 @@ from kit.pytorch.nested import map_tensors, tensors_in
 from kit.pytorch.resuming import hyperparameters, matching
 from kit.pytorch.resuming.hyperparameters import is_optimizer, is_scheduler
 from kit.pytorch.resuming.plain import without_functions
+from kit.pytorch.sharding import Sharding
 
 
 class Parts:
@@ -59,11 +60,11 @@ class Parts:
     def gradients(self) -> list[torch.Tensor | None]:
         return [parameter.grad for parameter in self._trained()]
 
-    def load_gradients(self, gradients: list[torch.Tensor | None] | None) -> None:
+    def load_gradients(self, gradients: list[torch.Tensor | None] | None, sharding: Sharding) -> None:
         """None clears them: they are then those of a step that this run has gone back on."""
         trained = self._trained()
         for parameter, gradient in zip(trained, gradients or [None] * len(trained), strict=True):
-            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+            parameter.grad = None if gradient is None else sharding.placed_like(parameter, gradient)
 
     def require_finite(self, state: Mapping[str, Any], iteration: int) -> None:
         for name, part in self._named.items():

@@ -89,7 +89,7 @@ class Run:
 
     def _restore(self, state: Mapping[str, Any], changes: Mapping[str, str]) -> None:
         self._parts.load(from_plain(state["parts"]), changes)
-        self._parts.load_gradients(state["gradients"])
+        self._parts.load_gradients(state["gradients"], self._acc._sharding)
         values = state["values"][self._group.rank if len(state["values"]) == self._group.size else 0]
         refill(self.values, from_plain(values), state["values_on_device"], self._acc.device)
         self._acc.load_state_dict(state["accelerator"])
@@ -235,11 +235,13 @@ class Run:
             "accelerator": self._acc.state_dict(),
         }
 
+        # In every process, since sharded parts are gathered. An epoch may end inside an accumulation.
+        is_accumulating = self._acc._backward_passes > self._acc._passes_at_step
+        gradients = list(map(self._acc._sharding.whole, self._parts.gradients())) if is_accumulating else None
+        state.update(parts=self._parts.state(), gradients=gradients)
+
         def write(file: BinaryIO) -> None:
-            # An epoch may end in the middle of an accumulation.
-            is_accumulating = self._acc._backward_passes > self._acc._passes_at_step
-            gradients = self._parts.gradients() if is_accumulating else None
-            plain = to_plain({**state, "parts": self._parts.state(), "gradients": gradients})
+            plain = to_plain(state)
             self._parts.require_finite(plain["parts"], self.iteration)
             torch.save(plain, file)
 

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -61,6 +61,11 @@ def report_loss(loss: Any, model: Any) -> None:
         reported = dict(reporter.observation)
         reporter.report({"loss": loss}, model)
         reporter.observation.update(reported)
+
+
+def _is_collator(converter: Converter) -> bool:
+    """Hugging Face's take no device."""
+    return hasattr(converter, "return_tensors")
 
 
 class Feeder:
@@ -126,6 +131,8 @@ class Feeder:
     def _convert(self, examples: Any, converter: Converter, device: torch.device | None) -> Any:
         if converter is concat_examples:
             return concat_examples(examples)
+        if _is_collator(converter):
+            return cast(Any, converter)(examples)
         batch = converter(examples, _CPU if self._split else device)
         return tuple(batch) if isinstance(batch, Collated) else batch
 
@@ -136,7 +143,8 @@ class Feeder:
             self._has_placed = True
             self._feed.note_images(batch.data, scale)
         # In a migrated program a converter may leave some tensors on the CPU on purpose.
-        stays = not self._moves or (self.plain and not self._split and converter is not concat_examples)
+        places_itself = converter is not concat_examples and not _is_collator(converter)
+        stays = not self._moves or (self.plain and not self._split and places_itself)
         return self._feed.deliver(batch, scale, not stays)
 
     def call(self, role: str, function: Callable[..., Any], batch: Any) -> Any:

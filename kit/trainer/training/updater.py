@@ -21,6 +21,7 @@ from kit.pytorch.resuming.matching import (
     require_same_optimizer,
 )
 from kit.pytorch.resuming.plain import restore, state_of
+from kit.pytorch.stepping import needs_closure
 from kit.trainer._checks import require_count
 from kit.trainer.dataset.convert import Converter, Device, concat_examples
 from kit.trainer.iterators.loader import as_iterator
@@ -205,12 +206,34 @@ class StandardUpdater(Updater):
         ensure_training(model)
         optimizer.zero_grad()
         feeder, iterator = self._feeder, self._iterators["main"]
-        if self._batches_per_step == feeder.group.size == 1:
+        if needs_closure(optimizer):
+            self._step_with_closure(model, optimizer, iterator)
+        elif self._batches_per_step == feeder.group.size == 1:
             batch = feeder.place(feeder.take(iterator, self.converter, self.device), iterator, self.converter)
             weight = None if self._loss_weight is None else 1
             self._train_on(feeder, model, self.loss_func, batch, None, weight, optimizer, self._clip_norm)
         else:
             self._step_in_parts(model, optimizer, iterator)
+
+    def _step_with_closure(self, model: Any, optimizer: Any, iterator: Any) -> None:
+        if self._batches_per_step > 1:
+            raise ValueError(f"{type(optimizer).__name__} cannot accumulate. Use one larger batch instead.")
+        feeder = self._feeder
+        with feeder.apart(self.iteration, 0):
+            batch = feeder.take(iterator, self.converter, self.device)
+        part = Part({}, batch.rows.own, feeder.loss_weight(self._loss_weight, batch))
+        placed = feeder.place(batch, iterator, self.converter)
+
+        def closure() -> torch.Tensor:
+            optimizer.zero_grad()
+            part.observation.clear()
+            with report_scope(part.observation) if is_reporting() else nullcontext():
+                loss = batch_loss(feeder, model, self.loss_func, placed)
+            self.accelerator.backward(loss, weight=None if self._loss_weight is None else part.loss_weight)
+            return loss
+
+        self.accelerator.step(optimizer, self._clip_norm, closure=closure)
+        report(combined([part], feeder.group))
 
     def _step_in_parts(self, model: Any, optimizer: Any, iterator: Any) -> None:
         acc, feeder, is_weighted = self.accelerator, self._feeder, self._loss_weight is not None

@@ -15,6 +15,7 @@ from kit.trainer.training.extensions.shifts import (
     WarmupShift,
 )
 from kit.trainer.training.extensions.snapshots import snapshot, snapshot_object
+from kit.trainer.training.extensions.track_report import TrackReport
 from kit.trainer.training.extensions.views import PlotReport, PrintReport, ProgressBar
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "PrintReport",
     "ProgressBar",
     "StepShift",
+    "TrackReport",
     "WarmupShift",
     "observe_lr",
     "observe_value",

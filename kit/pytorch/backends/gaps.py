@@ -1,0 +1,101 @@
+"""Ordinary PyTorch that fails on torch_xla, made to work. These changes hold for the whole process."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from kit.errors import KitError
+
+_NO_PACKING = (
+    "XLA cannot run a PackedSequence that was packed on the device, and its shape would change with every "
+    "batch. Give the layer the padded batch, and take each row's last real output with "
+    "`output[torch.arange(len(lengths)), lengths - 1]`. For a backward direction, run a second layer on "
+    "sequences that were reversed before padding."
+)
+
+
+def add_device_module(get_rng_state: Callable[[], int], set_rng_state: Callable[[int], None]) -> None:
+    """`torch.utils.checkpoint` and `torch.random.fork_rng` ask `torch.xla` for the random generator."""
+    module = ModuleType("torch.xla")
+    vars(module).update(
+        _initialized=True,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        device=lambda index: nullcontext(),
+        get_rng_state=lambda device=None: get_rng_state(),
+        set_rng_state=lambda state, device=None: set_rng_state(state),
+    )
+    if not hasattr(torch, "xla"):
+        torch._register_device_module("xla", module)
+
+
+def make_inference_mode_no_grad() -> None:
+    """A view of an XLA tensor fails in that mode: "Cannot set version_counter for inference tensor"."""
+
+    def enter(self: Any) -> None:
+        self._had_gradients = torch.is_grad_enabled()
+        torch.set_grad_enabled(not self.mode)
+
+    def leave(self: Any, *error: object) -> None:
+        torch.set_grad_enabled(self._had_gradients)
+
+    for name, method in (("__enter__", enter), ("__exit__", leave)):
+        setattr(torch.inference_mode, name, method)
+
+
+def restore_recurrent_layers() -> None:
+    """Importing torch_xla swaps `nn.GRU` for one whose backward pass fails on several cores."""
+    if plain := getattr(nn.GRU, "_orig", None):
+        del nn.GRU.forward  # For the layers that exist already.
+        nn.GRU = plain  # type: ignore[misc]
+    for kind in (nn.RNN, nn.GRU, nn.LSTM):
+        kind.forward = _refusing_device_packing(kind.forward)  # type: ignore[method-assign]
+
+
+def _refusing_device_packing(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def checked(self: nn.Module, input: Any, hx: Any = None) -> Any:
+        if isinstance(input, PackedSequence) and torch._is_functional_tensor(input.batch_sizes):
+            raise KitError(_NO_PACKING)
+        return forward(self, input, hx)
+
+    return checked
+
+
+def adapt_batch_norm(keep_rows_split: Callable[[torch.Tensor], None]) -> None:
+    """Let a frozen layer pass gradients on, and keep the batch split over the cores after one that trains."""
+    native = F.batch_norm
+
+    @functools.wraps(native)
+    def batch_norm(
+        input: torch.Tensor,
+        running_mean: Any,
+        running_var: Any,
+        weight: Any = None,
+        bias: Any = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> torch.Tensor:
+        is_lazy = isinstance(input, torch.Tensor) and input.device.type == "xla"
+        if training or not (is_lazy and torch.is_grad_enabled()):
+            output = native(input, running_mean, running_var, weight, bias, training, momentum, eps)
+            if is_lazy:
+                keep_rows_split(output)
+            return output
+        # torch_xla's backward pass wants the batch's statistics, which evaluation mode does not compute.
+        scale = torch.rsqrt(running_var + eps) * (1 if weight is None else weight)
+        shape = (-1, *[1] * (input.ndim - 2))
+        scaled = (input - running_mean.view(shape)) * scale.view(shape)
+        return (scaled if bias is None else scaled + bias.view(shape)).to(input.dtype)
+
+    F.batch_norm = batch_norm

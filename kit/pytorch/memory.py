@@ -1,0 +1,200 @@
+"""Estimate whether a training step fits an accelerator, by taking it on tensors that have no values."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch._subclasses import fake_tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kit.errors import KitError
+from kit.pytorch.backends.moving import parameters_of
+from kit.pytorch.batching.calling import Caller, loss_of
+from kit.pytorch.batching.convert import scale_image
+from kit.pytorch.batching.rows import Layout, count_rows
+from kit.pytorch.modes import training
+from kit.pytorch.nested import from_numpy, map_leaves, map_tensors, tensors_in
+from kit.pytorch.pretrained import half
+from kit.pytorch.randomness import undisturbed
+
+_GIB = 2**30
+# Each with its devices, and what a program can use of one: the rest goes to the driver or the runtime.
+_MACHINES = {"T4": (1, 14.5), "2 × T4": (2, 14.5), "TPU v5e-1": (1, 15.0), "TPU v5e-8": (8, 15.0)}
+
+
+class Need(NamedTuple):
+    """Bytes on one device at the step's peak."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`need` holds a whole copy on each device, and `sharded` is with `shard_weights=True`."""
+
+    need: Need
+    sharded: Need
+    room: float
+    advice: str
+
+    @property
+    def fits(self) -> bool:
+        return sum(self.need) <= self.room
+
+
+class FitReport(dict[str, Fit]):
+    """A `Fit` for each machine, by its name."""
+
+    def __repr__(self) -> str:
+        lines = ["Estimated GiB on each device:"]
+        lines.append(f"{'':<10}{''.join(f'{name:>12}' for name in (*Need._fields, 'total', 'available'))}")
+        for name, fit in self.items():
+            sizes = "".join(f"{size / _GIB:>12.2f}" for size in (*fit.need, sum(fit.need), fit.room))
+            lines.append(f"{name:<10}{sizes}  {fit.advice}")
+        return "\n".join(lines)
+
+
+class _Timeline(TorchDispatchMode):
+    """Each storage that an operation makes, and when it is freed."""
+
+    def __init__(self, existing: Any) -> None:
+        super().__init__()
+        self.events: list[tuple[int, int]] = []  # A storage's number, and the bytes that it adds.
+        self.numbers = {id(tensor.untyped_storage()): -1 for tensor in tensors_in(existing)}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
+            if id(storage) not in self.numbers:
+                self.numbers[id(storage)] = number = len(self.events)
+                self.events.append((number, storage.nbytes()))
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        return result
+
+    def _free(self, key: int, size: int) -> None:
+        self.events.append((self.numbers.pop(key), -size))
+
+    def peak(self, gradients: set[int], their_share: float) -> float:
+        held = peak = 0.0
+        for number, size in self.events:
+            held += size * (their_share if number in gradients else 1)
+            peak = max(peak, held)
+        return peak
+
+
+class _Step(nn.Module):
+    """The backward pass is inside, since gradient checkpointing runs the layers again."""
+
+    def __init__(self, model: nn.Module, loss_func: Any, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.model, self._call, self._dtype = model, Caller(loss_func or model), dtype
+
+    def forward(self, batch: Any) -> None:
+        # XLA writes the attention matrix out, and so do some of the GPU's kernels.
+        with sdpa_kernel(SDPBackend.MATH):
+            with torch.autocast("cpu", self._dtype, enabled=self._dtype is not None):
+                loss = loss_of(self._call(batch))
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                raise TypeError(
+                    "The model returns no loss for this batch. Pass one as "
+                    "`loss_func=lambda x, y: F.cross_entropy(model(x), y)`."
+                )
+            loss.backward()
+
+
+def _state_per_byte(optimizer: torch.optim.Optimizer) -> float:
+    """From one step of a like optimizer on a small matrix."""
+    weight = nn.Parameter(torch.ones(256, 256))
+    taken = inspect.signature(type(optimizer)).parameters.keys() - {"fused", "capturable"}
+    twin = type(optimizer)([weight], **{k: v for k, v in optimizer.defaults.items() if k in taken})
+    weight.grad = torch.ones_like(weight)
+    twin.step(lambda: 0.0)
+    return sum(tensor.nbytes for tensor in tensors_in(twin.state[weight])) / weight.nbytes
+
+
+def _needs(step: _Step, optimizer: Any, batch: Any, devices: int) -> tuple[Need, Need]:
+    """With whole weights, and with sharded ones."""
+    optimized = set(map(id, parameters_of(optimizer)))
+    types = {id(each): half.stored_type(each, trains, step._dtype) for each, trains in half.tensors_of(step)}
+    named = dict((*step.named_parameters(), *step.named_buffers()))
+    with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+        empty = {
+            name: torch.empty(each.shape, dtype=types[id(each)], requires_grad=each.requires_grad)
+            for name, each in named.items()
+        }
+        with _Timeline(empty) as timeline:
+            inputs = map_tensors(lambda each: scale_image(torch.empty(each.shape, dtype=each.dtype)), batch)
+            torch.func.functional_call(step, empty, (inputs,))
+    gradients = [each.grad for each in empty.values() if each.grad is not None]
+    numbers = {timeline.numbers[id(each.untyped_storage())] for each in gradients}
+    weights, gradient_bytes = (sum(each.nbytes for each in part) for part in (empty.values(), gradients))
+    state = _state_per_byte(optimizer) * sum(
+        empty[name].nbytes for name in named if id(named[name]) in optimized
+    )
+    whole = Need(weights, gradient_bytes, state, timeline.peak(numbers, 1) - gradient_bytes)
+    if devices == 1:
+        return whole, whole
+    # The layer in use and the next one are whole.
+    gathered = 2 * max(each.nbytes for each in empty.values())
+    activations = timeline.peak(numbers, 1 / devices) - gradient_bytes / devices + gathered
+    return whole, Need(weights / devices, gradient_bytes / devices, state / devices, activations)
+
+
+def _advice(need: Need, sharded: Need, room: float, rows: int, devices: int) -> str:
+    if sum(need) <= room:
+        return "It fits."
+    if sum(sharded) <= room:
+        return "It fits with shard_weights=True."
+    also = " Use shard_weights=True as well." * (devices > 1)
+    spare = room - sum(sharded[:3])
+    most_rows = int(spare / sharded.activations * math.ceil(rows / devices)) * devices if spare > 0 else 0
+    if most_rows:
+        return f"Turn gradient checkpointing on, or accumulate batches of about {most_rows} rows.{also}"
+    if spare > 0:
+        return f"Turn gradient checkpointing on, or use shorter or smaller inputs.{also}"
+    if sharded.gradients > sharded.weights / 2 and sharded.weights / 2 < room:
+        return f"Train fewer weights, as LoRA does, and load the others in half precision.{also}"
+    return "The weights are too large. Choose a smaller model, or a machine with more devices."
+
+
+def check_fit(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batch: Any,
+    loss_func: Callable[..., Any] | None = None,
+    *,
+    precision: str = "auto",
+) -> FitReport:
+    """Whether a step on this global batch fits Colab's and Kaggle's accelerators, and what to do if not.
+
+    The batch goes to `loss_func`, or else to the model: a tuple as arguments, a dict as keywords. Nothing is
+    computed or changed. `precision` is the Accelerator's: all but "fp32" take two bytes for an activation.
+    """
+    step = _Step(model, loss_func, None if precision == "fp32" else torch.bfloat16)
+    batch = map_leaves(from_numpy, tuple(batch) if isinstance(batch, list) else batch)
+    rows, needs = count_rows(batch), {}
+    try:
+        with undisturbed(), training(model), torch.enable_grad():
+            for devices in {devices for devices, _ in _MACHINES.values()}:
+                share = Layout().select(batch, rows, slice(math.ceil(rows / devices)))
+                needs[devices] = _needs(step, optimizer, share, devices)
+    except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException) as error:
+        raise KitError(
+            f"The step depends on its tensors' values ({error}), so its memory cannot be told from their "
+            "shapes. Leave `.item()` and boolean indexing out of the function that you pass."
+        ) from error
+    return FitReport(
+        (name, Fit(*needs[devices], room * _GIB, _advice(*needs[devices], room * _GIB, rows, devices)))
+        for name, (devices, room) in _MACHINES.items()
+    )

@@ -1,0 +1,1 @@
+"""What pretrained models need: their precision, their files, their text and generation."""

@@ -1,0 +1,177 @@
+"""`acc.generate`: transformers chooses the tokens on the host, and XLA scores them at fixed shapes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from kit.pytorch.batching.feed import Feed
+from kit.pytorch.nested import map_tensors, to_cpu
+
+_LEAST_LENGTH = 32
+
+
+def _bucket(length: int) -> int:
+    return max(_LEAST_LENGTH, 1 << (length - 1).bit_length())
+
+
+def _last_scores(model: Any, inputs: dict[str, Any], last: torch.Tensor) -> torch.Tensor:
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        return model(**inputs, logits_to_keep=last).logits
+    return model(**inputs).logits.index_select(1, last)
+
+
+def _static_cache(model: Any, length: int) -> Any:
+    """None unless it counts its entries in a tensor. A Python number would make each token compile."""
+    import transformers
+
+    if model.config.is_encoder_decoder or not getattr(model, "_can_compile_fullgraph", False):
+        return None
+    cache = transformers.StaticCache(config=model.config, max_cache_len=length)
+    counts = (
+        None if layer.is_sliding else getattr(layer, "cumulative_length", None) for layer in cache.layers
+    )
+    return cache if all(map(torch.is_tensor, counts)) else None
+
+
+class _Scorer:
+    """Stands in for the model's `forward`. Each call brings all the tokens so far."""
+
+    def __init__(self, feed: Feed, replayed: Callable[..., Any], model: Any, new_tokens: int) -> None:
+        self._feed, self._model, self._new_tokens = feed, model, new_tokens
+        self._score = replayed(self._scores)
+        self._length = 0
+        self._cache: Any = None
+        self._seen: torch.Tensor | None = None
+        self._encoded: dict[str, Any] = {}
+
+    def _scores(self, model: Any, inputs: dict[str, Any], last: torch.Tensor) -> torch.Tensor:
+        return self._feed.backend.replicate(_last_scores(model, inputs, last))
+
+    def _run(
+        self, score: Callable[..., Any], inputs: dict[str, Any], last: int, **fixed: Any
+    ) -> torch.Tensor:
+        position = torch.tensor([last]).to(self._feed.backend.device)
+        scores = score(self._model, {**self._feed.place(inputs), **fixed}, position)
+        self._feed.backend.sync_if_traced()
+        return scores.cpu().float()
+
+    def __call__(self, **given: Any) -> Any:
+        from transformers.modeling_outputs import CausalLMOutputWithPast
+
+        if self._model.config.is_encoder_decoder:
+            return CausalLMOutputWithPast(logits=self._decode(given))
+        tokens, mask = given["input_ids"], given.get("attention_mask")
+        mask = torch.ones_like(tokens) if mask is None else mask
+        if not self._length:
+            self._prompt_padding = _bucket(tokens.shape[1]) - tokens.shape[1]
+            self._length = _bucket(tokens.shape[1]) + _bucket(self._new_tokens)
+            self._cache = _static_cache(self._model, self._length)
+        score = self._from_scratch if self._cache is None else self._from_cache
+        return CausalLMOutputWithPast(logits=score(tokens, mask))
+
+    def _with_positions(self, inputs: dict[str, Any], positions: torch.Tensor) -> dict[str, Any]:
+        takes_them = "position_ids" in inspect.signature(self._model.forward).parameters
+        return {**inputs, "position_ids": positions} if takes_them else inputs
+
+    def _from_scratch(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        length = min(self._length, getattr(self._model.config, "max_position_embeddings", self._length))
+        padding = (0, max(0, length - tokens.shape[1]))
+        inputs = {"input_ids": F.pad(tokens, padding), "attention_mask": F.pad(mask, padding)}
+        positions = F.pad((mask.cumsum(1) - 1).clamp(min=0), padding)
+        return self._run(
+            self._score, self._with_positions(inputs, positions), tokens.shape[1] - 1, use_cache=False
+        )
+
+    def _from_cache(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        tokens, mask = (F.pad(each, (self._prompt_padding, 0)) for each in (tokens, mask))
+        seen, self._seen = self._seen, tokens
+        if seen is not None and not torch.equal(seen, tokens[:, :-1]):
+            self._follow_beams((tokens[:, None, :-1] == seen).all(-1).int().argmax(1))
+        new = slice(None) if seen is None else slice(-1, None)
+        inputs = {
+            "input_ids": tokens[:, new],
+            "attention_mask": F.pad(mask, (0, self._length - mask.shape[1])),
+        }
+        inputs = self._with_positions(inputs, (mask.cumsum(1) - 1).clamp(min=0)[:, new])
+        # transformers is renaming that argument.
+        name = "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
+        # The prompt's pass creates the cache's tensors, so it cannot be replayed.
+        score, last = (self._scores, tokens.shape[1] - 1) if seen is None else (self._score, 0)
+        return self._run(score, inputs, last, use_cache=True, **{name: self._cache})
+
+    def _follow_beams(self, parents: torch.Tensor) -> None:
+        parents = parents.to(self._feed.backend.device)
+        for layer in self._cache.layers:
+            for entries in (layer.keys, layer.values):
+                entries.copy_(entries.index_select(0, parents))
+
+    def _decode(self, given: dict[str, Any]) -> torch.Tensor:
+        if not self._encoded:
+            encoded = {
+                "encoder_outputs": (given["encoder_outputs"][0],),
+                "attention_mask": given["attention_mask"],
+            }
+            self._encoded = self._feed.place(encoded)
+            self._length = _bucket(given["decoder_input_ids"].shape[1] + self._new_tokens - 1)
+        tokens = given["decoder_input_ids"]
+        inputs = {"decoder_input_ids": F.pad(tokens, (0, self._length - tokens.shape[1]))}
+        return self._run(self._score, inputs, tokens.shape[1] - 1, use_cache=False, **self._encoded)
+
+
+def _on_host(model: Any, scorer: _Scorer) -> Any:
+    """A twin with the same settings, for which `generate` keeps its tensors on the CPU."""
+    forward = functools.wraps(type(model).forward)(lambda self, **given: scorer(**given))
+    members = {"device": torch.device("cpu"), "__call__": forward, "__module__": type(model).__module__}
+    twin = copy.copy(model)
+    twin.__class__ = type(type(model).__name__, (type(model),), members)
+    return twin
+
+
+def _encode(feed: Feed, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    from transformers.modeling_outputs import BaseModelOutput
+
+    tokens = inputs["input_ids"]
+    mask = inputs.get("attention_mask", torch.ones_like(tokens))
+    length = _bucket(tokens.shape[1])
+    padding = (0, min(length, getattr(model.config, "max_position_embeddings", length)) - tokens.shape[1])
+    padded = {"input_ids": F.pad(tokens, padding), "attention_mask": F.pad(mask, padding)}
+    hidden = feed.backend.replicate(model.get_encoder()(**feed.place(padded))[0])
+    feed.backend.sync()
+    encoded = BaseModelOutput(last_hidden_state=hidden.cpu())
+    return {**inputs, "attention_mask": padded["attention_mask"], "encoder_outputs": encoded}
+
+
+def generate(
+    feed: Feed,
+    replayed: Callable[..., Any],
+    model: Any,
+    inputs: Any,
+    new_tokens: int,
+    options: dict[str, Any],
+) -> Any:
+    if not hasattr(model, "generate"):
+        raise TypeError("`generate` takes a transformers or peft model that has a `generate` method.")
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
+    if not feed.backend.lazy:
+        output = model.generate(**feed.place(inputs), max_new_tokens=new_tokens, **options)
+        return map_tensors(torch.Tensor.cpu, output)
+    learns_prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+    if learns_prompts or inputs.keys() - {"attention_mask"} != {"input_ids"}:
+        raise ValueError(
+            "On XLA, `generate` takes `input_ids` and `attention_mask` only, and no learnt prompts. For "
+            "other models, generate on the CPU with `copy.deepcopy(model).cpu().generate(...)`."
+        )
+    model, inputs = model.get_base_model() if hasattr(model, "get_base_model") else model, to_cpu(inputs)
+    feed.backend.sync()
+    with torch.no_grad():
+        inputs = _encode(feed, model, inputs) if model.config.is_encoder_decoder else inputs
+        twin = _on_host(model, _Scorer(feed, replayed, model, new_tokens))
+        options = {**options, "use_cache": False, "cache_implementation": None}
+        return twin.generate(**inputs, max_new_tokens=new_tokens, **options)
