@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import lzma
 import pickle
 import tarfile
 import zlib
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from kit.data.images import ImageData, Split, from_splits, labelled
+from kit.data.limits import check_expansion, check_stream
 from kit.errors import KitError
 
 TRAINING_BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
@@ -44,7 +46,10 @@ def read_cifar(path: Path) -> ImageData:
     else:
         contents = _read_archive(path)
     if missing := [name for name in BATCHES if name not in contents]:
-        raise KitError(f"{path} lacks CIFAR-10's {', '.join(missing)}. Delete it and fetch it again.")
+        advice = (
+            "Fetch it again." if len(missing) < len(BATCHES) else "If it holds other data, unpack it first."
+        )
+        raise KitError(f"{path} lacks CIFAR-10's {', '.join(missing)}. {advice}")
     *training, test = (_read_batch(contents.pop(name), f"{name} in {path}") for name in BATCHES)
     images, labels = zip(*training, strict=True)
     return from_splits((np.concatenate(images), np.concatenate(labels)), test, str(path))
@@ -53,13 +58,16 @@ def read_cifar(path: Path) -> ImageData:
 def _read_archive(path: Path) -> dict[str, bytes]:
     contents = {}
     try:
+        with path.open("rb") as packed:
+            check_stream(packed, size := path.stat().st_size, path)
         with tarfile.open(path) as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
                 if name in BATCHES and member.isfile() and (file := archive.extractfile(member)):
+                    check_expansion(size, member.size, path)  # a sparse member is larger than its archive
                     contents[name] = file.read()
-    except (tarfile.TarError, EOFError, OSError, zlib.error):
-        raise KitError(f"{path} is truncated or not a tar archive. Delete it and fetch it again.") from None
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError):
+        raise KitError(f"{path} is truncated or not a tar archive. Fetch it again.") from None
     return contents
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import gzip
 import math
 import re
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from kit.data.images import ImageData, Split, from_splits, labelled
+from kit.data.limits import check_memory, check_stream
+from kit.data.table import naming_damage
 from kit.errors import KitError
 
 # Copies differ in their separators (train-images.idx3-ubyte), and EMNIST puts its own name first.
@@ -52,15 +53,13 @@ def _split(folder: Path, files: dict[tuple[str, str], Path], split: str) -> Spli
 
 
 def _read_array(path: Path) -> np.ndarray:
-    content = path.read_bytes()
-    # Browsers unpack downloads without renaming them, so the ending proves nothing.
-    if content.startswith(b"\x1f\x8b"):
-        try:
-            content = gzip.decompress(content)
-        except (EOFError, OSError, zlib.error) as error:
-            raise KitError(
-                f"{path} is truncated or damaged ({error}). Delete it and fetch it again."
-            ) from None
+    check_memory(size := path.stat().st_size, path)
+    with naming_damage(path), path.open("rb") as file:
+        # Browsers unpack downloads without renaming them, so the ending proves nothing.
+        is_packed = file.peek(2).startswith(b"\x1f\x8b")
+        if is_packed:
+            check_memory(check_stream(file, size, path), path)
+        content = gzip.decompress(file.read()) if is_packed else file.read()
     if len(content) < 4 or not content.startswith(_UNSIGNED_BYTES) or content[3] not in (1, 2, 3, 4):
         raise KitError(f"{path} is not an IDX file of bytes: it begins {content[:16]!r}. Fetch it again.")
     start = 4 + 4 * content[3]
@@ -68,6 +67,6 @@ def _read_array(path: Path) -> np.ndarray:
     if len(content) != (expected := start + math.prod(shape)):
         raise KitError(
             f"{path} is truncated or damaged: it has {len(content):,} bytes and its header promises "
-            f"{expected:,}. Delete it and fetch it again."
+            f"{expected:,}. Fetch it again."
         )
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)

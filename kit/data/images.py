@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,19 +25,89 @@ class ImageData:
     y_test: np.ndarray
     source: str
     class_names: tuple[str, ...]
+    _: KW_ONLY
+    x_val: np.ndarray = field(default_factory=lambda: np.empty((0, 0, 0, 0), np.uint8))
+    y_val: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    # For image files: as a CSV file spells them, else their paths inside the data set.
+    train_ids: np.ndarray | None = None
+    val_ids: np.ndarray | None = None
+    test_ids: np.ndarray | None = None
+    sample_submission: Path | None = None
+    skipped: dict[str, str] = field(default_factory=dict)  # each file that was left out, and why
+    _is_dealt: bool = False  # whether the training images are in `dealt_order`
 
     def __repr__(self) -> str:
         size = "×".join(map(str, self.x_train.shape[1:]))
-        return f"{self.source}: {len(self.x_train):,} training and {len(self.x_test):,} test images of {size}"
+        validation = f", {len(self.x_val):,} validation" if len(self.x_val) else ""
+        counts = f"{len(self.x_train):,} training{validation} and {len(self.x_test):,} test images"
+        skipped = f" ({len(self.skipped):,} left out: see .skipped)" if self.skipped else ""
+        return f"{self.source}: {counts} of {size}{skipped}"
+
+    def split(self, share: float = 0.1) -> ImageData:
+        """Training, validation and test images, all with labels unless the data has none.
+
+        A missing split is `share` of the training images: the same ones every time, and equally many of
+        each class in proportion. Test images that lack their labels count as missing.
+        """
+        if not 0 < share < 0.5:
+            raise ValueError(f"share is {share!r}. Give a fraction between 0 and 0.5, such as 0.1.")
+        data = self
+        if not len(data.x_train):
+            data = with_rows(data, "train", data.x_test, data.y_test, data.test_ids)
+            data = with_rows(data, "test", data.x_test[:0], data.y_test[:0], None)
+        count = max(1, round(share * len(data.x_train)))
+        for name in ("test", "val"):
+            if not len(getattr(data, f"y_{name}" if len(data.y_train) else f"x_{name}")):
+                data = held_out(data, name, count)
+        return data if len(data.y_train) else replace(data, y_val=data.y_train, y_test=data.y_train)
+
+
+def with_rows(data: ImageData, split: str, x: np.ndarray, y: np.ndarray, ids: np.ndarray | None) -> ImageData:
+    fields: dict[str, Any] = {f"x_{split}": x, f"y_{split}": y, f"{split}_ids": ids}
+    return replace(data, **fields)
+
+
+def dealt_order(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
+    """Rows shuffled by their `lots`, with each class spread evenly, so that every stretch is stratified."""
+    by_class = np.lexsort((lots, labels))
+    _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
+    places = (np.arange(len(labels)) - starts.repeat(counts) + 0.5) / counts.repeat(counts)
+    # Classes of one size would otherwise take turns in the same order, and every tenth row be of one class.
+    return by_class[np.lexsort((_lots(len(labels)), places))]
+
+
+def _lots(count: int) -> np.ndarray:
+    # RandomState's stream is frozen, so a split is the same under every later NumPy.
+    return np.random.RandomState(0).permutation(count)
+
+
+def held_out(data: ImageData, split: str, count: int) -> ImageData:
+    """Move `count` training images to another split. Dealt images are sliced, and so stay on disk."""
+    rows = len(data.x_train)
+    if count >= rows:
+        raise KitError(f"{data.source} has too few images to set some aside. Add more.")
+    parts: list[Any] = [slice(rows - count), slice(rows - count, rows)]
+    if not data._is_dealt:
+        order = dealt_order(data.y_train if len(data.y_train) else np.zeros(rows), _lots(rows))
+        parts = [order[part] for part in parts]
+    x, y, ids = data.x_train, data.y_train, data.train_ids
+    for name, part in zip(("train", split), parts, strict=True):
+        data = with_rows(data, name, x[part], y[part] if len(y) else y, None if ids is None else ids[part])
+    return replace(data, _is_dealt=True)
 
 
 def as_images(array: np.ndarray, where: str) -> np.ndarray:
-    """Return `array` as uint8 NHWC, refusing values that the conversion would change."""
+    """Return `array` as uint8 NHWC. Booleans, and floats from 0 to 1, are scaled to 0–255."""
     if array.ndim not in (3, 4):
         raise KitError(f"{where} should hold images (rows × height × width), but its shape is {array.shape}.")
-    if array.dtype != np.uint8:
+    if array.dtype.kind in "bf" and 0 <= array.min(initial=0) <= array.max(initial=0) <= 1:
+        array = np.rint(np.multiply(array, 255, dtype=np.float32)).astype(np.uint8)
+    elif array.dtype != np.uint8:
         if not _is_whole(array, 255):
-            raise KitError(f"{where} should hold whole pixel values from 0 to 255. Save it as uint8.")
+            raise KitError(
+                f"{where} should hold whole pixel values from 0 to 255, or floats from 0 to 1. "
+                "Save it before it is normalised."
+            )
         array = array.astype(np.uint8)
     if array.ndim == 3:
         array = array[..., None]
@@ -81,8 +154,15 @@ def from_splits(train: Split | None, test: Split | None, source: str) -> ImageDa
             f"{source} has training images of shape {x_train.shape[1:]} but test images of shape "
             f"{x_test.shape[1:]}. They do not belong together."
         )
+    if present[0][:1000].max(initial=0) == 1 == present[0].max():
+        advice = "If 1 means white, multiply them by 255."
+        warnings.warn(
+            f"{source} has only the pixel values 0 and 1, which are both black. {advice}", stacklevel=6
+        )
     classes = max(y_train.max(initial=-1), y_test.max(initial=-1)) + 1
-    return ImageData(x_train, y_train, x_test, y_test, source, tuple(map(str, range(classes))))
+    return ImageData(
+        x_train, y_train, x_test, y_test, source, tuple(map(str, range(classes))), x_val=absent[0]
+    )
 
 
 def _is_whole(array: np.ndarray, largest: int) -> bool:

@@ -10,32 +10,76 @@ from pathlib import Path
 from kit.data import search
 from kit.data.catalogue import KNOWN, MNIST, Known, recognise, squeeze
 from kit.data.cifar import BATCHES, read_cifar
+from kit.data.decode import Wish, refitted
 from kit.data.download import download
 from kit.data.idx import idx_files, read_idx_folder
+from kit.data.image_files import read_image_files
 from kit.data.images import ImageData
+from kit.data.listing import list_files
 from kit.data.npz import read_npz
-from kit.data.pixels import has_tables, read_pixel_tables
+from kit.data.pixels import has_tables, holds_pixels, read_pixel_tables
 from kit.data.sample import SAMPLE, cut_sample
+from kit.data.submission import find_sample
 from kit.data.table import TABLE_ENDINGS
 from kit.errors import KitError
 
-_FORMATS = "a folder of IDX files, an .npz file, a CSV file of pixels, or CIFAR-10's Python batches"
+_FORMATS = (
+    "a folder or zip of image files, a folder of IDX files, an .npz file, a CSV file of pixels, "
+    "or CIFAR-10's Python batches"
+)
 
 
-def load(source: str | os.PathLike[str], *, sample: bool = False) -> ImageData:
+def load(
+    source: str | os.PathLike[str],
+    *,
+    sample: bool = False,
+    image_size: int | tuple[int, int] | str | None = None,
+    channels: int | None = None,
+    hold_out: float = 0.1,
+    label_column: str | None = None,
+) -> ImageData:
     """Load "mnist", "fashion-mnist", "cifar10", or the file or folder at a path.
 
     A name is looked for under KIT_DATA, among Kaggle's attached data and in the cache, and is then
     downloaded. `sample=True` gives the bundled 5,000 + 1,000 MNIST images, which need no network.
     In a bundle, which has no room for them, they are cut from the whole set.
+
+    image_size: a side, a (height, width), or "auto" for the images' own size if they share a small one.
+    channels: 1 or 3. By default 1 if all images are grey.
+    hold_out: the share of image files that become the test split, if they come without one.
+    label_column: in a CSV file that names image files, if its header leaves a doubt.
     """
+    wish = Wish.of(image_size, channels)
+    if not 0 <= hold_out < 1:
+        raise ValueError(f"hold_out is {hold_out!r}. Give a fraction from 0 to below 1, such as 0.1.")
+    if source == "":
+        raise ValueError('The source is empty. Give a name such as "mnist", or a path.')
     is_name = isinstance(source, str) and not any(mark in source for mark in "/\\.")
     known = KNOWN.get(squeeze(str(source))) if is_name else None
-    if sample:
-        if known is not MNIST:
-            raise ValueError(f'Only "mnist" has a bundled sample. Load "{source}" without sample=True.')
-        return _load_sample()
-    return _load_known(known) if known else _load_path(Path(source).expanduser())
+    if sample and known is not MNIST:
+        raise ValueError(f'Only "mnist" has a bundled sample. Load "{source}" without sample=True.')
+    path = Path(source).expanduser()
+    try:
+        if known:
+            data = _load_sample() if sample else _load_known(known)
+        elif _may_hold_image_files(path) and (listing := list_files(path)).images:
+            return read_image_files(path, listing, wish, hold_out, label_column)
+        else:
+            data = _load_path(path)
+        x_train, x_test = (refitted(images, wish, data.source) for images in (data.x_train, data.x_test))
+    except MemoryError:
+        raise KitError(
+            f"{source} is too large for the memory that is free. Load a part of it, or save the images as "
+            "files in folders, which are read from disk."
+        ) from None
+    return replace(data, x_train=x_train, x_val=x_train[:0], x_test=x_test)
+
+
+def _may_hold_image_files(path: Path) -> bool:
+    if not path.is_dir() and not (path.is_file() and path.suffix.lower() == ".zip"):
+        return False
+    reader = _reader_for(path)
+    return reader is None or (reader is read_pixel_tables and not holds_pixels(path))
 
 
 def _load_sample() -> ImageData:
@@ -55,6 +99,9 @@ def _load_path(path: Path) -> ImageData:
     if reader is None:
         raise KitError(f"{path} holds no data that the kit reads. Give {_FORMATS}.")
     data = reader(path)
+    if reader is read_pixel_tables and (sample := find_sample(path)):
+        # A competition asks for the labels as its files spell them.
+        return replace(data, sample_submission=sample.path)
     known = recognise(data)
     return replace(data, class_names=known.class_names) if known else data
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kit.data.images import ImageData, Split, as_images, from_splits, labelled, unlabelled
+from kit.data.limits import check_expansion, check_memory, check_method
 from kit.errors import KitError
 
 
@@ -16,17 +17,26 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Every array in an .npz file. Pickled objects are refused, since loading them would run code."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            members = archive.zip.infolist()
+            check_expansion(path.stat().st_size, size := sum(member.file_size for member in members), path)
+            check_memory(size, path)
+            for member in members:
+                check_method(member, path)
             return {name: np.asarray(archive[name]) for name in archive.files}
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError) as error:
         raise KitError(
             f"{path} is truncated, damaged or not an .npz file of plain arrays ({error}). "
-            "Delete it, then fetch or save it again."
+            "Fetch or save it again."
         ) from None
+    except MemoryError as error:  # also where a damaged header promises more than the file holds
+        raise KitError(f"{path} is too large for the memory that is free, or damaged ({error}).") from None
 
 
 def read_npz(path: Path) -> ImageData:
     arrays = {name.lower(): array for name, array in read_arrays(path).items()}
-    if "x_train" not in arrays or "y_train" not in arrays:
+    if "x_train" not in arrays or (
+        "y_train" not in arrays and not all(name.startswith("x_") for name in arrays)
+    ):
         raise KitError(
             f"{path} holds {', '.join(arrays) or 'nothing'}. Save it with arrays named x_train and y_train, "
             "and optionally x_test and y_test."

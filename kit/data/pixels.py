@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from kit.data.catalogue import squeeze
 from kit.data.images import ImageData, Split, from_splits, unlabelled
-from kit.data.table import TABLE_ENDINGS, Table, TableFile, open_table, table_files
+from kit.data.table import TABLE_ENDINGS, NoHeader, Table, TableFile, open_table, table_files
 from kit.errors import KitError
 
 _HEADER = "label,pixel0,pixel1,…,pixel783, with or without the label"
@@ -27,6 +28,17 @@ _MNIST_PIXELS = 28 * 28
 
 def has_tables(folder: Path) -> bool:
     return bool(_tables_in(folder))
+
+
+def holds_pixels(path: Path) -> bool:
+    """Whether the tables in a folder or zip are the images themselves, and not a list of image files."""
+    try:
+        for file in _tables_in(path) if path.is_dir() else table_files(path):
+            with suppress(NoHeader), open_table(file, _is_header, _HEADER):
+                return True
+    except NoHeader:
+        pass
+    return False
 
 
 def read_pixel_tables(path: Path) -> ImageData:
@@ -93,10 +105,12 @@ def _is_bare_row(cells: list[str]) -> bool:
     return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > _MNIST_PIXELS // 10
 
 
+def _is_header(cells: list[str]) -> bool:
+    return len(_pixel_columns(cells)) > 3 or _is_bare_row(cells)
+
+
 def _read(file: TableFile) -> Split:
-    with open_table(
-        file, lambda cells: len(_pixel_columns(cells)) > 3 or _is_bare_row(cells), _HEADER
-    ) as table:
+    with open_table(file, _is_header, f"{_HEADER}. If it names image files, load their folder") as table:
         if _is_bare_row(table.header):
             return _read_bare(table, file)
         pixels, label = _check_pixels(table.header, file), _label_column(table.header, file)

@@ -3,34 +3,63 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kit._atomic import atomic_path
-from kit.data.table import open_table, table_files
+from kit.data.catalogue import squeeze
+from kit.data.manifest import name_key
+from kit.data.table import (
+    LABEL_TITLES,
+    TABLE_ENDINGS,
+    TableFile,
+    is_id_title,
+    is_index_title,
+    open_table,
+    table_files,
+)
 from kit.errors import KitError
 
 _AS_GIVEN = "Use the sample submission as the competition gives it."
+_NOT_A_VALUE = re.compile(r"[-+]?(nan|inf|infinity)|<NA>|NaT", re.IGNORECASE)
+_FRACTION = re.compile(r"-?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
+_MOST_EXTRA_ROWS = 1_000_000
 
 
 def write_submission(
-    path: str | os.PathLike[str], predictions: Any, *, sample: str | os.PathLike[str], ids: Any = None
+    path: str | os.PathLike[str],
+    predictions: Any,
+    *,
+    sample: str | os.PathLike[str] | None,
+    ids: Any = None,
 ) -> None:
     """Write `predictions` under the header and beside the ids of the `sample` submission.
 
     They must be in the sample's order, unless `ids` says which row each belongs to.
+    With `sample=None` the header is id,label and the ids are `ids`, or count from 1.
     """
-    sample = Path(sample).expanduser()
-    if Path(path).expanduser().resolve() == sample.resolve():
-        raise ValueError(f"{path} is the sample itself. Write to another file, such as submission.csv.")
-    header, rows = _read_sample(sample)
-    values = _as_table(predictions, header, len(rows), sample)
-    if ids is not None:
-        values = values[_order(ids, [row[0] for row in rows], sample)]
-    wants_integers = all(cell.lstrip("-").isdigit() for row in rows for cell in row[1:])
+    values = _as_values(predictions)
+    given = None if ids is None else _as_ids(ids, len(values))
+    if sample is None:
+        where, header, kept = "A submission without a sample", ["id", "label"], [0]
+        rows = [[each, "0"] for each in given or map(str, range(1, len(values) + 1))]
+    else:
+        if Path(path).expanduser().resolve() == (sample := Path(sample).expanduser()).resolve():
+            raise ValueError(f"{path} is the sample itself. Write to another file, such as submission.csv.")
+        where, (header, rows) = str(sample), _read_sample(sample, len(values))
+        kept = _id_columns(header, rows, given, where)
+    if given and sample and len(values) == len(rows):
+        values = values[_order(given, [row[kept[0]] for row in rows], where)]
+    values = _without_ids(values, rows, kept)
+    filled = [column for column in range(len(header)) if column not in kept]
+    _check(values, np.shape(predictions), [header[column] for column in filled], len(rows), where)
+    wants_integers = all(row[column].strip().lstrip("-").isdigit() for row in rows for column in filled)
     is_whole = (
         values.dtype.kind == "f" and (values == np.rint(values)).all() and np.abs(values).max() < 2.0**53
     )
@@ -39,59 +68,120 @@ def write_submission(
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
-        writer.writerows([row[0], *map(str, cells)] for row, cells in zip(rows, values, strict=True))
+        for row, cells in zip(rows, values, strict=True):
+            for column, cell in zip(filled, cells, strict=True):
+                row[column] = str(cell)
+            writer.writerow(row)
 
 
-def _read_sample(sample: Path) -> tuple[list[str], list[list[str]]]:
+def find_sample(path: Path) -> TableFile | None:
+    """The sample submission directly inside a folder, or in a zip archive."""
+    files = map(TableFile, sorted(path.iterdir())) if path.is_dir() else table_files(path)
+    return next((file for file in files if file.is_sample and file.name.endswith(TABLE_ENDINGS)), None)
+
+
+def _read_sample(sample: Path, expected: int) -> tuple[list[str], list[list[str]]]:
     files = table_files(sample)
-    file = next((file for file in files if "submission" in file.name), files[0])
-    with open_table(file, lambda cells: any(cells[1:]), "an id column and the columns to predict") as table:
+    file = min(files, key=lambda file: (not file.is_sample, "submission" not in file.name))
+    described = "an id column and the columns to predict"
+    with open_table(file, lambda cells: any(cells[1:]), described, has_text=True) as table:
         width = max(column + 1 for column, name in enumerate(table.header) if name)
         rows = []
-        for number, row in table.rows:
+        for number, row in itertools.islice(table.rows, expected + _MOST_EXTRA_ROWS):
             if len(row) < width or any(map(str.strip, row[width:])):
                 raise KitError(
                     f"{file}, row {number}: {len(row)} cells under a header of {width}. {_AS_GIVEN}"
                 )
-            rows.append([cell.strip() for cell in row[:width]])
+            rows.append(row[:width])
     if not rows:
         raise KitError(f"{file} has no rows. {_AS_GIVEN}")
-    if len(rows) > 1 and len({row[0] for row in rows}) == 1:
-        raise KitError(
-            f"{file} should start with the ids, but its first column is all {rows[0][0]!r}. {_AS_GIVEN}"
+    if len(rows) == expected + _MOST_EXTRA_ROWS:
+        raise ValueError(
+            f"{file} has over {len(rows):,} rows, for {expected:,} predictions. Predict them all."
         )
     return table.header[:width], rows
 
 
-def _as_table(predictions: Any, header: list[str], rows: int, sample: Path) -> np.ndarray:
+def _id_columns(header: list[str], rows: list[list[str]], given: list[str] | None, where: str) -> list[int]:
+    """The columns that are copied from the sample. The first is the one that `given` refers to."""
+    cells = [[row[column] for row in rows] for column in range(len(header))]
+    distinct = [column for column, values in enumerate(cells) if len(set(values)) == len(rows)]
+    indexes = [column for column in distinct if is_index_title(header[column])]
+    named = [column for column in distinct if is_id_title(header[column])]
+    if given:
+        keys = set(map(name_key, given))
+        matching = [column for column in (*named, *distinct) if set(map(name_key, cells[column])) == keys]
+        named = list(dict.fromkeys(matching[:1] + named))
+    if not named:
+        # Placeholders repeat themselves or are fractions, and the ids of real samples do neither.
+        plain = [column for column in distinct if not all(map(_FRACTION.fullmatch, cells[column]))]
+        plain = [at for at in plain if at not in indexes and squeeze(header[at]) not in LABEL_TITLES]
+        named = [0] if is_id_title(header[0]) else plain[:1]
+    kept = list(dict.fromkeys(named + indexes)) or [0]
+    if len(rows) > 1 and len(set(cells[kept[0]])) == 1:
+        raise KitError(f"{where} has no column of ids: the first is all {rows[0][0]!r}. {_AS_GIVEN}")
+    return kept if len(kept) < len(header) else [0] if 0 in kept else kept[:1]
+
+
+def _as_values(predictions: Any) -> np.ndarray:
+    if np.ma.is_masked(predictions):
+        raise ValueError("Some predictions are masked. Fill them in.")
     values = np.asarray(predictions)
-    values = values[:, None] if values.ndim == 1 else values
-    if values.shape != (rows, len(header) - 1):
-        are_scores = values.ndim == 2 and len(values) == rows and len(header) == 2
+    if values.dtype.kind == "V" and values.dtype.names is None:  # bfloat16
+        values = values.astype(np.float32)
+    return values.reshape(-1, 1) if values.ndim < 2 else values
+
+
+def _without_ids(values: np.ndarray, rows: list[list[str]], kept: list[int]) -> np.ndarray:
+    """Predictions may fill every column after the first, if they repeat the ids that stand there."""
+    if 0 not in kept or values.shape != (len(rows), len(rows[0]) - 1):
+        return values
+    repeated = [
+        column - 1
+        for column in kept
+        if column
+        and [name_key(str(cell)) for cell in values[:, column - 1]] == [name_key(row[column]) for row in rows]
+    ]
+    return np.delete(values, repeated, axis=1)
+
+
+def _check(values: np.ndarray, shape: tuple[int, ...], titles: list[str], rows: int, where: str) -> None:
+    if values.shape != (rows, len(titles)):
+        are_scores = values.ndim == 2 and len(values) == rows and len(titles) == 1
         raise ValueError(
-            f"{sample} has {rows:,} rows of {', '.join(header[1:])}, but the predictions have the shape "
-            f"{np.shape(predictions)}. "
+            f"{where} has {rows:,} rows of {', '.join(titles)}, but the predictions have the shape {shape}. "
             + ("Turn scores into classes with .argmax(1)." if are_scores else "Predict each test row once.")
         )
-    if values.dtype.kind == "O":
-        missing = np.array([[cell is None or cell != cell for cell in row] for row in values])
-    else:
-        missing = ~np.isfinite(values) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
+    missing = (
+        np.vectorize(_is_missing, [bool])(values) if values.dtype.kind in "OUST" else ~np.isfinite(values)
+    )
     if missing.any():
         row, column = np.argwhere(missing)[0]
-        raise ValueError(
-            f"Prediction {row + 1} has {values[row, column]} for {header[column + 1]}. Fill it in."
-        )
-    return values
+        raise ValueError(f"Prediction {row + 1} has {values[row, column]} for {titles[column]}. Fill it in.")
 
 
-def _order(ids: Any, wanted: list[str], sample: Path) -> list[int]:
-    given = [str(each) for each in np.asarray(ids).tolist()]
-    position = {each: at for at, each in enumerate(given)}
-    if len(given) != len(wanted) or len(position) != len(given):
-        raise ValueError(f"`ids` should hold {len(wanted):,} different ids, one for each prediction.")
-    if absent := [each for each in wanted if each not in position]:
-        raise ValueError(
-            f"{sample} asks for the id {absent[0]!r}, which is not among `ids` ({given[0]!r}, …)."
-        )
-    return [position[each] for each in wanted]
+def _is_missing(cell: Any) -> bool:
+    """By its text, which is all that is left of a NaN in an array of names."""
+    return cell is None or bool(_NOT_A_VALUE.fullmatch(str(cell).strip()))
+
+
+def _as_ids(ids: Any, rows: int) -> list[str]:
+    items = ids if isinstance(ids, list | tuple) else np.asarray(ids).tolist()
+    given = [str(each.item() if hasattr(each, "item") else each) for each in items]
+    if len(given) != rows or len(set(given)) != rows:
+        raise ValueError(f"`ids` should hold {rows:,} different ids, one for each prediction.")
+    return given
+
+
+def _order(given: list[str], wanted: list[str], where: str) -> list[int]:
+    """An id that is not among `given` as it is spelled may be there as a file's name, or as a number."""
+    exact = {each: at for at, each in enumerate(given)}
+    keys = [name_key(each) for each in given]
+    counts = Counter(keys)
+    loose = {key: at for at, key in enumerate(keys) if counts[key] == 1}
+    order = [exact.get(each, loose.get(name_key(each), -1)) for each in wanted]
+    uses = Counter(order)
+    for each, at in zip(wanted, order, strict=True):
+        if at < 0 or (uses[at] > 1 and each not in exact):
+            raise ValueError(f"{where} asks for the id {each!r}, which is not among `ids` ({given[0]!r}, …).")
+    return order

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import csv
 import gzip
 import io
 import itertools
 import json
+import re
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,13 +18,29 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from kit.data.catalogue import squeeze
+from kit.data.limits import check_expansion, check_stream
 from kit.errors import KitError
 
 MAX_BYTES = 4 << 30
 MAX_LINE = 1 << 22
+MAX_BLANK_LINES = 1 << 21  # twice the rows of a spreadsheet
+ANY_RATIO_BYTES = 128 << 20
 HEADER_WITHIN = 100  # lines with text
 TABLE_ENDINGS = tuple(f".{kind}{packed}" for kind in ("csv", "tsv", "txt") for packed in ("", ".gz", ".zip"))
+# In the order in which they are preferred.
+LABEL_TITLES = (
+    *("label", "labels", "class", "target", "digit", "y", "classes", "classname", "labelname", "category"),
+    *("breed", "species", "diagnosis", "classid", "labelid", "categoryid", "prediction", "predicted"),
+)
+_ID_TITLE = re.compile(r"(image|img|file|picture|photo|row|sample|test)?(id|idcode|name|path|file)?s?")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_BLANK = ",;\t\r\n "
 _DELIMITERS = ",;\t| "
+
+
+class NoHeader(KitError):
+    """The file is not the kind of table that was looked for."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,11 @@ class TableFile:
     def name(self) -> str:
         return PurePosixPath(self.member or self.path.name).name.lower()
 
+    @property
+    def is_sample(self) -> bool:
+        """A plain submission.csv is the user's own."""
+        return "sample" in self.name and "sub" in self.name and not self.name.startswith(".")
+
     def __str__(self) -> str:
         return f"{self.member} in {self.path}" if self.member else str(self.path)
 
@@ -45,6 +69,19 @@ class Table:
     header_line: int
     delimiter: str
     rows: Iterator[tuple[int, list[str]]]  # each with its line number; blank ones are left out
+    above: list[tuple[int, list[str]]]  # the lines with text before the header
+
+
+def is_id_title(title: str) -> bool:
+    """Such as id, ImageId, file_name or PassengerId, but not class_id."""
+    name = squeeze(title)
+    is_id = name and (_ID_TITLE.fullmatch(name) or re.search(r"[a-z]I[Dd]$|[ _-](?i:id)$", title))
+    return bool(is_id) and name not in LABEL_TITLES
+
+
+def is_index_title(title: str) -> bool:
+    """What pandas calls the row numbers that it saves."""
+    return title.isascii() and bool(re.fullmatch(r"|unnamed\d*|index|level0", squeeze(title)))
 
 
 def table_files(path: Path) -> list[TableFile]:
@@ -52,28 +89,49 @@ def table_files(path: Path) -> list[TableFile]:
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return [TableFile(path)]
-    with _naming(path), zipfile.ZipFile(path) as archive:
+    with naming_damage(path), zipfile.ZipFile(path) as archive:
         files = [TableFile(path, name) for name in archive.namelist()]
     # macOS adds a hidden twin of each file.
     files = [file for file in files if file.name.endswith((".csv", ".tsv", ".txt")) and file.name[0] != "."]
     if not files:
-        raise KitError(f"{path} holds no CSV file. If it is a spreadsheet, export it as CSV.")
+        raise NoHeader(f"{path} holds no CSV file. If it is a spreadsheet, export it as CSV.")
     return [file for file in files if not file.name.endswith(".txt")] or files
 
 
 @contextmanager
-def open_table(file: TableFile, is_header: Callable[[list[str]], bool], expected: str) -> Iterator[Table]:
-    """Skip to the first line that `is_header` accepts; `expected` describes it, should there be none."""
-    with _naming(file), ExitStack() as stack:
-        lines = _lines(_open_text(file, stack), file)
-        with_text = ((number, line) for number, line in enumerate(lines, 1) if line.strip(",;\t\r\n "))
+def open_table(
+    file: TableFile, is_header: Callable[[list[str]], bool], expected: str, has_text: bool = False
+) -> Iterator[Table]:
+    """Skip to the first line that `is_header` accepts; `expected` describes it, should there be none.
+
+    With `has_text` the cells are names: they keep their spaces, and a guess at their encoding is announced.
+    """
+    guessed: list[str] = []
+    above: list[tuple[int, str]] = []
+    with naming_damage(file), ExitStack() as stack:
+        lines = _lines(_open_text(file, stack), file, guessed)
+        with_text = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_BLANK))
         for number, line in itertools.islice(with_text, HEADER_WITHIN):
             for delimiter in sorted(_DELIMITERS, key=lambda mark: (mark == " ", -line.count(mark))):
+                # Names have spaces in them, so only a .txt file is divided by those.
+                if has_text and delimiter == " " and ".txt" not in file.name:
+                    continue
                 header = _split_line(line, delimiter)
                 if is_header(header):
-                    yield Table(header, number, delimiter, _rows(lines, delimiter, number, file))
+                    is_padded = not has_text or delimiter == " " or f"{delimiter} " in line
+                    rows = _rows(lines, delimiter, is_padded, number, file)
+                    before = [(at, _split_line(text, delimiter)) for at, text in above]
+                    guessed.clear()
+                    yield Table(header, number, delimiter, rows, before)
+                    if has_text and guessed:
+                        warnings.warn(
+                            f"{file} is not UTF-8, and was read as Windows-1252: {guessed[0][:60]!r}. "
+                            "If that looks wrong, save it as UTF-8.",
+                            stacklevel=5,
+                        )
                     return
-        raise KitError(f"{file} has no header row near its top. It should have {expected}.")
+            above.append((number, line))
+        raise NoHeader(f"{file} has no header row near its top. It should have {expected}.")
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:
@@ -83,8 +141,10 @@ def _split_line(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def _rows(lines: Iterator[str], delimiter: str, skipped: int, file: TableFile) -> Iterator[Any]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _rows(
+    lines: Iterator[str], delimiter: str, is_padded: bool, skipped: int, file: TableFile
+) -> Iterator[Any]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded)
     number = skipped + 1
     try:
         for row in reader:
@@ -101,29 +161,50 @@ def _open_text(file: TableFile, stack: ExitStack) -> io.TextIOWrapper:
     stream: Any
     if file.member:
         archive = stack.enter_context(zipfile.ZipFile(file.path))
-        _check_size(archive.getinfo(file.member).file_size, file)
+        member = archive.getinfo(file.member)
+        packed = member.compress_size
+        _check_size(member.file_size, file)
+        check_expansion(packed, member.file_size, file, ANY_RATIO_BYTES)
         try:
-            stream = stack.enter_context(archive.open(file.member))
+            stream = stack.enter_context(_open_member(archive, member))
         except RuntimeError as error:  # a password, or a compression that Python lacks
             raise KitError(f"{file} cannot be unpacked ({error}). Unpack it yourself.") from None
     else:
-        _check_size(file.path.stat().st_size, file)
+        _check_size(packed := file.path.stat().st_size, file)
         stream = stack.enter_context(file.path.open("rb"))
     if stream.peek(2).startswith(b"\x1f\x8b"):
+        check_stream(stream, packed, file, ANY_RATIO_BYTES)
         stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
     # JSON's rule goes by the byte-order mark, or else by where the first characters have zero bytes.
     encoding = json.detect_encoding(stream.peek(4)[:4])
-    # Only a title can be in another encoding; in a number the replaced character is reported.
-    return stack.enter_context(io.TextIOWrapper(stream, encoding, "replace", newline=""))
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    return stack.enter_context(io.TextIOWrapper(stream, encoding, errors, newline=""))
 
 
-def _lines(text: io.TextIOWrapper, file: TableFile) -> Iterator[str]:
-    size = 0
+def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    if member.compress_type != zipfile.ZIP_BZIP2:
+        return archive.open(member)
+    # zipfile unpacks a block of bzip2 whole, which can be gigabytes, so it is asked for the packed bytes.
+    packed = copy.copy(member)
+    packed.compress_type, packed.file_size = zipfile.ZIP_STORED, member.compress_size
+    del packed.CRC
+    check_stream(archive.open(packed), member.compress_size, archive.filename, ANY_RATIO_BYTES)
+    return archive.open(member)
+
+
+def _lines(text: io.TextIOWrapper, file: TableFile, guessed: list[str]) -> Iterator[str]:
+    """The first line that had to be read as Windows-1252, in which spreadsheets save, goes to `guessed`."""
+    size = blank = 0
     while line := text.readline(MAX_LINE):
         if len(line) == MAX_LINE:
             raise KitError(f"{file} has a line of over {MAX_LINE:,} characters, so it is no table of images.")
         size += len(line)
         _check_size(size, file)  # a gzip file does not tell its size beforehand
+        if (blank := blank + (not line.strip(_BLANK))) > MAX_BLANK_LINES:
+            raise KitError(f"{file} is over the limit of {MAX_BLANK_LINES:,} blank lines. Remove them.")
+        if not line.isascii() and _UNDECODED.search(line):
+            line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
+            guessed[:] = guessed or [line.strip()]
         # Files joined end to end carry a byte-order mark each, and DOS ended them with Ctrl-Z.
         yield line.strip("\ufeff\x1a")
 
@@ -134,7 +215,7 @@ def _check_size(size: int, file: TableFile) -> None:
 
 
 @contextmanager
-def _naming(file: object) -> Iterator[None]:
+def naming_damage(file: object) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:

@@ -7,10 +7,11 @@ from kit._extras import require_extra
 require_extra("torch")
 
 from kit.pytorch.accelerator import Accelerator
+from kit.pytorch.augmentation import crop_and_flip
 from kit.pytorch.batching.buckets import pad_to_bucket
 from kit.pytorch.launching.launcher import launch, launch_per_core
 
-__all__ = ["Accelerator", "launch", "launch_per_core", "pad_to_bucket"]
+__all__ = ["Accelerator", "crop_and_flip", "launch", "launch_per_core", "pad_to_bucket"]
 
 # Programs and pickles may name a public class or function by a module that once defined it.
 for _old, _new in {

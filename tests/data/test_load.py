@@ -119,7 +119,7 @@ def test_npz(tmp_path, images):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x_train": IMAGES / 255, "y_train": MNIST_LABELS}, "whole pixel values"),
+        ({"x_train": IMAGES / 127.5 - 1, "y_train": MNIST_LABELS}, "whole pixel values"),
         ({"x_train": IMAGES, "y_train": MNIST_LABELS - 0.5}, "class numbers"),
         ({"x_train": IMAGES, "y_train": MNIST_LABELS.astype(object)}, "plain arrays"),
         ({"images": IMAGES}, "holds images. Save it with arrays named x_train"),

@@ -28,7 +28,7 @@ def test_what_a_spreadsheet_adds_to_the_sample_is_left_out(submit, sample):
 @pytest.mark.parametrize(
     ("sample", "message"),
     [
-        ("y,id\n0,1\n0,2\n", "should start with the ids"),
+        ("y,z\n0,0\n0,0\n", "no column of ids"),
         ("id,y\n1,0\n2\n", "row 3: 1 cells under a header of 2"),
         ("id,y\n1,0,5\n2,0\n", "row 2: 3 cells under a header of 2"),
     ],

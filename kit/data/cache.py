@@ -1,0 +1,158 @@
+"""Keep decoded images in a file that is mapped into memory, and decode only those that have changed.
+
+The file holds the rows of pixels, then their index as JSON, then the length of that index.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from kit._atomic import PARTIAL_PREFIX, atomic_path
+from kit.data.decode import Decoded, Decoder, Seen, Shape, Wish
+from kit.data.limits import in_units
+from kit.data.listing import ImageFile
+from kit.data.search import cache_folder
+from kit.data.workers import decode_all
+from kit.errors import KitError
+
+# Part of the file's name, so another way of decoding or storing starts another cache.
+_VERSION = 1
+_LENGTH_BYTES = 8
+_QUIET_SECONDS = 1.0
+
+
+class _Stored(NamedTuple):
+    pixels: np.ndarray
+    rows: dict[str, tuple[int, Shape]]  # by stamp: the row, and the image's own shape
+
+
+_NOTHING = _Stored(np.empty(0, np.uint8), {})
+
+
+class _ShapeChanged(Exception):
+    """An image is in colour, or of another size, unlike all before it."""
+
+
+def decoded(files: list[ImageFile], wish: Wish, source: Path) -> tuple[np.ndarray, dict[str, str]]:
+    """A row for each readable file, in order, and what is wrong with each of the others."""
+    key = json.dumps([_VERSION, str(source.resolve()), wish.size, wish.channels])
+    path = cache_folder() / "images" / hashlib.sha256(key.encode()).hexdigest()[:20] / "pixels"
+    with _locked(path.parent):
+        stored = _read(path)
+        known = [file for file in files if _stamp(file) in stored.rows]
+        seen = Seen()
+        for file in known:
+            seen.add(stored.rows[_stamp(file)][1], file.name)
+        broken, has_new = _try_new(files, stored, seen)
+        if not seen.sizes:
+            name, fault = next(iter(broken.items()))
+            raise KitError(f"None of the {len(files):,} images in {source} can be read. {name}: {fault}.")
+        if not has_new and list(map(_stamp, known)) == list(stored.rows):
+            return stored.pixels, broken
+        while True:
+            with suppress(_ShapeChanged):
+                _write(path, files, stored, wish, seen, broken)
+                return _read(path).pixels, broken
+
+
+def _stamp(file: ImageFile) -> str:
+    return f"{file.size} {file.version} {file.name}"
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Of several processes that load the same images, one decodes and the others wait."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    except OSError as error:
+        raise KitError(f"Decoded images cannot be kept ({error}). Set XDG_CACHE_HOME to a folder.") from None
+    with lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                for abandoned in folder.glob(f"{PARTIAL_PREFIX}*"):
+                    abandoned.unlink()
+        yield
+
+
+def _read(path: Path) -> _Stored:
+    """A missing or damaged cache holds nothing."""
+    try:
+        with path.open("rb") as file:
+            end = file.seek(-_LENGTH_BYTES, os.SEEK_END)
+            length = int.from_bytes(file.read(), "little")
+            start = file.seek(end - length)
+            shape, index = json.loads(file.read(length))
+        rows = {stamp: (row, tuple(own)) for row, (stamp, own) in enumerate(index)}
+        if start != len(rows) * math.prod(shape):
+            return _NOTHING
+    except (OSError, ValueError, TypeError, OverflowError):
+        return _NOTHING
+    return _Stored(np.memmap(path, np.uint8, "r", shape=(len(rows), *shape)), rows)
+
+
+def _try_new(files: list[ImageFile], stored: _Stored, seen: Seen) -> tuple[dict[str, str], bool]:
+    """Read files that are not stored until one is sound. A fault is never stored, since it may pass."""
+    broken = {}
+    with Decoder() as decoder:
+        for file in (file for file in files if _stamp(file) not in stored.rows):
+            (result,) = decoder.decode([file], (1, 1, 1))
+            if isinstance(result, Decoded):
+                seen.add(result.own_shape, file.name)
+                return broken, True
+            broken[file.name] = result
+    return broken, False
+
+
+def _write(
+    path: Path, files: list[ImageFile], stored: _Stored, wish: Wish, seen: Seen, broken: dict[str, str]
+) -> None:
+    """Adds what it finds to `seen` and `broken`."""
+    shape = wish.shape_for(seen)
+    files = [file for file in files if file.name not in broken]
+    _check_room(path.parent, len(files), shape)
+    kept = stored.rows if stored.pixels.shape[1:] == shape else {}
+    new = [file for file in files if _stamp(file) not in kept]
+    index = []
+    with (
+        atomic_path(path) as partial,
+        partial.open("wb") as output,
+        closing(decode_all(new, shape)) as results,
+        # The text bar, because widget bars break on some Kaggle images and in saved notebooks.
+        tqdm(files, "Decoding", unit=" images", delay=_QUIET_SECONDS) as progress,
+    ):
+        for file in progress:
+            found = kept.get(stamp := _stamp(file))
+            result = Decoded(found[1], stored.pixels[found[0]].tobytes()) if found else next(results)
+            if isinstance(result, str):
+                broken[file.name] = result
+                continue
+            if wish.shape_for(seen.add(result.own_shape, file.name)) != shape:
+                raise _ShapeChanged
+            output.write(result.pixels)
+            index.append((stamp, result.own_shape))
+        length = output.write(json.dumps([shape, index]).encode())
+        output.write(length.to_bytes(_LENGTH_BYTES, "little"))
+
+
+def _check_room(folder: Path, rows: int, shape: Shape) -> None:
+    if (size := rows * math.prod(shape)) > (free := shutil.disk_usage(folder).free):
+        raise KitError(
+            f"{rows:,} images of {shape[0]}×{shape[1]} need {in_units(size)} in {folder.parent}, which has "
+            f"{in_units(free)} free. Give a smaller image_size, or set XDG_CACHE_HOME to a larger disk."
+        )

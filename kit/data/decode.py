@@ -1,0 +1,191 @@
+"""Turn one image of any kind and size into bytes of a given shape."""
+
+from __future__ import annotations
+
+import warnings
+import zipfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from kit.data.limits import check_memory, check_method
+from kit.data.listing import ImageFile
+from kit.errors import KitError
+
+MAX_PIXELS = 120_000_000
+MAX_FILE_BYTES = 512 << 20
+AUTO_SIDE = 64
+# Some of Pillow's other formats are read by running a program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
+_ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)
+
+Shape = tuple[int, int, int]  # height, width, channels
+
+
+class Decoded(NamedTuple):
+    own_shape: Shape
+    pixels: bytes
+
+
+class Seen:
+    """What the images so far have in common: their most channels, and a name for each of two sizes."""
+
+    def __init__(self) -> None:
+        self.channels = 0
+        self.sizes: dict[tuple[int, int], str] = {}
+
+    def add(self, own_shape: Shape, name: str) -> Seen:
+        self.channels = max(self.channels, own_shape[2])
+        if len(self.sizes) < 2:
+            self.sizes.setdefault(own_shape[:2], name)
+        return self
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What `load` was asked for. What is left open depends on all the images."""
+
+    size: tuple[int, int] | str | None
+    channels: int | None
+
+    @classmethod
+    def of(cls, image_size: Any, channels: Any) -> Wish:
+        if channels not in (None, 1, 3):
+            raise ValueError(f"channels is {channels!r}. Give 1 for grey or 3 for colour.")
+        if image_size is None or (isinstance(image_size, str) and image_size == "auto"):
+            return cls(image_size, channels)
+        sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
+        if len(sides) != 2 or not all(np.issubdtype(type(side), np.integer) and side > 0 for side in sides):
+            raise ValueError(
+                f'image_size is {image_size!r}. Give a number of pixels, a (height, width) or "auto".'
+            )
+        return cls((int(sides[0]), int(sides[1])), channels)
+
+    def shape_for(self, seen: Seen) -> Shape:
+        channels = self.channels or seen.channels
+        if isinstance(self.size, tuple):
+            return (*self.size, channels)
+        (first, name), *others = seen.sizes.items()
+        if self.size == "auto" and (others or max(first) > AUTO_SIDE):
+            return AUTO_SIDE, AUTO_SIDE, channels
+        if others:
+            (second, other), *_ = others
+            raise KitError(
+                f"The images differ in size: {name} is {first[0]}×{first[1]} and {other} is "
+                f"{second[0]}×{second[1]}. Give one size for all, such as image_size={AUTO_SIDE}."
+            )
+        return (*first, channels)
+
+
+class Decoder(ExitStack):
+    """Keeps archives open from one image to the next."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._archives: dict[str, zipfile.ZipFile] = {}
+
+    def decode(self, files: list[ImageFile], shape: Shape) -> list[Decoded | str]:
+        """For each file its pixels, or what is wrong with it."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of flawed EXIF data, and of sizes that have a limit here
+            return [self._decode(file, shape) for file in files]
+
+    def _decode(self, file: ImageFile, shape: Shape) -> Decoded | str:
+        if not file.size:
+            return "it is empty"
+        if file.size > MAX_FILE_BYTES:
+            return f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB for an image"
+        too_large = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+        try:
+            with self._open(file) as stream, Image.open(stream, formats=_FORMATS) as image:
+                return too_large if image.width * image.height > MAX_PIXELS else _decode(image, shape)
+        except Image.DecompressionBombError:
+            return too_large
+        except UnidentifiedImageError:
+            return "it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PPM image"
+        except MemoryError:
+            return "there is not enough memory to decode it"
+        except Exception as error:  # a damaged image can raise nearly anything
+            return str(error).rstrip(".") or type(error).__name__
+
+    def _open(self, file: ImageFile) -> IO[bytes]:
+        if file.member is None:
+            return Path(file.path).open("rb")
+        if file.path not in self._archives:
+            self._archives[file.path] = self.enter_context(zipfile.ZipFile(file.path))
+        member = self._archives[file.path].getinfo(file.member)
+        check_method(member, "it")
+        if member.flag_bits & 1:
+            raise KitError("it has a password; unpack the archive yourself")
+        return self._archives[file.path].open(member)
+
+
+def _decode(image: Image.Image, shape: Shape) -> Decoded:
+    height, width = image.height, image.width
+    if image.format in ("JPEG", "MPO"):
+        # JPEG can be decoded at a half to an eighth of its size. Twice the target leaves enough to filter.
+        image.draft(None, (2 * max(shape[:2]),) * 2)
+    orientation = _orientation(image)
+    if orientation in _TURNED and image.format != "TIFF":
+        height, width = width, height
+    if orientation != 1:
+        image = ImageOps.exif_transpose(image) or image
+    image = _as_grey_or_colour(image)
+    return Decoded((height, width, len(image.mode)), _fitted(image, shape).tobytes())
+
+
+def _orientation(image: Image.Image) -> Any:
+    image.load()  # PNG may keep its EXIF data behind the pixels, and Pillow turns a TIFF as it loads it
+    if not image.info.keys() & {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}:
+        return 1
+    try:
+        return image.getexif().get(_ORIENTATION, 1)
+    except Exception:  # the pixels are sound, and viewers show them as they lie
+        return 1
+
+
+def _as_grey_or_colour(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion cuts everything above 255 to white.
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its values are not from 0 to {white:,}")
+        return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    palette = image.getpalette() if image.mode in ("P", "PA") else None
+    is_grey = palette[::3] == palette[1::3] == palette[2::3] if palette else image.mode in ("1", "L", "LA")
+    mode = "L" if is_grey else "RGB"
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        # The colour under a transparent pixel is arbitrary, and often that of the drawing.
+        image, paper = image.convert("RGBA"), Image.new(mode, image.size, "white")
+        paper.paste(image, mask=image)
+        return paper
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _fitted(image: Image.Image, shape: Shape) -> Image.Image:
+    height, width, channels = shape
+    if image.size != (width, height):
+        image = image.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3.0)
+    return image if len(image.mode) == channels else image.convert("L" if channels == 1 else "RGB")
+
+
+def refitted(images: np.ndarray, wish: Wish, source: str) -> np.ndarray:
+    """Images that came as an array, in the shape that was asked for."""
+    rows, height, width, channels = images.shape
+    shape = wish.shape_for(Seen().add((height, width, channels), source))
+    if shape == (height, width, channels):
+        return images
+    if channels not in (1, 3, 4):
+        raise KitError(f"{source} has images of {channels} channels. Load it without image_size or channels.")
+    if shape[2] == 4:
+        shape = (*shape[:2], 3)
+    check_memory(rows * int(np.prod(shape)), f"{source} at {shape[0]}×{shape[1]}")
+    result = np.empty((rows, *shape), np.uint8)
+    for row, pixels in enumerate(images):
+        image = _as_grey_or_colour(Image.fromarray(pixels[..., 0] if channels == 1 else pixels))
+        result[row] = np.asarray(_fitted(image, shape)).reshape(shape)
+    return result

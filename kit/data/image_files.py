@@ -1,0 +1,115 @@
+"""Make a data set of the image files in a folder or a zip archive."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from kit.data.cache import decoded
+from kit.data.decode import Wish
+from kit.data.images import ImageData, dealt_order, held_out, with_rows
+from kit.data.labelling import Labelling
+from kit.data.layout import SPLITS, Example, by_folders
+from kit.data.listing import Listing
+
+_MOST_NAMED = 10
+
+
+def read_image_files(
+    path: Path, listing: Listing, wish: Wish, hold_out: float, label_column: str | None
+) -> ImageData:
+    examples = by_folders(listing.images, path.resolve().stem)
+    labelling = Labelling(examples, label_column)
+    labelling.apply(listing.tables)
+    skipped = {**listing.skipped, **labelling.missing}
+    splits = _sort_out(examples, skipped)
+    class_names = _sorted_classes({each.label for part in splits.values() for each in part if each.label})
+    numbers = {name: number for number, name in enumerate(class_names)}
+    for name, part in splits.items():
+        if name == "test" and (labelling.test_order or not any(each.label for each in part)):
+            part.sort(key=lambda each: (labelling.test_order.get(each.file.name, np.inf), _natural(each.id)))
+        else:
+            splits[name] = _dealt(part, numbers)
+    files = [each.file for part in splits.values() for each in part]
+    pixels, broken = decoded(files, wish, path)
+    skipped = {**broken, **skipped}
+
+    none, no_labels = pixels[:0], np.empty(0, np.int64)
+    sample = next((file.path for file in listing.tables.values() if file.is_sample), None)
+    data = ImageData(
+        *(none, no_labels, none, no_labels, str(path), class_names),
+        x_val=none,
+        sample_submission=sample,
+        skipped=skipped,
+        _is_dealt=True,
+    )
+    for name, part in splits.items():
+        part = [each for each in part if each.file.name not in broken]
+        labels = np.array([numbers[each.label] for each in part if each.label], np.int64)
+        ids = np.array([each.id for each in part], object)
+        data, pixels = with_rows(data, name, pixels[: len(part)], labels, ids), pixels[len(part) :]
+    for doubt in (*labelling.doubts, *_doubts(data)):
+        warnings.warn(doubt, stacklevel=3)
+    if len(data.x_test) or not (count := round(hold_out * len(data.x_train))):
+        return data
+    return held_out(data, "test", count)
+
+
+def _sort_out(examples: list[Example], skipped: dict[str, str]) -> dict[str, list[Example]]:
+    """The splits, in each of which all images have labels or none has. The others go to `skipped`."""
+    splits: dict[str, list[Example]] = {name: [] for name in SPLITS}
+    for example in examples:
+        if example.is_stray:
+            skipped[example.file.name] = "it lies beside the folders of the splits or classes"
+        else:
+            splits[example.split or "train"].append(example)
+    if not splits["test"]:
+        splits["val"], splits["test"] = [], splits["val"]
+    for name, part in splits.items():
+        labelled = [example for example in part if example.label]
+        if name == "test" and 2 * len(labelled) <= len(part):
+            for example in labelled:
+                example.label = None
+        elif labelled:
+            skipped.update((each.file.name, "it has no label") for each in part if not each.label)
+            splits[name] = labelled
+    return splits
+
+
+def _sorted_classes(names: set[str]) -> tuple[str, ...]:
+    """Numbers by their value, so that the classes 0 to 11 are their own labels."""
+    are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names)
+    return tuple(sorted(sorted(names), key=int) if are_numbers else sorted(names))
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _dealt(examples: list[Example], numbers: dict[str, int]) -> list[Example]:
+    # Lots come from the names, so that adding a file or moving the folder leaves the splits nearly the same.
+    names = (each.file.name.rpartition("/")[2].encode(errors="replace") for each in examples)
+    lots = np.array([hashlib.sha256(name).digest()[:8] for name in names], "S8")
+    labels = np.array([numbers.get(each.label or "", 0) for each in examples], np.int64)
+    return [examples[row] for row in dealt_order(labels, lots)]
+
+
+def _doubts(data: ImageData) -> list[str]:
+    doubts = []
+    if data.skipped:
+        lines = [f"\n  {name}: {fault}" for name, fault in list(data.skipped.items())[:_MOST_NAMED]]
+        doubts.append(f"{data.source}: {len(data.skipped):,} left out, as `.skipped` lists.{''.join(lines)}")
+    unseen = np.setdiff1d(np.arange(len(data.class_names)), data.y_train) if len(data.y_train) else []
+    if len(unseen):
+        names = ", ".join(repr(data.class_names[number]) for number in unseen[:_MOST_NAMED])
+        doubts.append(f"{data.source} has no training image of {names}. Check the spelling of the classes.")
+    spellings = Counter(name.casefold() for name in data.class_names if len(name) > 1)
+    if alike := [name for name in data.class_names if spellings[name.casefold()] > 1]:
+        names = ", ".join(map(repr, alike[:_MOST_NAMED]))
+        doubts.append(f"{data.source} has classes that differ only in case: {names}. They are kept apart.")
+    return doubts

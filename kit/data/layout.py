@@ -1,0 +1,115 @@
+"""Tell each image file's split and class from the folders that it lies in."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from kit.data.listing import ImageFile
+
+SPLITS = ("train", "val", "test")
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass
+class Example:
+    file: ImageFile
+    split: str | None  # None if no folder or table says
+    label: str | None
+    id: str
+    is_stray: bool = False  # it lies beside the folders that hold the data
+
+
+def words_in(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def split_named(name: str) -> str | None:
+    """The split that "Training", "seg_test", "val2017" or "trainSet.csv" stands for."""
+    found = {_SPLIT_WORDS.get(re.sub(r"(?<=.)(set|data|images)$", "", word)) for word in words_in(name)}
+    found.discard(None)
+    return found.pop() if len(found) == 1 else None
+
+
+def by_folders(files: list[ImageFile], top: str) -> list[Example]:
+    """`top` is the name of the folder or archive that holds them all."""
+    examples = [Example(file, None, None, file.name) for file in files]
+    inside, passed = _descend([(example, example.file.folders) for example in examples])
+    groups = _by_split(inside)
+    if groups is None:
+        # A lone train/ is the training split, but my-test-photos/ is no test split.
+        is_test = any(_SPLIT_WORDS.get(name.lower()) == "test" for name in (top, *passed)[-1:])
+        groups = {"test" if is_test else None: inside}
+    classes: set[str] = set()
+    for split, group in sorted(groups.items(), key=lambda item: SPLITS.index(item[0] or "train")):
+        for example, _ in group:
+            example.split = split
+        _label(group, classes)
+    return examples
+
+
+_Placed = list[tuple[Example, list[str]]]  # each with the folders that are still to be explained
+
+
+def _descend(placed: _Placed, classes: Collection[str] = ()) -> tuple[_Placed, list[str]]:
+    """Pass through folders that only wrap the data, and return their names too."""
+    passed = []
+    while len(counts := Counter(folders[0] for _, folders in placed if folders)) == 1:
+        ((name, count),) = counts.items()
+        if 2 * count <= len(placed) or name.casefold() in classes:
+            break
+        passed.append(name)
+        for example, folders in placed:
+            example.is_stray = not folders
+        placed = [(example, folders[1:]) for example, folders in placed if folders]
+    return placed, passed
+
+
+def _by_split(placed: _Placed) -> dict[str | None, _Placed] | None:
+    """None if the folders are classes, one of which may well be called "train"."""
+    for depth in (0, 1):  # train/cat, or cat/train
+        names = {folders[depth] for _, folders in placed if len(folders) > depth}
+        splits = {name: split_named(name) for name in names}
+        kinds = set(splits.values())
+        if depth:
+            is_split = len(kinds) > 1 and None not in kinds
+        else:
+            is_split = _are_splits(splits, {folders[0] for _, folders in placed if len(folders) > 1})
+        if is_split:
+            groups: dict[str | None, _Placed] = {}
+            for example, folders in placed:
+                if len(folders) > depth and (split := splits[folders[depth]]):
+                    groups.setdefault(split, []).append((example, folders[:depth] + folders[depth + 1 :]))
+                else:
+                    example.is_stray = True
+            return groups
+    return None
+
+
+def _are_splits(splits: dict[str, str | None], with_subfolders: set[str]) -> bool:
+    named = {name for name, split in splits.items() if split}
+    others = len(splits) - len(named)
+    if len({splits[name] for name in named}) > 1:
+        # Among many classes, "bullet train" and "test tube" are two more.
+        return others <= len(named) or all(name.lower() in _SPLIT_WORDS for name in named)
+    return bool(with_subfolders) and with_subfolders <= named and others <= 1
+
+
+def _label(group: _Placed, classes: set[str]) -> None:
+    """Each split adds its classes to `classes`, and later ones may spell them in another case."""
+    spelling = {name.casefold(): name for name in sorted(classes)}
+    group, _ = _descend(group, spelling)
+    in_folders = [(example, folders[0]) for example, folders in group if folders]
+    if 2 * len(in_folders) <= len(group):
+        return
+    for example, folders in group:
+        example.is_stray = not folders
+    for example, name in in_folders:
+        example.label = name if name in classes else spelling.get(name.casefold(), name)
+        classes.add(example.label)

@@ -1,0 +1,58 @@
+"""How far a packed file may expand. Each check comes before the memory is taken."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import zipfile
+from typing import IO, Any
+
+from kit.errors import KitError
+
+# Real images pack 2 to 60 times, and nothing but zeros 1,000 times.
+MAX_RATIO = 250
+ANY_RATIO_BYTES = 512 << 20
+_PIECE_BYTES = 1 << 20
+_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+
+
+def in_units(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def check_expansion(packed: int, unpacked: int, what: object, any_ratio: int = ANY_RATIO_BYTES) -> None:
+    if unpacked > (limit := max(any_ratio, MAX_RATIO * packed)):
+        raise KitError(
+            f"{what} unpacks to more than {in_units(limit)}, the limit for a file of {packed:,} bytes. "
+            "If that is what it should hold, unpack it yourself or save it without compression."
+        )
+
+
+def check_stream(stream: IO[bytes], packed: int, what: object, any_ratio: int = ANY_RATIO_BYTES) -> int:
+    """The unpacked size, which gzip, bzip2 and xz do not tell beforehand. The stream ends up at its start."""
+    start, size = stream.read(8), packed
+    stream.seek(0)
+    for magic, opener in _OPENERS.items():
+        if start.startswith(magic):
+            with opener(stream) as unpacked:
+                while unpacked.read(_PIECE_BYTES):
+                    check_expansion(packed, size := unpacked.tell(), what, any_ratio)
+            stream.seek(0)
+    return size
+
+
+def check_method(member: zipfile.ZipInfo, what: object) -> None:
+    """With any other method, Python unpacks without bound, whatever size the archive states."""
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise KitError(f"{what} is not packed by zip's usual method, deflate. Unpack it yourself.")
+
+
+def check_memory(size: int, what: object) -> None:
+    import psutil
+
+    if size > (total := psutil.virtual_memory().total):
+        raise KitError(
+            f"{what} needs {in_units(size)}, over the limit of this machine's {in_units(total)} of memory. "
+            "Save the images as files in folders, which are read from disk."
+        )

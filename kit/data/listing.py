@@ -1,0 +1,119 @@
+"""List the images and tables in a folder or a zip archive, as one tree of names."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from kit.data.table import TABLE_ENDINGS, TableFile, naming_damage
+
+IMAGE_ENDINGS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+    # These are not read, and are listed so that they are named as left out.
+    *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".dcm", ".dng", ".cr2", ".nef", ".arw"),
+)
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8", b"BM")
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_HAS_UTF8_NAME = 0x800
+
+
+class ImageFile(NamedTuple):
+    name: str  # from the top of the data set, with slashes
+    path: str
+    member: str | None  # if `path` is a zip archive
+    size: int
+    version: str  # changes when the content does
+
+    @property
+    def folders(self) -> list[str]:
+        return self.name.split("/")[:-1]
+
+
+@dataclass
+class Listing:
+    images: list[ImageFile] = field(default_factory=list)
+    tables: dict[str, TableFile] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def list_files(path: Path) -> Listing:
+    listing = Listing()
+    if path.is_dir():
+        _add_folder(listing, str(path), "", frozenset())
+    else:
+        _add_archive(listing, path, "")
+    # An archive can hold a name twice, and the later one counts.
+    listing.images = sorted({file.name: file for file in listing.images}.values())
+    listing.tables = dict(sorted(listing.tables.items()))
+    return listing
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent as a character of its own, and everything else joins it to its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _is_litter(name: str) -> bool:
+    return (name.startswith(".") and name != ".") or name in _LITTER
+
+
+def _add_folder(listing: Listing, folder: str, prefix: str, above: frozenset[str]) -> None:
+    if (real := os.path.realpath(folder)) in above:  # a link that leads in a circle
+        return
+    entries = {entry.name: entry for entry in os.scandir(folder) if not _is_litter(entry.name)}
+    for own_name, entry in entries.items():
+        name, lower = prefix + composed(own_name), own_name.lower()
+        try:
+            if entry.is_dir():
+                _add_folder(listing, entry.path, f"{name}/", above | {real})
+            elif lower.endswith(IMAGE_ENDINGS) or ("." not in lower and _begins_as_image(entry)):
+                stat = entry.stat()
+                # Copying and renaming can keep the time of modification, but not that of change.
+                version = f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
+                listing.images.append(ImageFile(name, entry.path, None, stat.st_size, version))
+            elif lower.endswith(".zip"):
+                # Kaggle ships train.zip, and people unpack it where it lies.
+                if own_name[:-4] not in entries:
+                    _add_archive(listing, Path(entry.path), f"{name[:-4]}/")
+            elif lower.endswith(TABLE_ENDINGS):
+                listing.tables[name] = TableFile(Path(entry.path))
+        except OSError as error:
+            listing.skipped[name] = error.strerror or str(error)
+
+
+def _begins_as_image(entry: os.DirEntry[str]) -> bool:
+    if not entry.is_file():
+        return False
+    with Path(entry.path).open("rb") as file:
+        return file.read(4).startswith(_SIGNATURES)
+
+
+def _add_archive(listing: Listing, path: Path, prefix: str) -> None:
+    for name, member in _members(path):
+        lower = name.rpartition("/")[2].lower()
+        if lower.endswith(IMAGE_ENDINGS):
+            file = ImageFile(prefix + name, str(path), member.filename, member.file_size, str(member.CRC))
+            listing.images.append(file)
+        elif lower.endswith(".zip"):
+            listing.skipped[prefix + name] = "it is an archive in an archive; unpack the outer one"
+        elif lower.endswith(TABLE_ENDINGS):
+            listing.tables[prefix + name] = TableFile(path, member.filename)
+
+
+def _members(path: Path) -> Iterator[tuple[str, zipfile.ZipInfo]]:
+    with naming_damage(path), zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    for member in members:
+        name = member.filename
+        if not member.flag_bits & _HAS_UTF8_NAME:
+            with suppress(UnicodeError):  # macOS writes UTF-8 without saying so
+                name = name.encode("cp437").decode()
+        parts = composed(name).replace("\\", "/").split("/")
+        if parts[-1] and not any(_is_litter(part) for part in parts if part != ".."):
+            yield "/".join(part for part in parts if part not in ("", ".", "..")), member
