@@ -108,7 +108,7 @@ def _read(path: Path) -> _Stored:
 
 def _try_new(files: list[ImageFile], stored: _Stored, seen: Seen) -> tuple[dict[str, str], bool]:
     """Read files that are not stored until one is sound. A fault is never stored, since it may pass."""
-    broken = {}
+    broken: dict[str, str] = {}
     with Decoder() as decoder:
         for file in (file for file in files if _stamp(file) not in stored.rows):
             (result,) = decoder.decode([file], (1, 1, 1))

@@ -59,6 +59,7 @@ def _read_array(path: Path) -> np.ndarray:
         is_packed = file.peek(2).startswith(b"\x1f\x8b")
         if is_packed:
             check_memory(check_stream(file, size, path), path)
+            file.seek(0)
         content = gzip.decompress(file.read()) if is_packed else file.read()
     if len(content) < 4 or not content.startswith(_UNSIGNED_BYTES) or content[3] not in (1, 2, 3, 4):
         raise KitError(f"{path} is not an IDX file of bytes: it begins {content[:16]!r}. Fetch it again.")

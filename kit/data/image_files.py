@@ -104,8 +104,8 @@ def _doubts(data: ImageData) -> list[str]:
     if data.skipped:
         lines = [f"\n  {name}: {fault}" for name, fault in list(data.skipped.items())[:_MOST_NAMED]]
         doubts.append(f"{data.source}: {len(data.skipped):,} left out, as `.skipped` lists.{''.join(lines)}")
-    unseen = np.setdiff1d(np.arange(len(data.class_names)), data.y_train) if len(data.y_train) else []
-    if len(unseen):
+    unseen = np.setdiff1d(np.arange(len(data.class_names)), data.y_train)
+    if len(unseen) and len(data.y_train):
         names = ", ".join(repr(data.class_names[number]) for number in unseen[:_MOST_NAMED])
         doubts.append(f"{data.source} has no training image of {names}. Check the spelling of the classes.")
     spellings = Counter(name.casefold() for name in data.class_names if len(name) > 1)

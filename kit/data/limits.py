@@ -6,7 +6,7 @@ import bz2
 import gzip
 import lzma
 import zipfile
-from typing import IO, Any
+from typing import Any
 
 from kit.errors import KitError
 
@@ -29,16 +29,14 @@ def check_expansion(packed: int, unpacked: int, what: object, any_ratio: int = A
         )
 
 
-def check_stream(stream: IO[bytes], packed: int, what: object, any_ratio: int = ANY_RATIO_BYTES) -> int:
-    """The unpacked size, which gzip, bzip2 and xz do not tell beforehand. The stream ends up at its start."""
-    start, size = stream.read(8), packed
-    stream.seek(0)
+def check_stream(stream: Any, packed: int, what: object, any_ratio: int = ANY_RATIO_BYTES) -> int:
+    """Read through gzip, bzip2 or xz for the unpacked size, which they do not tell beforehand."""
+    start, size = stream.peek(8), packed
     for magic, opener in _OPENERS.items():
         if start.startswith(magic):
             with opener(stream) as unpacked:
                 while unpacked.read(_PIECE_BYTES):
                     check_expansion(packed, size := unpacked.tell(), what, any_ratio)
-            stream.seek(0)
     return size
 
 

@@ -17,7 +17,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Every array in an .npz file. Pickled objects are refused, since loading them would run code."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            members = archive.zip.infolist()
+            members = archive.zip.infolist() if archive.zip else []
             check_expansion(path.stat().st_size, size := sum(member.file_size for member in members), path)
             check_memory(size, path)
             for member in members:

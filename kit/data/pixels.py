@@ -27,23 +27,26 @@ _MNIST_PIXELS = 28 * 28
 
 
 def has_tables(folder: Path) -> bool:
-    return bool(_tables_in(folder))
+    return bool(_split_files(folder))
 
 
 def holds_pixels(path: Path) -> bool:
     """Whether the tables in a folder or zip are the images themselves, and not a list of image files."""
-    try:
-        for file in _tables_in(path) if path.is_dir() else table_files(path):
-            with suppress(NoHeader), open_table(file, _is_header, _HEADER):
-                return True
-    except NoHeader:
-        pass
+
+    def is_of_pixels(cells: list[str]) -> bool:
+        return len(_pixel_columns(cells)) > 3 or (len(cells) >= _MNIST_PIXELS and _is_bare_row(cells))
+
+    for each in _split_files(path):
+        with suppress(NoHeader):
+            for file in (file for file in table_files(each) if not file.is_sample):
+                with suppress(NoHeader), open_table(file, is_of_pixels, _HEADER):
+                    return True
     return False
 
 
 def read_pixel_tables(path: Path) -> ImageData:
     """One file gives training images if it has labels, else test images. A folder or zip gives both."""
-    files = _tables_in(path) if path.is_dir() else table_files(path)
+    files = [file for each in _split_files(path) for file in table_files(each)]
     if len(files) == 1:
         split = _read(files[0])
         train, test = (split, None) if len(split[1]) else (None, split)
@@ -61,15 +64,17 @@ def _is_for(word: str, name: str) -> bool:
     return word in re.split(r"[^a-z]+", name.lower())
 
 
-def _tables_in(folder: Path) -> list[TableFile]:
-    """train.csv and test.csv, each once even where it also lies there packed."""
+def _split_files(folder: Path) -> list[Path]:
+    """train.csv and test.csv, each once even where it also lies there packed. Of a file, itself."""
+    if not folder.is_dir():
+        return [folder]
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
         name = path.name.lower()
         is_split = _is_for("train", name) or _is_for("test", name)
         if is_split and name.endswith((*TABLE_ENDINGS, ".zip")) and path.is_file() and name[0] != ".":
             found.setdefault(name.partition(".")[0], path)
-    return [file for path in found.values() for file in table_files(path)]
+    return list(found.values())
 
 
 class _Values(dict[str, int]):

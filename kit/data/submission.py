@@ -53,7 +53,7 @@ def write_submission(
         if Path(path).expanduser().resolve() == (sample := Path(sample).expanduser()).resolve():
             raise ValueError(f"{path} is the sample itself. Write to another file, such as submission.csv.")
         where, (header, rows) = str(sample), _read_sample(sample, len(values))
-        kept = _id_columns(header, rows, given, where)
+        kept = _id_columns(header, rows, given, values.shape[1], where)
     if given and sample and len(values) == len(rows):
         values = values[_order(given, [row[kept[0]] for row in rows], where)]
     values = _without_ids(values, rows, kept)
@@ -102,25 +102,34 @@ def _read_sample(sample: Path, expected: int) -> tuple[list[str], list[list[str]
     return table.header[:width], rows
 
 
-def _id_columns(header: list[str], rows: list[list[str]], given: list[str] | None, where: str) -> list[int]:
+def _id_columns(
+    header: list[str], rows: list[list[str]], given: list[str] | None, predicted: int, where: str
+) -> list[int]:
     """The columns that are copied from the sample. The first is the one that `given` refers to."""
     cells = [[row[column] for row in rows] for column in range(len(header))]
-    distinct = [column for column, values in enumerate(cells) if len(set(values)) == len(rows)]
-    indexes = [column for column in distinct if is_index_title(header[column])]
-    named = [column for column in distinct if is_id_title(header[column])]
-    if given:
-        keys = set(map(name_key, given))
-        matching = [column for column in (*named, *distinct) if set(map(name_key, cells[column])) == keys]
-        named = list(dict.fromkeys(matching[:1] + named))
-    if not named:
-        # Placeholders repeat themselves or are fractions, and the ids of real samples do neither.
-        plain = [column for column in distinct if not all(map(_FRACTION.fullmatch, cells[column]))]
-        plain = [at for at in plain if at not in indexes and squeeze(header[at]) not in LABEL_TITLES]
-        named = [0] if is_id_title(header[0]) else plain[:1]
-    kept = list(dict.fromkeys(named + indexes)) or [0]
-    if len(rows) > 1 and len(set(cells[kept[0]])) == 1:
+    counts = [len(set(values)) for values in cells]
+    distinct = [at for at, count in enumerate(counts) if count == len(rows)]
+    indexes = [at for at in distinct if is_index_title(header[at])]
+    named = [at for at in distinct if is_id_title(header[at])]
+    # Placeholders repeat themselves or are fractions, and ids do neither.
+    plain = [
+        at
+        for at in distinct
+        if at not in indexes
+        and squeeze(header[at]) not in LABEL_TITLES
+        and not all(map(_FRACTION.fullmatch, cells[at]))
+    ]
+    keys = set(map(name_key, given or ()))
+    matching = [at for at in (*named, *distinct) if keys and set(map(name_key, cells[at])) == keys]
+    first = matching[:1] + named or ([0] if is_id_title(header[0]) else plain[:1])
+    kept = list(dict.fromkeys(first + indexes)) or [0]
+    if len(rows) > 1 and counts[kept[0]] == 1:
         raise KitError(f"{where} has no column of ids: the first is all {rows[0][0]!r}. {_AS_GIVEN}")
-    return kept if len(kept) < len(header) else [0] if 0 in kept else kept[:1]
+    if len(kept) == len(header):
+        return [0] if not matching else kept[:1]
+    if len(header) - len(kept) > predicted:  # an id in several parts, such as patient_id,visit_id
+        kept += [at for at, title in enumerate(header) if at not in kept and squeeze(title).endswith("id")]
+    return kept
 
 
 def _as_values(predictions: Any) -> np.ndarray:

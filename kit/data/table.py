@@ -73,10 +73,8 @@ class Table:
 
 
 def is_id_title(title: str) -> bool:
-    """Such as id, ImageId, file_name or PassengerId, but not class_id."""
-    name = squeeze(title)
-    is_id = name and (_ID_TITLE.fullmatch(name) or re.search(r"[a-z]I[Dd]$|[ _-](?i:id)$", title))
-    return bool(is_id) and name not in LABEL_TITLES
+    """Such as id, ImageId or file_name."""
+    return len(name := squeeze(title)) > 1 and bool(_ID_TITLE.fullmatch(name))
 
 
 def is_index_title(title: str) -> bool:
@@ -121,7 +119,6 @@ def open_table(
                     is_padded = not has_text or delimiter == " " or f"{delimiter} " in line
                     rows = _rows(lines, delimiter, is_padded, number, file)
                     before = [(at, _split_line(text, delimiter)) for at, text in above]
-                    guessed.clear()
                     yield Table(header, number, delimiter, rows, before)
                     if has_text and guessed:
                         warnings.warn(
@@ -131,6 +128,7 @@ def open_table(
                         )
                     return
             above.append((number, line))
+            guessed.clear()  # A title may be in any encoding.
         raise NoHeader(f"{file} has no header row near its top. It should have {expected}.")
 
 
@@ -174,6 +172,7 @@ def _open_text(file: TableFile, stack: ExitStack) -> io.TextIOWrapper:
         stream = stack.enter_context(file.path.open("rb"))
     if stream.peek(2).startswith(b"\x1f\x8b"):
         check_stream(stream, packed, file, ANY_RATIO_BYTES)
+        stream.seek(0)
         stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
     # JSON's rule goes by the byte-order mark, or else by where the first characters have zero bytes.
     encoding = json.detect_encoding(stream.peek(4)[:4])
@@ -188,7 +187,8 @@ def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
     packed = copy.copy(member)
     packed.compress_type, packed.file_size = zipfile.ZIP_STORED, member.compress_size
     del packed.CRC
-    check_stream(archive.open(packed), member.compress_size, archive.filename, ANY_RATIO_BYTES)
+    with archive.open(packed) as stream:
+        check_stream(stream, member.compress_size, archive.filename, ANY_RATIO_BYTES)
     return archive.open(member)
 
 

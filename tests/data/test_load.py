@@ -221,3 +221,28 @@ def test_find_attached(tmp_path, monkeypatch, place):
     assert find_attached("digit-recognizer") is None
     (tmp_path / place / "digit-recognizer").mkdir(parents=True)
     assert find_attached("digit-recognizer") == tmp_path / place / "digit-recognizer"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, bool])
+def test_npz_pixels_from_0_to_1_are_scaled(tmp_path, dtype):
+    fractions, masks = (IMAGES / 255).astype(dtype), (IMAGES > 99).astype(dtype)
+    np.savez(tmp_path / "a.npz", x_train=fractions, x_test=masks)
+    data = load(tmp_path / "a.npz")
+    np.testing.assert_array_equal(data.x_train[..., 0], (IMAGES > 0) * 255 if dtype is bool else IMAGES)
+    np.testing.assert_array_equal(data.x_test[..., 0], (IMAGES > 99) * 255)
+
+
+def test_whole_pixels_of_only_0_and_1_are_pointed_out(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=IMAGES // 128)
+    with pytest.warns(UserWarning, match="multiply them by 255"):
+        load(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.tar.gz", "a.zip", "a.csv.gz", "idx/train-images-idx3-ubyte"])
+@pytest.mark.parametrize("content", [b"PK\3\4", b"\x1f\x8b\x08", b"\0\0\x08\3", b""])
+def test_no_error_advises_deleting_what_may_be_the_only_copy(tmp_path, name, content):
+    write_idx(tmp_path / "idx")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(KitError, match=name) as caught:
+        load(tmp_path / name.partition("/")[0])
+    assert "delete" not in str(caught.value).lower()

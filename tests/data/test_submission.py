@@ -69,3 +69,64 @@ def test_a_faulty_submission_leaves_the_last_one(submit, tmp_path, predictions, 
 def test_the_sample_is_not_overwritten(tmp_path):
     with pytest.raises(ValueError, match="the sample itself"):
         write_submission(tmp_path / "sample.csv", [1], sample=tmp_path / "sample.csv")
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected"),
+    [
+        ("y,id\n0,b\n0,a\n", "y,id\n7,b\n9,a\n"),
+        ("Label,ImageId\n1,b\n2,a\n", "Label,ImageId\n7,b\n9,a\n"),
+        ("score,key\n0.25,b\n0.75,a\n", "score,key\n7,b\n9,a\n"),
+        ("grade,key\n0,b\n0,a\n", "grade,key\n7,b\n9,a\n"),
+        (",id,y\n0,b,0\n1,a,0\n", ",id,y\n0,b,7\n1,a,9\n"),
+        ("row_id,file name,y\nb,q,0\na,p,0\n", "row_id,file name,y\nb,q,7\na,p,9\n"),
+        ("id,landmark_id\nb,1\na,2\n", "id,landmark_id\nb,7\na,9\n"),
+        ("key,landmark_id\nb,1\na,2\n", "key,landmark_id\nb,7\na,9\n"),
+        ("site_id,visit_id,y\nb,1,0\na,1,0\n", "site_id,visit_id,y\nb,1,7\na,1,9\n"),
+        ("Survived,PassengerId\n0,b\n0,a\n", "Survived,PassengerId\n7,b\n9,a\n"),
+        ("My first try\n\nid,y\nb,0\na,0\n", "id,y\nb,7\na,9\n"),
+    ],
+)
+def test_ids_stay_wherever_the_sample_has_them(submit, sample, expected):
+    assert submit([7, 9], sample) == submit([9, 7], sample, ids=["a", "b"]) == expected
+
+
+def test_predictions_never_take_the_place_of_ids(submit):
+    sample = ",id,y\n0,5,0\n1,6,0\n"
+    assert submit([[5, 7], [6, 9]], sample) == ",id,y\n0,5,7\n1,6,9\n"
+    with pytest.raises(ValueError, match="has 2 rows of y"):
+        submit([[0.1, 0.9], [0.8, 0.2]], sample)
+
+
+def test_ids_come_out_exactly_as_given(submit):
+    ids = [" a", "a ", "1e5", "007", "NA", '"a,b"', "12345678901234567890", "猫"]
+    assert submit([1] * 8, "id,y\n" + "".join(f"{each},0\n" for each in ids)).split(",1\n")[1:-1] == ids[1:]
+    assert submit([1], "id,y\n a,0\n") == "id,y\n a,1\n"
+    with pytest.warns(UserWarning, match="read as Windows-1252"):
+        assert submit([9, 7], "n°,y\ncafé,0\n€5,0\n", "cp1252", ids=["€5", "café"]) == "n°,y\ncafé,7\n€5,9\n"
+
+
+def test_the_names_of_files_stand_for_ids(submit):
+    assert submit([9, 7, 0], ids=["test/3.jpg", "test/1.jpg", "2.0"]) == "ImageId,Label\n1,7\n2,0\n3,9\n"
+    with pytest.raises(ValueError, match="asks for the id '1'"):
+        submit([9, 7, 0], ids=["a/1.jpg", "b/1.jpg", "2"])
+
+
+@pytest.mark.parametrize(
+    "predictions",
+    [
+        ["cat", np.nan, "dog"],
+        np.array(["cat", np.nan, "dog"]),
+        np.array([1, np.inf, 2], object),
+        np.float16([1, np.nan, 2]),
+        np.ma.masked_invalid([1, np.nan, 2]),
+    ],
+)
+def test_nan_is_refused_in_any_kind_of_array(submit, predictions):
+    with pytest.raises(ValueError, match=r"Fill (it|them) in"):
+        submit(predictions)
+
+
+def test_without_a_sample_rows_are_counted(tmp_path):
+    write_submission(tmp_path / "out.csv", ["猫", "dog"], sample=None)
+    assert (tmp_path / "out.csv").read_text("utf-8") == "id,label\n1,猫\n2,dog\n"
