@@ -11,7 +11,7 @@ import sys
 from kit.runtime.packages import installed_version
 from kit.runtime.tpu import find_tpu
 
-NAMES = ("step", "xla", "host", "cnn", "keras_fit", "mnist", "startup", "scaling", "checkpoints")
+NAMES = ("step", "xla", "host", "cnn", "keras_fit", "mnist", "startup", "scaling", "checkpoints", "images")
 
 
 def _environments(name: str) -> list[dict[str, str]]:

@@ -120,9 +120,9 @@ class Labelling:
             return labels
         if not named and len(others) == 1 and not self._has_class_folders:
             named = others if split != "test" or header[others[0]] in self._label_titles else []
-        if named:
+        if named and any(labels := manifest.labels(named[0])):
             self._label_titles.add(header[named[0]])
-            return manifest.labels(named[0])
+            return labels
         if others and split != "test":
             titles = ", ".join(repr(header[at]) for at in others[:10])
             self.doubts.append(

@@ -17,7 +17,7 @@ MAX_ROWS_WITHOUT_IMAGE = 1_000_000
 _SPLIT_TITLES = ("split", "set", "subset", "dataset", "partition", "usage", "phase")
 _NO_VALUE = ("", "nan", "NaN", "NA", "N/A", "#N/A", "NULL")
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
-_FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
+_DECIMAL = re.compile(r"-?(\d*[.,]\d+([eE][-+]?\d+)?|\d+[eE][-+]\d+)")
 _TELLING_ROWS = 1000
 
 _Rows = list[tuple[int, list[str]]]
@@ -57,7 +57,7 @@ class Manifest:
             column
             for column, title in enumerate(self.header)
             if column != self.names
-            and any(self.cells(column))
+            and (title or any(self.cells(column)))
             and not (any(self.header) and is_index_title(title))
             and not (squeeze(title) in _SPLIT_TITLES and self.splits())
         ]
@@ -65,13 +65,13 @@ class Manifest:
     def labels(self, column: int) -> list[str | None]:
         labels: list[str | None] = []
         for (number, _), cell in zip(self.rows, self.cells(column), strict=True):
-            whole = _WHOLE.fullmatch(cell)
-            if not whole and _FRACTION.fullmatch(cell):
+            is_decimal = _DECIMAL.fullmatch(cell)
+            if is_decimal and not (value := float(cell.replace(",", "."))).is_integer():
                 raise KitError(
                     f"{self.file}, row {number}: the label {cell} is not a class. Choose another column with "
                     "label_column=, or load the folder of images by itself, without labels."
                 )
-            labels.append(whole[1] if whole else None if cell in _NO_VALUE else composed(cell))
+            labels.append(str(int(value)) if is_decimal else None if cell in _NO_VALUE else composed(cell))
         return labels
 
     def one_hot_labels(self, columns: list[int]) -> list[str | None] | None:

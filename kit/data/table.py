@@ -118,6 +118,9 @@ def open_table(
                 if is_header(header):
                     is_padded = not has_text or delimiter == " " or f"{delimiter} " in line
                     rows = _rows(lines, delimiter, is_padded, number, file)
+                    if has_text:  # A quoted cell may go on in the next line.
+                        rows = _rows(itertools.chain([line], lines), delimiter, is_padded, number - 1, file)
+                        header = [cell.strip() for cell in next(rows)[1]]
                     before = [(at, _split_line(text, delimiter)) for at, text in above]
                     yield Table(header, number, delimiter, rows, before)
                     if has_text and guessed:

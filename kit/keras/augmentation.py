@@ -27,20 +27,26 @@ class CropAndFlip(keras.layers.Layer):
     def call(self, images: Any, training: bool = False) -> Any:
         if not training or not (self.padding or self.flip):
             return images
-        padding, (height, width) = self.padding, images.shape[1:3]
-        lots = keras.random.uniform((ops.shape(images)[0], 3), dtype="float32", seed=self.generator)
-        starts = ops.minimum(ops.cast(lots[:, :2] * (2 * padding + 1), "int32"), 2 * padding)
-        down = starts[:, :1] + ops.arange(height, dtype="int32")
-        across = starts[:, 1:2] + ops.arange(width, dtype="int32")
-        if self.flip:
-            across = ops.where(lots[:, 2:] < 0.5, width + 2 * padding - 1 - across, across)
-        padded = ops.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
-        padded = ops.take_along_axis(padded, down[:, :, None, None], axis=1)
-        cropped = ops.take_along_axis(padded, across[:, None, :, None], axis=2)
-        return ops.reshape(cropped, (-1, *images.shape[1:]))  # TensorFlow loses the static shape
+        padding = self.padding
+        lots = keras.random.uniform((3, ops.shape(images)[0], 1, 1, 1), dtype="float32", seed=self.generator)
+        images = ops.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+        for axis in (1, 2):
+            images = _cropped(images, axis, ops.floor(lots[axis] * (2 * padding + 1)), 2 * padding)
+        return ops.where(lots[0] < 0.5, ops.flip(images, 2), images) if self.flip else images
 
     def compute_output_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
         return shape
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "padding": self.padding, "flip": self.flip, "seed": self.seed}
+
+
+def _cropped(images: Any, axis: int, starts: Any, spare: int) -> Any:
+    """Halve the spare pixels until none is left. Selections, unlike a gather, are plain vector work."""
+    whole = (slice(None),) * axis
+    while spare:
+        step = (spare + 1) // 2
+        is_far, spare = starts >= step, spare - step
+        images = ops.where(is_far, images[(*whole, slice(step, None))], images[(*whole, slice(-step))])
+        starts = ops.where(is_far, starts - step, starts)
+    return images

@@ -24,13 +24,18 @@ def crop_and_flip(images: torch.Tensor, *, padding: int = 4, flip: bool = True) 
         )
     if not padding and not flip:
         return images
-    rows, channels, height, width = images.shape
-    lots = torch.rand(rows, 3, device=images.device, dtype=torch.float32)
-    starts = (lots[:, :2] * (2 * padding + 1)).long().clamp(max=2 * padding)
-    down = starts[:, :1] + torch.arange(height, device=images.device)
-    across = starts[:, 1:] + torch.arange(width, device=images.device)
-    if flip:
-        across = torch.where(lots[:, 2:] < 0.5, width + 2 * padding - 1 - across, across)
-    padded = F.pad(images, (int(padding),) * 4)
-    padded = padded.gather(2, down[:, None, :, None].expand(-1, channels, -1, padded.shape[3]))
-    return padded.gather(3, across[:, None, None, :].expand(-1, channels, height, -1))
+    lots = torch.rand(3, len(images), 1, 1, 1, device=images.device, dtype=torch.float32)
+    images = F.pad(images, (int(padding),) * 4)
+    for axis in (2, 3):
+        images = _cropped(images, axis, (lots[axis - 1] * (2 * padding + 1)).floor(), 2 * int(padding))
+    return torch.where(lots[0] < 0.5, images.flip(3), images) if flip else images
+
+
+def _cropped(images: torch.Tensor, axis: int, starts: torch.Tensor, spare: int) -> torch.Tensor:
+    """Halve the spare pixels until none is left. XLA would run `gather` one element at a time."""
+    while spare:
+        step = (spare + 1) // 2
+        length, is_far, spare = images.shape[axis] - step, starts >= step, spare - step
+        images = torch.where(is_far, images.narrow(axis, step, length), images.narrow(axis, 0, length))
+        starts = torch.where(is_far, starts - step, starts)
+    return images

@@ -80,6 +80,10 @@ LAYOUTS = {
         {**NUMBERED, "train.csv": ",label,id\n1,2.0,1\n2,1.0,2\n", "test.csv": "id,label\n1,0\n2,0\n"},
         {"train": {1: "2", 2: "1"}, "test": {3: None, 4: None}},
     ),
+    "labels from savetxt, and a note of two lines": (
+        {**FLAT, "x.csv": 'id,y,note\na,1.0e+00,"old,\nshy"\nb,2E+00,\n'},
+        {"train": {1: "1", 2: "2"}},
+    ),
     "zeros that a spreadsheet dropped": (
         {"007.png": 1, "010.png": 2, "x.csv": "id,label\n7,cat\n10,dog\n"},
         {"train": PETS},
@@ -149,6 +153,11 @@ def test_a_label_column_that_cannot_be_told_is_asked_for(tmp_path):
     assert contents(load(folder, label_column="DX")) == {"train": PETS}
     with pytest.raises(KitError, match="the column 'kind'"):
         load(folder, label_column="kind")
+
+
+def test_an_empty_label_column_does_not_pass_its_role_on(tmp_path):
+    with pytest.warns(UserWarning, match="not used for labels"):
+        assert not load(write(tmp_path / "data", {**FLAT, "x.csv": "id,label,age\na,,3\nb,,4\n"})).class_names
 
 
 def test_names_in_windows_1252_and_in_a_zip_from_macos(tmp_path):
