@@ -20,7 +20,7 @@ from kit.runtime.packages import installed_version
 
 ROUNDS, BATCH_SIZE = 3, 64
 # The number of files, their width and height, and the side that the model takes.
-CASES = ((20_000, (32, 32), 32), (1500, (500, 375), 64), (1500, (500, 375), 224))
+CASES = ((12_000, (32, 32), 32), (1000, (500, 375), 64), (1000, (500, 375), 224))
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int]) -> None:

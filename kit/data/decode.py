@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from kit.data.limits import check_memory, check_method
 from kit.data.listing import ImageFile
@@ -21,7 +21,18 @@ MAX_FILE_BYTES = 512 << 20
 AUTO_SIDE = 64
 # Some of Pillow's other formats are read by running a program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
-_ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)
+_METADATA = {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}
+_ORIENTATION = 0x0112
+# Pillow's exif_transpose also writes the EXIF data again, which fails on that of some cameras.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Shape = tuple[int, int, int]  # height, width, channels
 
@@ -125,27 +136,27 @@ class Decoder(ExitStack):
 
 
 def _decode(image: Image.Image, shape: Shape) -> Decoded:
-    height, width = image.height, image.width
-    if image.format in ("JPEG", "MPO"):
-        # JPEG can be decoded at a half to an eighth of its size. Twice the target leaves enough to filter.
-        image.draft(None, (2 * max(shape[:2]),) * 2)
+    width, height = image.size
+    # JPEG can be decoded at a half to an eighth of its size. Twice the target leaves enough to filter.
+    is_reduced = image.draft(None, (2 * max(shape[:2]),) * 2)
+    image.load()  # PNG may keep its EXIF data behind the pixels, and Pillow turns a TIFF as it loads it.
+    if not is_reduced:
+        width, height = image.size
     orientation = _orientation(image)
-    if orientation in _TURNED and image.format != "TIFF":
-        height, width = width, height
-    if orientation != 1:
-        image = ImageOps.exif_transpose(image) or image
     image = _as_grey_or_colour(image)
+    if orientation in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[orientation])
+        width, height = (height, width) if orientation > 4 else (width, height)
     return Decoded((height, width, len(image.mode)), _fitted(image, shape).tobytes())
 
 
 def _orientation(image: Image.Image) -> Any:
-    image.load()  # PNG may keep its EXIF data behind the pixels, and Pillow turns a TIFF as it loads it
-    if not image.info.keys() & {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}:
-        return 1
+    if image.format == "TIFF" or not image.info.keys() & _METADATA:
+        return None
     try:
-        return image.getexif().get(_ORIENTATION, 1)
-    except Exception:  # the pixels are sound, and viewers show them as they lie
-        return 1
+        return image.getexif().get(_ORIENTATION)
+    except Exception:  # The pixels are sound, and viewers show them as they lie.
+        return None
 
 
 def _as_grey_or_colour(image: Image.Image) -> Image.Image:
