@@ -187,7 +187,7 @@ def _fingerprint(folds: tuple[Fold, ...], labels: np.ndarray) -> str:
 
 
 def _load(path: Path, split: str, checkpoints: Checkpoints) -> dict[str, np.ndarray]:
-    stored = read_arrays(path)
+    stored = read_arrays(path, "Delete it to train that fold again.")
     if str(stored.get("version")) != str(FORMAT_VERSION) or "validation" not in stored:
         raise KitError(
             f"{path} is not a fold of format {FORMAT_VERSION}. If a newer kit saved it, update the kit; "

@@ -31,7 +31,9 @@ def read_image_files(
     class_names = _sorted_classes({each.label for part in splits.values() for each in part if each.label})
     numbers = {name: number for number, name in enumerate(class_names)}
     for name, part in splits.items():
-        if name == "test" and (labelling.test_order or not any(each.label for each in part)):
+        # Labelled test images that are all there is may yet be split, and so are dealt.
+        is_listed = labelling.test_order and splits["train"]
+        if name == "test" and (is_listed or not any(each.label for each in part)):
             part.sort(key=lambda each: (labelling.test_order.get(each.file.name, np.inf), _natural(each.id)))
         else:
             splits[name] = _dealt(part, numbers)

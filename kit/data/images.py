@@ -46,8 +46,8 @@ class ImageData:
     def split(self, share: float = 0.1) -> ImageData:
         """Training, validation and test images, all with labels unless the data has none.
 
-        A missing split is `share` of the training images: the same ones every time, and equally many of
-        each class in proportion. Test images that lack their labels count as missing.
+        A missing split is `share` of the training images: the same ones every time, with each class in
+        proportion. Test images that lack their labels count as missing.
         """
         if not 0 < share < 0.5:
             raise ValueError(f"share is {share!r}. Give a fraction between 0 and 0.5, such as 0.1.")

@@ -13,7 +13,7 @@ from kit.data.limits import check_expansion, check_memory, check_method
 from kit.errors import KitError
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
+def read_arrays(path: Path, if_damaged: str = "Fetch or save it again.") -> dict[str, np.ndarray]:
     """Every array in an .npz file. Pickled objects are refused, since loading them would run code."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
@@ -25,8 +25,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError) as error:
         raise KitError(
-            f"{path} is truncated, damaged or not an .npz file of plain arrays ({error}). "
-            "Fetch or save it again."
+            f"{path} is truncated, damaged or not an .npz file of plain arrays ({error}). {if_damaged}"
         ) from None
     except MemoryError as error:  # also where a damaged header promises more than the file holds
         raise KitError(f"{path} is too large for the memory that is free, or damaged ({error}).") from None

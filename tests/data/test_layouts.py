@@ -209,6 +209,12 @@ def test_a_missing_split_is_stratified_the_same_anywhere_and_not_copied(tmp_path
     assert len(contents(load(folder))["test"].keys() - found["test"].keys()) <= 1
 
 
+def test_a_lone_test_table_sorted_by_class_is_split_fairly(tmp_path):
+    rows = "id,label\n" + "".join(f"{n},{n // 10}\n" for n in range(20))
+    data = load(write(tmp_path / "data", {"test.csv": rows, **{f"{n}.png": n for n in range(20)}})).split()
+    assert sorted(data.y_val) == sorted(data.y_test) == [0, 1]
+
+
 @pytest.mark.parametrize("has", ["train", "labels", "labels and bare test", "test", "all"])
 def test_split_completes_arrays_too(has):
     x, y = np.arange(100, dtype=np.uint8).reshape(-1, 1, 1, 1), np.repeat([0, 1], [80, 20])
