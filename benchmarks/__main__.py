@@ -11,7 +11,21 @@ import sys
 from kit.runtime.packages import installed_version
 from kit.runtime.tpu import find_tpu
 
-NAMES = ("step", "xla", "host", "input", "cnn", "keras_fit", "mnist", "startup", "scaling", "checkpoints")
+NAMES = (
+    "step",
+    "xla",
+    "host",
+    "input",
+    "images",
+    "finetune",
+    "memory",
+    "cnn",
+    "keras_fit",
+    "mnist",
+    "startup",
+    "scaling",
+    "checkpoints",
+)
 
 
 def _environments(name: str) -> list[dict[str, str]]:
@@ -19,6 +33,8 @@ def _environments(name: str) -> list[dict[str, str]]:
     if name in ("xla", "host"):
         cores = [{}] if find_tpu() else [{"CPU_NUM_DEVICES": "1"}, {"CPU_NUM_DEVICES": "8"}]
         return cores if installed_version("torch_xla") else []
+    if name in ("finetune", "memory"):
+        return [{"CPU_NUM_DEVICES": "8"}] if installed_version("torch_xla") else []
     if name == "keras_fit":
         has_tensorflow = installed_version("tensorflow") or installed_version("tensorflow-cpu")
         backends = ["jax"] * bool(installed_version("jax")) + ["tensorflow"] * bool(has_tensorflow)

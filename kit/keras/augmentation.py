@@ -1,0 +1,52 @@
+"""Random crops and flips as a layer. Keras's RandomCrop cuts a whole batch at one place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+from keras import ops
+
+
+@keras.saving.register_keras_serializable("kit")
+class CropAndFlip(keras.layers.Layer):
+    def __init__(self, padding: int = 4, flip: bool = True, seed: int | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        if padding < 0 or padding != int(padding):
+            raise ValueError(f"padding is {padding!r}. Give a whole number of pixels, 0 or more.")
+        self.padding, self.flip, self.seed = int(padding), flip, seed
+        self.generator = keras.random.SeedGenerator(seed)
+
+    def build(self, shape: tuple[Any, ...]) -> None:
+        if len(shape) != 4 or None in shape[1:3] or min(shape[1:3]) <= self.padding:
+            raise ValueError(
+                f"crop_and_flip takes images of shape (N, H, W, C), with H and W fixed and above its "
+                f"padding of {self.padding}, but got {shape}."
+            )
+
+    def call(self, images: Any, training: bool = False) -> Any:
+        if not training or not (self.padding or self.flip):
+            return images
+        padding = self.padding
+        lots = keras.random.uniform((3, ops.shape(images)[0], 1, 1, 1), dtype="float32", seed=self.generator)
+        images = ops.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+        for axis in (1, 2):
+            images = _cropped(images, axis, ops.floor(lots[axis] * (2 * padding + 1)), 2 * padding)
+        return ops.where(lots[0] < 0.5, ops.flip(images, 2), images) if self.flip else images
+
+    def compute_output_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+        return shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "padding": self.padding, "flip": self.flip, "seed": self.seed}
+
+
+def _cropped(images: Any, axis: int, starts: Any, spare: int) -> Any:
+    """Halve the spare pixels until none is left. Selections, unlike a gather, are plain vector work."""
+    whole = (slice(None),) * axis
+    while spare:
+        step = (spare + 1) // 2
+        is_far, spare = starts >= step, spare - step
+        images = ops.where(is_far, images[(*whole, slice(step, None))], images[(*whole, slice(-step))])
+        starts = ops.where(is_far, starts - step, starts)
+    return images
