@@ -9,6 +9,7 @@ from importlib.util import find_spec
 EXTRAS = {
     "torch": ("torch",),
     "keras": ("keras", "jax"),
+    "pretrained": ("transformers", "timm", "peft"),
     "port": ("libcst", "nbformat"),
     "run": ("nbclient", "nbconvert", "nbformat", "ipykernel"),
 }

@@ -5,13 +5,16 @@ from kit.data.images import ImageData
 from kit.data.loading import load
 from kit.data.search import find_attached
 from kit.data.submission import write_submission
+from kit.data.texts import TextData, load_texts
 
 __all__ = [
     "CrossValidation",
     "Fold",
     "ImageData",
+    "TextData",
     "cross_validate",
     "find_attached",
     "load",
+    "load_texts",
     "write_submission",
 ]

@@ -67,16 +67,16 @@ def with_rows(data: ImageData, split: str, x: np.ndarray, y: np.ndarray, ids: np
     return replace(data, **fields)
 
 
-def dealt_order(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
-    """Rows shuffled by their `lots`, with each class spread evenly, so that every stretch is stratified."""
-    by_class = np.lexsort((lots, labels))
+def dealt_order(labels: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Rows shuffled by the lots `drawn`, each class spread evenly, so that every stretch is stratified."""
+    by_class = np.lexsort((drawn, labels))
     _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
     places = (np.arange(len(labels)) - starts.repeat(counts) + 0.5) / counts.repeat(counts)
     # Classes of one size would otherwise take turns in the same order, and every tenth row be of one class.
-    return by_class[np.lexsort((_lots(len(labels)), places))]
+    return by_class[np.lexsort((lots(len(labels)), places))]
 
 
-def _lots(count: int) -> np.ndarray:
+def lots(count: int) -> np.ndarray:
     # RandomState's stream is frozen, so a split is the same under every later NumPy.
     return np.random.RandomState(0).permutation(count)
 
@@ -88,7 +88,7 @@ def held_out(data: ImageData, split: str, count: int) -> ImageData:
         raise KitError(f"{data.source} has too few images to set some aside. Add more.")
     parts: list[Any] = [slice(rows - count), slice(rows - count, rows)]
     if not data._is_dealt:
-        order = dealt_order(data.y_train if len(data.y_train) else np.zeros(rows), _lots(rows))
+        order = dealt_order(data.y_train if len(data.y_train) else np.zeros(rows), lots(rows))
         parts = [order[part] for part in parts]
     x, y, ids = data.x_train, data.y_train, data.train_ids
     for name, part in zip(("train", split), parts, strict=True):

@@ -135,6 +135,13 @@ def open_table(
         raise NoHeader(f"{file} has no header row near its top. It should have {expected}.")
 
 
+@contextmanager
+def open_lines(file: TableFile) -> Iterator[Iterator[str]]:
+    """The lines of a text file that is encoded and packed as a table may be."""
+    with naming_damage(file), ExitStack() as stack:
+        yield _lines(_open_text(file, stack), file, [])
+
+
 def _split_line(line: str, delimiter: str) -> list[str]:
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
@@ -200,7 +207,9 @@ def _lines(text: io.TextIOWrapper, file: TableFile, guessed: list[str]) -> Itera
     size = blank = 0
     while line := text.readline(MAX_LINE):
         if len(line) == MAX_LINE:
-            raise KitError(f"{file} has a line of over {MAX_LINE:,} characters, so it is no table of images.")
+            raise KitError(
+                f"{file} has a line of over {MAX_LINE:,} characters. Put each example on a line of its own."
+            )
         size += len(line)
         _check_size(size, file)  # a gzip file does not tell its size beforehand
         if (blank := blank + (not line.strip(_BLANK))) > MAX_BLANK_LINES:

@@ -181,7 +181,7 @@ def case_lora_on_half_weights_trains_on_a_table_of_texts_in_the_trainer(acc):
 def case_generation_equals_the_cpus_and_compiles_nothing_for_more_tokens(acc):
     prompts = {"input_ids": torch.tensor([[0, 0, 5, 9], [3, 4, 7, 8]])}
     prompts["attention_mask"] = (prompts["input_ids"] > 0).long()
-    for model, options in ((gpt(), {"repetition_penalty": 1.3}), (t5(), {"no_repeat_ngram_size": 2})):
+    for model, options in ((gpt(), {"no_repeat_ngram_size": 2}), (t5(), {"no_repeat_ngram_size": 1})):
         plain, compiles = copy.deepcopy(model).eval(), []
         for count in (3, 12):
             tokens = acc.generate(model, prompts, count, **options)

@@ -28,14 +28,16 @@ def t5():
     torch.manual_seed(0)
     sizes = {"num_layers": 1, "d_model": 8, "d_kv": 8, "d_ff": 8, "num_heads": 1, "vocab_size": WORDS}
     hub = library("transformers")
-    return hub.T5ForConditionalGeneration(hub.T5Config(**sizes, decoder_start_token_id=0))
+    return hub.T5ForConditionalGeneration(hub.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None))
 
 
 def tokenizer(**options):
     parts = library("tokenizers")
-    words = parts.Tokenizer(parts.models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w0"))
+    words = parts.Tokenizer(
+        parts.models.WordLevel({"[PAD]": 0, **{f"w{n}": n for n in range(1, WORDS)}}, "w1")
+    )
     words.pre_tokenizer = parts.pre_tokenizers.Whitespace()
     names = ["input_ids", "attention_mask"]
     return library("transformers").PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="w1", model_input_names=names, **options
+        tokenizer_object=words, pad_token="[PAD]", model_input_names=names, **options
     )

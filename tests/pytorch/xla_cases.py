@@ -150,6 +150,19 @@ def case_a_loop_that_keeps_compiling_gets_one_warning():
     assert [(w.filename, "acc.profile()" in str(w.message)) for w in caught] == [(__file__, True)]
 
 
+def case_scatters_take_rows_that_the_cores_do_not_divide():
+    def gradient(table, tokens):
+        rows = torch.nn.functional.embedding(tokens[:, 0], table) + table[tokens[:, 1]]
+        picked = rows.gather(1, tokens)[:, 0] + rows[torch.arange(13, device=table.device), tokens[:, 0]]
+        marks = torch.nn.functional.one_hot(tokens[:, 0], 7) + torch.zeros_like(rows).scatter_(1, tokens, 0.5)
+        (picked.square().sum() + (marks * rows).sum()).backward()
+        return table.grad.cpu()
+
+    acc, table, tokens = Accelerator(), torch.randn(7, 7), torch.randint(7, (13, 2))
+    found = gradient(table.to(acc.device).requires_grad_(), acc.shard(tokens))
+    torch.testing.assert_close(found, gradient(table.requires_grad_(), tokens))
+
+
 def case_launch_uses_all_cores_in_this_process():
     assert launch(lambda acc: (acc.device_count, acc.process_count), processes=2) == (8, 1)
 

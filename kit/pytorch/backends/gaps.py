@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import ModuleType
@@ -21,6 +22,37 @@ _NO_PACKING = (
     "`output[torch.arange(len(lengths)), lengths - 1]`. For a backward direction, run a second layer on "
     "sequences that were reversed before padding."
 )
+# Each with the place of its indices among its arguments.
+_SCATTERS = {
+    **dict.fromkeys(("scatter.src", "scatter.value", "scatter_add.default", "scatter_reduce.two"), 2),
+    **dict.fromkeys(("index_put.default", "index_put_.default", "_index_put_impl_.default"), 1),
+    "embedding_dense_backward.default": 1,
+}
+_libraries: list[torch.library.Library] = []  # A library's kernels last as long as it does.
+
+
+def narrow_scatter_indices(core_count: Callable[[], int]) -> None:
+    """XLA's partitioner aborts the process on int64 indices whose rows the cores do not divide.
+
+    That is `one_hot`, or the gradient of an embedding or a `gather`, in a short last batch.
+    """
+    key = torch._C.DispatchKey.BackendSelect  # The last before XLA's own kernel, and unused by these.
+
+    def narrowed(index: Any) -> Any:
+        if isinstance(index, list):
+            return list(map(narrowed, index))
+        is_wide = index is not None and index.device.type == "xla" and index.dtype is torch.int64
+        return index.int() if is_wide and index.ndim and len(index) % core_count() else index
+
+    def kernel(operation: Any, at: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return operation.redispatch(
+            keys.remove(key), *args[:at], narrowed(args[at]), *args[at + 1 :], **kwargs
+        )
+
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for name, at in _SCATTERS.items():
+        operation = operator.attrgetter(name)(torch.ops.aten)
+        library.impl(operation, functools.partial(kernel, operation, at), key.name, with_keyset=True)
 
 
 def add_device_module(get_rng_state: Callable[[], int], set_rng_state: Callable[[int], None]) -> None:

@@ -154,6 +154,8 @@ def _fill_gaps() -> None:
     gaps.make_inference_mode_no_grad()
     gaps.restore_recurrent_layers()
     gaps.adapt_batch_norm(keep_rows_split)
+    if core_count() > 1:
+        gaps.narrow_scatter_indices(core_count)
     recomputing.avoid_reentrant_form()
     recomputing.keep_recomputation(xm.optimization_barrier_)
 
@@ -351,7 +353,9 @@ class Programs:
             self._backend.sync()
 
     def shardings(self, tensors: list[torch.Tensor]) -> Any:
-        return _native._get_xla_sharding_specs(tensors) if self._backend.cores > 1 else None
+        """An unmarked tensor is whole on each core too."""
+        specs = _native._get_xla_sharding_specs(tensors) if self._backend.cores > 1 else ()
+        return [spec or "{replicated}" for spec in specs]
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """A whole copy on each core."""

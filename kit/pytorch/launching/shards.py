@@ -74,7 +74,8 @@ def split_like(parameter: Any, value: Any) -> Any:
 def _join_weights(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     joined: dict[int, Any] = {}
     for name, parameter in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
-        if isinstance(state.get(name), DTensor):
+        # With `keep_vars=True` the caller wants the parameters themselves.
+        if isinstance(state.get(name), DTensor) and state[name] is not parameter:
             if id(parameter) not in joined:
                 joined[id(parameter)] = whole(state[name])
             state[name] = joined[id(parameter)]

@@ -102,8 +102,23 @@ class Recording:
             raise Unrecordable("it sets the random seed")
         self.program = programs.compile(outputs, self._donated(inputs))
         programs.set_seed(end)
+        self._return_ownership(inputs)
         del self._before, self._uploaded, self._held
         return self._run(before, inputs)
+
+    def _return_ownership(self, inputs: Sequence[torch.Tensor]) -> None:
+        """On several cores, listing the inputs has made those new tensors the owners of the weights' memory.
+
+        A traced training step after this could then not reuse that memory, and would compile again.
+        """
+        unchanged = set(self._used) - set(self._changed)
+        for source, tensor in zip(self._sources, inputs, strict=True):
+            if (
+                type(source) is int
+                and source in unchanged
+                and type(self._before[source]) is torch.nn.Parameter
+            ):
+                self._programs.assign([self._before[source]], [tensor])
 
     def _donated(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The inputs whose memory the outputs may take. That costs a sync, which a small step would feel."""

@@ -10,6 +10,7 @@ import torch
 
 from kit.checkpoints.store import OtherRun
 from kit.pytorch.backends.moving import match_layout
+from kit.pytorch.launching import replicas
 
 # How an optimizer computes depends on the device at hand, not on the one that saved it.
 DEVICE_OPTIONS = ("fused", "foreach", "capturable")
@@ -33,7 +34,9 @@ def require_same_names(what: str, saved: Mapping[str, Any], mine: Mapping[str, A
 
 
 def require_same_model(saved: Mapping[str, Any], model: Any) -> None:
-    mine = model.state_dict()
+    # A sharded model would gather its values, for which the other processes are not waiting.
+    is_sharded = any(map(replicas.is_sharded, model.parameters()))
+    mine = model.state_dict(keep_vars=True) if is_sharded else model.state_dict()
     require_same_names("model", saved, mine)
     for name, tensor in mine.items():
         pair = (saved[name], tensor)

@@ -1,0 +1,154 @@
+"""Labelled texts from a CSV or JSON Lines file."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kit.data.catalogue import squeeze
+from kit.data.images import dealt_order, lots
+from kit.data.table import LABEL_TITLES, TableFile, open_lines, open_table, table_files
+from kit.errors import KitError
+
+_TEXT_TITLES = ("text", "sentence", "review", "comment", "commenttext", "message", "tweet", "content", "body")
+_LABEL_TITLES = (*LABEL_TITLES, "sentiment", "topic", "intent", "rating")
+_MOST_CLASSES = 10_000
+
+Row = tuple[int, Any, Any]  # A line's number, its text and its label.
+
+
+@dataclass(frozen=True)
+class TextData:
+    """`labels` index `class_names`."""
+
+    texts: list[str]
+    labels: np.ndarray
+    class_names: tuple[str, ...]
+    source: str
+
+    def __repr__(self) -> str:
+        return f"{self.source}: {len(self.texts):,} texts in {len(self.class_names):,} classes"
+
+    def split(self, share: float = 0.1) -> tuple[TextData, TextData]:
+        """The rest, and `share` of the texts: the same ones each time, with each class in proportion."""
+        count = max(1, round(share * len(self.texts)))
+        if not 0 < share < 1 or count >= len(self.texts):
+            raise ValueError(f"A share of {share!r} cannot be set aside from {len(self.texts)} texts.")
+        order = dealt_order(self.labels, lots(len(self.labels)))
+        return self._rows(order[count:]), self._rows(order[:count])
+
+    def _rows(self, chosen: np.ndarray) -> TextData:
+        return replace(self, texts=[self.texts[row] for row in chosen], labels=self.labels[chosen])
+
+
+class _Columns:
+    def __init__(self, text: str | None, label: str | None) -> None:
+        self._wanted = [
+            (squeeze(text),) if text else _TEXT_TITLES,
+            (squeeze(label),) if label else _LABEL_TITLES,
+        ]
+        self._given = text, label
+
+    def find(self, titles: Sequence[str]) -> tuple[int, int] | None:
+        squeezed = list(map(squeeze, titles))
+        text, label = (
+            titles.index(given)
+            if given in titles
+            else next((squeezed.index(w) for w in usual if w and w in squeezed), None)
+            for given, usual in zip(self._given, self._wanted, strict=True)
+        )
+        return None if text is None or label is None or text == label else (text, label)
+
+    def __str__(self) -> str:
+        text, label = (
+            repr(given or usual[0]) for given, usual in zip(self._given, self._wanted, strict=True)
+        )
+        return f"the columns {text} and {label}. Name others with `text_column` and `label_column`"
+
+
+def _csv_rows(file: TableFile, columns: _Columns) -> Iterator[Row]:
+    with open_table(file, lambda titles: bool(columns.find(titles)), str(columns), has_text=True) as table:
+        text, label = columns.find(table.header) or (0, 0)
+        width = len(table.header)
+        for number, cells in table.rows:
+            if any(map(str.strip, cells[width:])):
+                raise KitError(
+                    f"{file}, line {number}, has {len(cells)} cells under {width} titles. Put a text that "
+                    f"contains {table.delimiter!r} between double quotes."
+                )
+            if [cell.strip() for cell in cells] != table.header:  # Files that were joined repeat it.
+                cells += [""] * (width - len(cells))
+                yield number, cells[text], cells[label]
+
+
+def _json_rows(file: TableFile, columns: _Columns) -> Iterator[Row]:
+    with open_lines(file) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise KitError(
+                    f"{file}, line {number}, is not a JSON object. JSON Lines has a whole one on each line, "
+                    'as pandas writes with `to_json(path, orient="records", lines=True)`.'
+                )
+            if (found := columns.find(list(record))) is None:
+                raise KitError(
+                    f"{file}, line {number}, has the keys {list(record)[:20]}. It should have {columns}."
+                )
+            values = list(record.values())
+            yield number, values[found[0]], values[found[1]]
+
+
+def _class_name(label: Any) -> str:
+    """pandas writes whole numbers as 1.0 once a column has a gap."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", "" if label is None else str(label).strip())
+
+
+def load_texts(
+    path: str | os.PathLike[str], *, text_column: str | None = None, label_column: str | None = None
+) -> TextData:
+    """Read a CSV or JSON Lines file with a text and a class in each row. Usual column titles are found."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file. Give the path of a CSV or JSON Lines file.")
+    file, *others = table_files(path)
+    if others:
+        raise KitError(f"{path} holds several tables. Unpack it, and name the one to train on.")
+    read = _json_rows if re.search(r"\.(nd)?jsonl?(\.gz)?$", file.name) else _csv_rows
+    texts, names, gaps = [], [], []
+    for number, text, label in read(file, _Columns(text_column, label_column)):
+        if isinstance(text, list | dict) or isinstance(label, list | dict):
+            raise KitError(
+                f"{file}, line {number}, has a list or object where one text and one class belong."
+            )
+        if text is None or not str(text).strip() or not _class_name(label):
+            gaps.append(number)
+        else:
+            texts.append(str(text))
+            names.append(_class_name(label))
+    if gaps:
+        warnings.warn(
+            f"{file}: {len(gaps):,} rows lack a text or a label and are left out, from line {gaps[0]} on.",
+            stacklevel=2,
+        )
+    are_numbers = all(re.fullmatch(r"-?\d{1,18}", name) for name in set(names))
+    classes = sorted(set(names), key=lambda name: (int(name) if are_numbers else 0, name))
+    if not 2 <= len(classes) <= _MOST_CLASSES:
+        raise KitError(
+            f"{file} has {len(classes):,} different labels, and a classifier takes 2 to {_MOST_CLASSES:,}. "
+            "Name the column of classes with `label_column`."
+        )
+    numbers = {name: number for number, name in enumerate(classes)}
+    return TextData(texts, np.array([numbers[name] for name in names], np.int64), tuple(classes), path.name)

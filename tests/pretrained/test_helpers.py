@@ -1,0 +1,119 @@
+"""The fit check, trackers and buckets, on the CPU."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.memory import measured_on_the_cpu
+from kit.errors import KitError
+from kit.pytorch import Tracker, bucketed, check_fit
+from kit.trainer.training import extensions
+from tests.pretrained.tiny import tokenizer
+from tests.trainer.programs import run, simple
+
+
+class Deep(nn.Sequential):
+    def __init__(self, width, layers, recomputes=False):
+        super().__init__(
+            *(
+                nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+                for _ in range(layers)
+            )
+        )
+        self.recomputes = recomputes
+
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False) if self.recomputes else block(x)
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_estimate_is_near_the_measured_peak_and_changes_nothing(recomputes):
+    model, x = Deep(64, 6, recomputes).eval(), torch.randn(1024, 64)
+    optimizer, before = torch.optim.AdamW(model.parameters()), copy.deepcopy(model.state_dict())
+    need = check_fit(model, optimizer, x, precision="fp32")["T4"].need
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert not (model.training or optimizer.state or model[0][0].weight.grad is not None)
+    assert need.optimizer == pytest.approx(2 * need.weights, rel=0.001)
+    assert sum(need) == pytest.approx(measured_on_the_cpu(model, optimizer, (x,)), rel=0.1)
+
+
+def test_the_advice_fits_the_cause():
+    def advice(width, layers, rows):
+        with torch.device("meta"):
+            model, x = Deep(width, layers), torch.empty(rows, width)
+        report = check_fit(model, torch.optim.AdamW(model.parameters()), x)
+        assert all(fit.advice in str(report) for fit in report.values())
+        return report["TPU v5e-1"].advice, report["TPU v5e-8"].advice
+
+    assert advice(64, 2, 64) == ("It fits.", "It fits.")
+    one, eight = advice(8192, 4, 64)
+    assert ("LoRA" in one, eight) == (True, "It fits with shard_weights=True.")
+    one, eight = advice(1024, 4, 500_000)
+    assert ("accumulate batches of about" in one, eight) == (True, "It fits.")
+    assert "too large" in advice(32768, 16, 8)[1]
+
+
+def test_a_step_that_cannot_be_estimated_says_why():
+    model = nn.Linear(2, 3)
+    optimizer, batch = torch.optim.SGD(model.parameters()), (torch.ones(4, 2), torch.ones(4).long())
+    with pytest.raises(TypeError, match="loss_func="):
+        check_fit(model, optimizer, batch[0])
+    with pytest.raises(KitError, match="boolean indexing"):
+        check_fit(model, optimizer, batch, lambda x, y: model(x[y > 0]).mean())
+    assert check_fit(model, optimizer, batch, lambda x, y: F.cross_entropy(model(x), y))["T4"].fits
+
+
+def scalars_in(folder, name):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    return [
+        (event.step, event.value) for event in reader.EventAccumulator(str(folder)).Reload().Scalars(name)
+    ]
+
+
+def test_metrics_reach_tensorboard_and_a_tracker_and_a_resume_hides_what_it_repeats(tmp_path):
+    pytest.importorskip("tensorboard")
+    rows = []
+    for steps, value in (((1, 2, 3), 0.5), ((3, 4), 0.25)):
+        with Tracker(tmp_path, SimpleNamespace(log=rows.append)) as tracker:
+            for step in steps:
+                tracker.log({"loss": torch.tensor(value, requires_grad=True)}, step)
+    assert rows[0] == {"loss": 0.5, "step": 1}
+    assert scalars_in(tmp_path, "loss") == [(1, 0.5), (2, 0.5), (3, 0.25), (4, 0.25)]
+    with pytest.raises(TypeError, match="'loss' must be one number"):
+        tracker.log({"loss": torch.ones(2)}, 5)
+    with pytest.raises(TypeError, match="wandb"):
+        Tracker(7)
+
+
+def test_the_trainer_sends_the_means_of_its_log(tmp_path):
+    rows, trainer, log = [], simple(tmp_path), extensions.LogReport()
+    trainer.extend(log)
+    trainer.extend(extensions.TrackReport(SimpleNamespace(log=rows.append)))
+    run(trainer)
+    assert [(row["step"], row["main/loss"]) for row in rows] == [
+        (r["iteration"], r["main/loss"]) for r in log.log
+    ]
+    assert len(rows) == 2
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_buckets_pad_tokens_masks_and_labels_as_the_tokenizer_does(side):
+    hub = pytest.importorskip("transformers")
+    words = tokenizer(padding_side=side, model_max_length=100)
+    collate = bucketed(hub.DataCollatorForLanguageModeling(words, mlm=False))
+    lengths = {collate([words("w5 " * count)])["input_ids"].shape[1] for count in range(1, 101)}
+    assert lengths == {32, 64, 100}
+    batch, expected = collate([words("w5 w6")]), words("w5 w6", padding="max_length", max_length=32)
+    assert all(batch[name][0].tolist() == expected[name] for name in expected)
+    assert batch["labels"][0].tolist() == [token or -100 for token in expected["input_ids"]]
+    with pytest.raises(ValueError, match="truncate"):
+        collate([words("w5 " * 101)])
+    with pytest.raises(ValueError, match="tokenizer="):
+        bucketed(hub.default_data_collator)
