@@ -1,4 +1,4 @@
-"""Have nbval run each notebook as it was built: on its CPU stand-in, in an empty folder."""
+"""Have nbval run each notebook and its checks as the builder does: on a CPU stand-in, in an empty folder."""
 
 import os
 import tempfile
@@ -6,13 +6,15 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from nbformat.v4 import new_code_cell
 from nbval.kernel import CURRENT_ENV_KERNEL_NAME, RunningKernel
 from nbval.plugin import IPyNbCell, IPyNbFile
 
+from kit.notebook.catalog import checks_of
 from kit.notebook.environment import RunOptions, has_accelerator, run_environment, stand_in
 from kit.notebook.outputs import tidy
 
-collect_ignore = ["scripts", "result", "runs"]
+collect_ignore = ["checks", "scripts", "result", "runs"]
 
 
 class Cell(IPyNbCell):
@@ -27,11 +29,16 @@ class Cell(IPyNbCell):
 class Notebook(IPyNbFile):
     def collect(self):
         for cell in super().collect():
-            # Without its stand-in a notebook announces another device, so only its assertions can be checked.
+            # Without its stand-in a notebook announces another device, so only its checks can decide.
             if stand_in(self.nb) is None:
                 cell.options["check"] = False
             yield Cell.from_parent(
                 self, name=cell.name, cell_num=cell.cell_num, cell=cell.cell, options=cell.options
+            )
+        if (checks := checks_of(self.path)).exists():
+            code, options = new_code_cell(checks.read_text("utf-8")), {**cell.options, "check": False}
+            yield Cell.from_parent(
+                self, name="Checks", cell_num=cell.cell_num + 1, cell=code, options=options
             )
 
     def get_sanitize_files(self):

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from kit.display import frontend
 from kit.display.curves import Curves, curves_figure
 from kit.display.pictures import LivePicture, save_figure
-from kit.display.progress import PlainProgress, Status, WidgetProgress
+from kit.display.progress import LiveProgress, PlainProgress, Status
 from kit.display.series import Series, plain_number
 from kit.display.sketch import sketch_curves
 from kit.display.text import duration, named_numbers
@@ -67,13 +67,13 @@ class Dashboard:
         # Under torch.distributed every process runs the same loop, and the first speaks for all.
         self._silent = os.environ.get("RANK", "0") not in ("", "0")
         self._live = out is None and not self._silent and frontend.is_live()
-        self._progress = WidgetProgress(title, self._status()) if self._live else PlainProgress(title, out)
+        self._progress = LiveProgress(title, self._status()) if self._live else PlainProgress(title, out)
         self._picture = LivePicture(
             lambda: curves_figure(*self._curves()),
             f"{title}: curves" if title else "curves",
             sketch=lambda: sketch_curves(*self._curves()),
         )
-        self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25)
+        self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25, slows_to=5)
         self._start = time.monotonic()
         self._next_line = self._start + 10
         if self._compiles and not self._live and not self._silent:

@@ -29,4 +29,4 @@ def show_explorer(controls: Sequence[Any], draw: Callable[..., Figure]) -> None:
         control.layout.margin = "8px 20px 2px 2px"
         control.observe(redraw, "value")
     box = widgets.VBox([widgets.HBox(list(controls), layout={"flex_flow": "row wrap"}), picture])
-    frontend.Slot().show_widget(box, "Run this cell to explore with controls.")
+    frontend.show_widget(box)

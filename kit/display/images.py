@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kit.display.pictures import LITERAL, new_figure, show_figure
-from kit.display.text import shorten
+from kit.display.text import shorten, width
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,12 +36,12 @@ def images_figure(rows: Sequence[Row], title: str = "", *, side: float = 0.8) ->
     """All pictures share one Axes: an Axes for each would take ten times as long."""
     names = [shorten(row.name, 24) for row in rows]
     title = shorten(title, 100)
-    left = _GAP + (max(map(len, names)) * _LETTER + 0.15 if any(names) else 0)
+    left = _GAP + (max(map(width, names)) * _LETTER + 0.15 if any(names) else 0)
     heads = [_LINE * max(map(len, row.captions), default=0) for row in rows]
     top = 0.36 if title else _GAP
-    width = max(left + max(len(row.pixels) for row in rows) * (side + _GAP), len(title) * 0.09 + 0.2)
+    across = max(left + max(len(row.pixels) for row in rows) * (side + _GAP), width(title) * 0.09 + 0.2)
     height = top + sum(heads) + len(rows) * (side + _GAP)
-    figure = new_figure(width, height)
+    figure = new_figure(across, height)
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
     axes.text(_GAP, 0.18, title, va="center", size=10, weight="bold", **LITERAL)
@@ -59,7 +59,7 @@ def images_figure(rows: Sequence[Row], title: str = "", *, side: float = 0.8) ->
                 caption = "\n".join(shorten(line, letters) for line in row.captions[column])
                 axes.text(x, top - 0.03, caption, ha="center", va="bottom", size=8, **LITERAL)
         top += side + _GAP
-    axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")
+    axes.set(xlim=(0, across), ylim=(height, 0), aspect="auto")
     return figure
 
 
@@ -83,7 +83,7 @@ def show_images(
 ) -> None:
     """Show the first `limit` images of a batch; given a dict of batches, a named row for each.
 
-    A batch is an array or tensor, NHWC, NCHW or NHW. `labels` go above the pictures.
+    A batch is an array or tensor, NHWC, NCHW or NHW. `labels`, unless empty, go above the pictures.
     """
     from kit.display.arrays import first_images, to_numpy
 
@@ -97,7 +97,7 @@ def show_images(
     pixels = {str(name): first_images(batch, limit) for name, batch in batches.items()}
     first = next(iter(pixels.values()))
     captions = []
-    if labels is not None:
+    if labels is not None and len(labels):
         shown = to_numpy(labels[: len(first)]).tolist()
         if len(shown) < len(first):
             raise ValueError(f"There are {len(shown)} labels for {len(first)} images. Pass one for each.")

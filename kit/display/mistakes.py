@@ -133,7 +133,7 @@ def browse_mistakes(
         frontend.print_line(f"No mistakes among {len(images):,} images.")
         return
     show_figure(mistakes.overview_figure, f"mistakes among {len(images):,} images", path)
-    if not frontend.is_live():
+    if not frontend.has_controls():
         return
     import ipywidgets as widgets
 

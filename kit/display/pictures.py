@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kit._atomic import atomic_path
 from kit.display import frontend
+from kit.display.fonts import readable
 from kit.display.text import one_line
 from kit.display.throttle import PICTURE_SHARE, Throttle
 
@@ -37,7 +38,8 @@ def to_png(figure: Figure) -> bytes:
 
     figure.set_dpi(_DRAWN_DPI)
     buffer = io.BytesIO()
-    FigureCanvasAgg(figure).print_png(buffer, metadata={"Software": None})
+    with readable(figure):
+        FigureCanvasAgg(figure).print_png(buffer, metadata={"Software": None})
     return buffer.getvalue()
 
 
@@ -49,7 +51,7 @@ def shown_width(png: bytes) -> int:
 
 def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
     """Write atomically, in the format that the name's ending asks for; PNG without one."""
-    with atomic_path(path) as partial:
+    with readable(figure), atomic_path(path) as partial:
         figure.savefig(partial, format=partial.suffix[1:] or "png", dpi=_DRAWN_DPI)
 
 
@@ -78,7 +80,6 @@ def show_figure(draw: Callable[[], Figure], caption: str, path: str | os.PathLik
 class LivePicture:
     """A figure that is redrawn in place while someone watches, and is left in the notebook by `close`.
 
-    It is an ordinary output rather than a widget, so a session that is cut off leaves its last picture.
     `sketch` gives HTML that stands in until the end and is cheaper to make, so it is redrawn more often.
     """
 

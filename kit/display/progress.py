@@ -1,4 +1,4 @@
-"""The dashboard's bar: a widget while someone watches, plain lines otherwise."""
+"""The dashboard's bar: redrawn in place while someone watches, plain lines otherwise."""
 
 from __future__ import annotations
 
@@ -38,25 +38,19 @@ class PlainProgress:
         frontend.print_line(status.line(self._title), self._out)
 
 
-class WidgetProgress:
-    """Closing swaps the widget for plain HTML, which a saved notebook can show without a kernel."""
+class LiveProgress:
+    """Plain HTML and no widget, so that a session which is cut off leaves its last state in the notebook."""
 
     def __init__(self, title: str, status: Status) -> None:
-        import ipywidgets as widgets
-
         self._title = title
-        # One widget for the text and the bar makes a redraw one message.
-        self._widget = widgets.HTML(self._html(status, _BLUE))
         self._slot = frontend.Slot()
-        self._slot.show_widget(self._widget, f"{title or 'Training'}: still running when this was saved")
+        self.show(status)
 
-    def show(self, status: Status) -> None:
-        self._widget.value = self._html(status, _BLUE)
+    def show(self, status: Status, colour: str = _BLUE) -> None:
+        self._slot.show({"text/html": self._html(status, colour), "text/plain": status.line(self._title)})
 
     def close(self, status: Status, finished: bool) -> None:
-        html = self._html(status, _GREEN if finished else _ORANGE)
-        self._slot.show({"text/html": html, "text/plain": status.line(self._title)})
-        frontend.close_widget(self._widget)
+        self.show(status, _GREEN if finished else _ORANGE)
 
     def _html(self, status: Status, colour: str) -> str:
         title = (

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from kit.display import frontend
+from kit.display.remembered import FILE, Remembered
 from kit.display.text import escape, one_line
 
 _STANDARD = {"accelerator": "auto", "epochs": 10, "batch_size": 128, "precision": "auto"}
@@ -16,6 +21,7 @@ _CHOICES = {
     "precision": ("auto", "fp32", "bf16", "fp16"),
 }
 _POSITIVE = ("epochs", "batch_size", "learning_rate")
+_HINT = "A change applies to the cells that you run next."
 
 # "Run all" runs the form's cell again, so changes are kept here. The key holds the default, so that editing
 # it in the code overrules an earlier change in the form.
@@ -25,71 +31,137 @@ _changed: dict[tuple[str, str], Any] = {}
 class Settings(SimpleNamespace):
     """The values of a form, as attributes that follow it. `vars(settings)` gives a dict."""
 
+    __slots__ = ("_note_use",)
+
+    def __getattribute__(self, name: str) -> Any:
+        value, values = super().__getattribute__(name), _values(self)
+        if (name in values or name == "__dict__") and (note_use := getattr(self, "_note_use", None)):
+            note_use([name] if name in values else list(values))
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as the one that `launch` sends, has no form to report to, so it uses every value."""
+        return type(self), (), dict(vars(self))
+
     def __str__(self) -> str:
-        return "Settings: " + ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"Settings: {_listed(_values(self))}"
 
 
-def _choices(name: str, given: Any) -> tuple[Any, ...]:
-    if isinstance(given, list | tuple):
-        if not given:
-            raise ValueError(f"{name} has no choices. Give at least one: the first is the default.")
-        return tuple(given)
-    if name in _CHOICES:
-        return tuple(dict.fromkeys((*_CHOICES[name], given)))
-    if not isinstance(given, bool | int | float | str):
-        raise TypeError(
-            f"{name} must be a number, a bool, text or a list of choices, not {type(given).__name__}."
+def _values(settings: Settings) -> dict[str, Any]:
+    """Reading them this way is no use of them."""
+    values: dict[str, Any] = SimpleNamespace.__getattribute__(settings, "__dict__")
+    return values
+
+
+def _listed(values: Mapping[str, Any]) -> str:
+    return one_line(", ".join(f"{name}={value!r}" for name, value in values.items()))
+
+
+class _Field:
+    def __init__(self, name: str, given: Any) -> None:
+        self.name, self.key, self.default = name, (name, repr(given)), given
+        self.choices: tuple[Any, ...] = ()
+        if isinstance(given, list | tuple):
+            if not given:
+                raise ValueError(f"{name} has no choices. Give at least one: the first is the default.")
+            self.choices, self.default = tuple(given), given[0]
+        elif name in _CHOICES:
+            self.choices = tuple(dict.fromkeys((*_CHOICES[name], given)))
+        elif not isinstance(given, bool | int | float | str):
+            raise TypeError(
+                f"{name} must be a number, a bool, text or a list of choices, not {type(given).__name__}."
+            )
+        self._require(self.default)
+
+    def objection(self, value: Any) -> str:
+        if self.name in _POSITIVE and isinstance(value, int | float) and not 0 < value < math.inf:
+            return f"{self.name} must be above 0, not {value}."
+        return ""
+
+    def _require(self, value: Any) -> Any:
+        if objection := self.objection(value):
+            raise ValueError(objection)
+        return value
+
+    def parse(self, text: str) -> Any:
+        choices = self.choices or ((True, False) if isinstance(self.default, bool) else ())
+        if choices:
+            if text not in (by_text := {str(choice): choice for choice in choices}):
+                raise ValueError(f"{self.name} must be one of {', '.join(by_text)}, not {text!r}.")
+            return self._require(by_text[text])
+        try:
+            value = type(self.default)(text)
+        except ValueError:
+            kind = "a whole number" if isinstance(self.default, int) else "a number"
+            raise ValueError(f"{self.name} must be {kind}, not {text!r}.") from None
+        return self._require(value)
+
+    def control(self, value: Any) -> Any:
+        import ipywidgets as widgets
+
+        layout = {"width": "130px"}
+        if self.choices:
+            return widgets.Dropdown(options=[(str(c), c) for c in self.choices], value=value, layout=layout)
+        if isinstance(value, bool):
+            return widgets.Checkbox(value, indent=False, layout=layout)
+        if isinstance(value, str):
+            return widgets.Text(value, continuous_update=False, layout={"width": "260px"})
+        return (widgets.IntText if isinstance(self.default, int) else widgets.FloatText)(value, layout=layout)
+
+
+class _Form:
+    """The controls, and below them a line of the values that the notebook's code has last read."""
+
+    def __init__(self, settings: Settings, fields: list[_Field], remembered: Remembered) -> None:
+        import ipywidgets as widgets
+
+        self._values, self._fields, self._remembered = _values(settings), fields, remembered
+        self._used, self._is_kept = dict(self._values), True
+        self._note, self._record = widgets.HTML(self._hint()), frontend.Slot()
+        boxes = []
+        for field in fields:
+            control = field.control(self._values[field.name])
+            control.observe(partial(self._change, field), "value")
+            label = widgets.HTML(f"<b>{escape(field.name.replace('_', ' '))}</b>")
+            boxes.append(widgets.VBox([label, control], layout={"margin": "0 10px 0 0"}))
+        frontend.show_widget(
+            widgets.VBox([widgets.HBox(boxes, layout={"flex_flow": "row wrap"}), self._note])
         )
-    return ()
+        self._show_record()
 
+    def note_use(self, names: Iterable[str]) -> None:
+        if news := self._unused(names):
+            self._used.update(news)
+            self._show_record()
 
-def _objection(name: str, value: Any) -> str:
-    is_number = isinstance(value, int | float)
-    if name in _POSITIVE and is_number and not 0 < value < math.inf:
-        return f"{name} must be above 0, not {value}."
-    return ""
+    def _unused(self, names: Iterable[str]) -> dict[str, Any]:
+        now = {name: self._values[name] for name in names if name in self._used and name in self._values}
+        return {name: value for name, value in now.items() if value is not self._used[name]}
 
+    def _change(self, field: _Field, change: Any) -> None:
+        if objection := field.objection(change.new):
+            self._note.value = f"<b>{escape(objection)} It stays {self._values[field.name]}.</b>"
+            return
+        used = self._used[field.name]
+        self._values[field.name] = _changed[field.key] = used if change.new == used else change.new
+        self._is_kept = self._remembered.keep(field.name, str(change.new))
+        self._note.value = self._hint()
+        self._show_record()
 
-def _control(value: Any, choices: tuple[Any, ...]) -> Any:
-    import ipywidgets as widgets
+    def _hint(self) -> str:
+        own = {f.name: self._values[f.name] for f in self._fields if self._values[f.name] != f.default}
+        if not own:
+            return _HINT
+        kept = f"{FILE} keeps it over a restart. For a batch run or another machine"
+        how = kept if self._is_kept else "To keep it over a restart"
+        code = f"<code>{escape(_listed(own))}</code>"
+        return f'{_HINT}<div style="line-height:1.5">{how}, write {code} into the code above.</div>'
 
-    layout = {"width": "130px"}
-    if choices:
-        return widgets.Dropdown(options=[(str(c), c) for c in choices], value=value, layout=layout)
-    if isinstance(value, bool):
-        return widgets.Checkbox(value, indent=False, layout=layout)
-    if isinstance(value, str):
-        return widgets.Text(value, layout=layout)
-    return (widgets.IntText if isinstance(value, int) else widgets.FloatText)(value, layout=layout)
-
-
-def _show_form(settings: Settings, given: dict[str, Any]) -> None:
-    import ipywidgets as widgets
-
-    hint = "A change applies to the cells that you run next."
-    note, record = widgets.HTML(hint), frontend.Slot()
-
-    def follow(name: str) -> Callable[[Any], None]:
-        def changed(change: Any) -> None:
-            if objection := _objection(name, change.new):
-                note.value = f"<b>{escape(objection)} It stays {getattr(settings, name)}.</b>"
-                return
-            setattr(settings, name, change.new)
-            _changed[name, repr(given[name])] = change.new
-            note.value = hint
-            record.show({"text/plain": one_line(settings)})
-
-        return changed
-
-    fields = []
-    for name, value in vars(settings).items():
-        control = _control(value, _choices(name, given[name]))
-        control.observe(follow(name), "value")
-        label = widgets.HTML(f"<b>{escape(name.replace('_', ' '))}</b>")
-        fields.append(widgets.VBox([label, control], layout={"margin": "0 10px 0 0"}))
-    form = widgets.VBox([widgets.HBox(fields, layout={"flex_flow": "row wrap"}), note])
-    frontend.Slot().show_widget(form, "Run this cell to change the settings in a form.")
-    record.show({"text/plain": one_line(settings)})
+    def _show_record(self) -> None:
+        text = f"Settings: {_listed(self._used)}"
+        if unused := self._unused(self._used):
+            text += f"\nChanged in the form, and not used yet: {_listed(unused)}"
+        self._record.show({"text/plain": text})
 
 
 def settings_form(**defaults: Any) -> Settings:
@@ -99,15 +171,21 @@ def settings_form(**defaults: Any) -> Settings:
     `epochs` and `batch_size`.
     """
     given = defaults or _STANDARD
+    fields = [_Field(name, default) for name, default in given.items()]
+    remembered, has_form = Remembered(given), frontend.has_controls()
+    earlier = remembered.changes() if has_form else {}
+    asked = json.loads(os.environ.get("KIT_SETTINGS") or "{}")
     settings = Settings()
-    for name, default in given.items():
-        choices = _choices(name, default)
-        value = choices[0] if isinstance(default, list | tuple) else default
-        if objection := _objection(name, value):
-            raise ValueError(objection)
-        setattr(settings, name, _changed.get((name, repr(default)), value))
-    if frontend.is_live():
-        _show_form(settings, given)
+    for field in fields:
+        value = field.default
+        if field.name in asked:
+            value = field.parse(str(asked[field.name]))
+        elif field.name in earlier:
+            with suppress(ValueError):  # The file has been edited.
+                value = field.parse(str(earlier[field.name]))
+        setattr(settings, field.name, _changed.get(field.key, value))
+    if has_form:
+        settings._note_use = _Form(settings, fields, remembered).note_use
     else:
         frontend.print_line(str(settings))
     return settings

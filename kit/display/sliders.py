@@ -35,7 +35,7 @@ def _apply(name: str, function: Callable[[Any], Any], batch: np.ndarray) -> np.n
 
 
 def _show_slider(description: str, labels: Sequence[str], draw: Callable[[int], Figure]) -> None:
-    if frontend.is_live():
+    if frontend.has_controls():
         import ipywidgets as widgets
 
         options = [(label, position) for position, label in enumerate(labels)]

@@ -26,6 +26,8 @@ class LiveTable:
         self._stale = False
         self._slot = frontend.Slot()
         self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25, slows_to=30)
+        if self._live:
+            self._slot.show({"text/plain": ""})  # Keeps its place until the first row.
 
     def add(self, *rows: Mapping[str, object]) -> None:
         """Append rows of plain values. A missing column stays blank."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import numbers
 import re
+import unicodedata
 from collections.abc import Mapping
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -20,9 +21,19 @@ def escape(text: object, *, element: str = "span") -> str:
     return html.escape(one_line(text)).replace("$", f"<{element}>$</{element}>")
 
 
+def width(text: str) -> int:
+    """In Latin letters, two of which fit in a Japanese or Chinese character."""
+    return len(text) + sum(unicodedata.east_asian_width(each) in "WF" for each in text)
+
+
 def shorten(text: object, length: int) -> str:
     line = one_line(text)
-    return line if len(line) <= length else line[: length - 1] + "…"
+    if width(line) <= length:
+        return line
+    line = line[: length - 1]
+    while width(line) >= length:
+        line = line[:-1]
+    return line + "…"
 
 
 def number(value: object) -> str:

@@ -1,3 +1,5 @@
-"""Run, build and bundle notebooks. The `kit run` and `kit bundle` commands are the public interface."""
+"""Run, build and bundle notebooks. `kit run`, `kit bundle` and `run_folder` are the public interface."""
 
-__all__: list[str] = []
+from kit.notebook.runs import run_folder
+
+__all__ = ["run_folder"]

@@ -36,6 +36,8 @@ _LOCAL_PATH = re.compile(
     r"(?<![\w./~-])/(?:home|Users|root|tmp|work|workspace|private|opt|usr|mnt|srv|var/folders)/[^\s'\"<]*"
     r"|\S*/site-packages/\S*"
 )
+# A notebook is uploaded alone, so only a full address or a heading of its own can be linked to.
+_RELATIVE_LINK = re.compile(r"\]\((?!https://|#)([^)]*)\)")
 
 
 def from_script(script: Path) -> NotebookNode:
@@ -51,7 +53,7 @@ def from_script(script: Path) -> NotebookNode:
         )
     if not cells or cells[0].cell_type != "markdown":
         raise ValueError(f"{script.name} must begin with a title cell: `# %% [markdown]`.")
-    cells.insert(1, nbformat.v4.new_code_cell(first_cell.source(), metadata={"cellView": "form"}))
+    cells.insert(1, nbformat.v4.new_code_cell(first_cell.source(), metadata=first_cell.FOLDED))
     for index, cell in enumerate(cells):
         cell.id = f"cell-{index}"
         cell.metadata.pop("lines_to_next_cell", None)
@@ -75,7 +77,11 @@ def problems(notebook: NotebookNode) -> list[str]:
         found.append(
             f"it has {size:,} bytes, and Kaggle refuses 1 MB or more: draw fewer or smaller pictures"
         )
+    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    found += [f"its link to {link} is dead once it is uploaded" for link in _RELATIVE_LINK.findall(prose)]
     for number, cell in enumerate(code_cells(notebook), 1):
+        if re.search(r"(?m)^\s*assert\b", cell.source):
+            found.append(f"code cell {number} asserts: move that to notebooks/checks")
         if cell.execution_count is None and cell.source.strip():
             found.append(f"code cell {number} was not run")
         for output in cell.outputs:
@@ -87,19 +93,23 @@ def problems(notebook: NotebookNode) -> list[str]:
 
 
 def build(script: Path, target: Path, *, keep_outputs: bool = False) -> list[str]:
-    """Write `target` and return its problems. A run that fails leaves the old file as it was."""
+    """Write `target` and return its problems. A run that fails, or fails its checks, leaves the old file."""
     notebook = from_script(script)
     if keep_outputs:
         _copy_outputs(read_notebook(target), notebook)
     else:
         with tempfile.TemporaryDirectory(prefix="kit-") as scratch:
-            folder = Path(scratch).resolve()
+            folder, checks = Path(scratch).resolve(), catalog.checks_of(target)
+            notebook.cells.append(
+                nbformat.v4.new_code_cell(checks.read_text("utf-8") if checks.exists() else "")
+            )
             if failure := execute(
                 notebook, environment=run_environment(notebook, RunOptions()), folder=folder
             ):
                 if failure is INTERRUPTED:
                     raise KeyboardInterrupt
                 return [f"{failure.summary}\n{failure.details}"]
+        notebook.cells.pop()
         for cell in code_cells(notebook):
             cell.outputs = tidy(cell.outputs, folder)
     write_notebook(notebook, target)

@@ -41,7 +41,6 @@ def get_kit():
 
 get_kit()
 import kit'''
-_COLLAPSED = {"cellView": "form", "jupyter": {"source_hidden": True}, "_kg_hide-input": True}
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def _with_cell(original: NotebookNode, source: str) -> NotebookNode:
     kinds = [cell.cell_type for cell in notebook.cells]
     # After the title, so that it does not part a code cell from the prose that introduces it.
     title_cells = min(kinds.index("code") if "code" in kinds else len(kinds), 1)
-    insert_cell(notebook, title_cells, v4.new_code_cell(source, metadata=_COLLAPSED))
+    insert_cell(notebook, title_cells, v4.new_code_cell(source, metadata=first_cell.FOLDED))
     return notebook
 
 

@@ -14,6 +14,11 @@ def names() -> list[str]:
     return sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 
 
+def checks_of(notebook: Path) -> Path:
+    """The assertions that tests run in the notebook's kernel, after its last cell."""
+    return notebook.parent / "checks" / f"{notebook.stem}.py"
+
+
 def locate(target: str) -> Path:
     """The file at `target`, or else the kit's notebook of that name."""
     path = Path(target).expanduser()

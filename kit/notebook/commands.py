@@ -33,6 +33,15 @@ def run(argv: list[str]) -> int:
         "--max-steps", type=_count, metavar="N", help="stop after N steps and print a profile"
     )
     parser.add_argument("--report", type=_path, metavar="FILE", help="default: reports/NAME.html")
+    parser.add_argument(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="fill in a field of the settings forms; may be repeated",
+    )
+    parser.add_argument("--then", type=_path, metavar="FILE", help="run this Python file as a last cell")
     end = argv.index("--") if "--" in argv else len(argv)
     given = parser.parse_args(argv[:end])
     path = catalog.locate(given.target)
@@ -41,9 +50,10 @@ def run(argv: list[str]) -> int:
 
     return run_file(
         path,
-        RunOptions(given.device, given.cores, given.full, given.max_steps),
+        RunOptions(given.device, given.cores, given.full, given.max_steps, dict(given.set)),
         report=given.report or Path("reports", f"{path.stem}.html"),
         arguments=argv[end + 1 :],
+        then=given.then,
     )
 
 
@@ -121,6 +131,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
     return int(text)
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as epochs=3, not {text!r}")
+    return name, value
 
 
 def _device(text: str) -> str:

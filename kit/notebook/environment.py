@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +30,7 @@ class RunOptions:
     cores: int | None = None
     full: bool = False
     max_steps: int | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
 
 
 def frameworks(notebook: NotebookNode) -> list[str]:
@@ -76,6 +78,8 @@ def run_environment(
         variables = wanted | variables
     if default_device(variables) == "xla" and not on_tpu:
         variables.setdefault("PJRT_DEVICE", "CPU")
+    if options.settings:
+        variables["KIT_SETTINGS"] = json.dumps(dict(options.settings), ensure_ascii=False)
     if options.full:
         variables["KIT_FULL"] = "1"
     if options.max_steps:

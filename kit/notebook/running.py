@@ -7,8 +7,10 @@ import sys
 import tempfile
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from nbformat import NotebookNode
 
 import kit
 from kit._atomic import write_text
@@ -26,7 +28,9 @@ from kit.notebook.terminal import echo
 _ANNOUNCED = ("KIT_DEVICE", "CPU_NUM_DEVICES", "KIT_FULL", "KIT_MAX_STEPS")
 
 
-def run_file(path: Path, options: RunOptions, *, report: Path, arguments: Sequence[str] = ()) -> int:
+def run_file(
+    path: Path, options: RunOptions, *, report: Path, arguments: Sequence[str] = (), then: Path | None = None
+) -> int:
     """Returns the exit status. The file itself is never changed."""
     is_script = path.suffix == ".py"
     if arguments and not is_script:
@@ -34,6 +38,10 @@ def run_file(path: Path, options: RunOptions, *, report: Path, arguments: Sequen
             f"Only a script takes arguments, and {path.name} is a notebook: {' '.join(arguments)}"
         )
     notebook = read_script(path) if is_script else read_notebook(path)
+    _require_fields(notebook, options.settings, path)
+    if then and is_script:
+        raise ValueError(f"--then adds a cell to a notebook, and {path.name} is a script.")
+    notebook.cells += read_script(then).cells if then else []
     ours = path.resolve().parent == catalog.NOTEBOOKS
     for framework in frameworks(notebook) if ours else ():
         require_extra(framework)
@@ -66,6 +74,14 @@ def run_file(path: Path, options: RunOptions, *, report: Path, arguments: Sequen
     write_text(report, page)
     echo(f"Report: {report}\n")
     return failure.exit_status if failure else 0
+
+
+def _require_fields(notebook: NotebookNode, names: Iterable[str], path: Path) -> None:
+    """A misspelt name would otherwise train with the default. The forms check the values."""
+    forms = "\n".join(cell.source for cell in code_cells(notebook) if "settings_form(" in cell.source)
+    for name in names:
+        if not (re.search(rf"\b{name}\s*=", forms) or "settings_form()" in forms):
+            raise ValueError(f"--set {name}: no settings_form in {path.name} has a field of that name.")
 
 
 def _check_writable(report: Path) -> None:

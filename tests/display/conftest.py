@@ -3,16 +3,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from kit.display import dashboard, frontend, pictures, settings, throttle
+from kit.display import dashboard, frontend, pictures, remembered, settings, throttle
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 @pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
-    for name in ("KIT_PLAIN", "KAGGLE_KERNEL_RUN_TYPE", "RANK"):
+def plain_environment(monkeypatch, tmp_path):
+    for name in ("KIT_PLAIN", "KAGGLE_KERNEL_RUN_TYPE", "RANK", "KIT_SETTINGS", "JPY_SESSION_NAME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(settings, "_changed", {})
+    monkeypatch.setattr(remembered, "FILE", str(tmp_path / "forms.json"))
 
 
 @pytest.fixture

@@ -95,17 +95,34 @@ class Lab:
         with self.page.expect_response(lambda r: r.request.method == "PUT" and "/api/contents/" in r.url):
             self.choose("File", "docmanager:save")
 
+    def run(self, index):
+        self.page.locator(".jp-CodeCell .jp-InputPrompt").nth(index).click()
+        self.choose("Run", "runmenu:run")
+
+    def restart_and_run_all(self):
+        self.choose("Run", "runmenu:restart-and-run-all")
+        self.page.locator(".jp-Dialog .jp-mod-accept").click()
+
+    def reopen_without_kernel(self):
+        """As on the next day: the saved file, and a new kernel that has run nothing."""
+        self.save()
+        with self.page.expect_response(lambda r: r.request.method == "DELETE" and "/api/sessions/" in r.url):
+            self.choose("Kernel", "kernelmenu:shutdown")
+        self.page.reload()
+        self.page.get_by_text(re.compile(r"\| Idle")).wait_for()
+
     def output(self, index):
         return self.page.locator(".jp-CodeCell").nth(index).locator(".jp-OutputArea")
 
 
 @contextmanager
 def open_notebook(folder, cells, scale=1):
-    """Write a notebook of these code cells, and open it with its kernel ready."""
+    """Write a notebook of these cells, or of code cells with these texts, and open it with its kernel ready."""
     import nbformat
     from playwright.sync_api import sync_playwright
 
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in cells])
+    cells = [nbformat.v4.new_code_cell(cell.strip()) if isinstance(cell, str) else cell for cell in cells]
+    notebook = nbformat.v4.new_notebook(cells=cells)
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(notebook, folder / "test.ipynb")
     with _server(folder) as (address, token), sync_playwright() as playwright:

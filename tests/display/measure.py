@@ -12,7 +12,7 @@ def measure():
 
     from kit.display import Dashboard, pictures, progress
 
-    redraws = {pictures.LivePicture: [], progress.WidgetProgress: []}
+    redraws = {pictures.LivePicture: [], progress.LiveProgress: []}
 
     def record(owner, name):
         redraw = getattr(owner, name)
@@ -29,7 +29,7 @@ def measure():
     print(f"advance: {cpu_time:.2f} µs of CPU time")  # Seconds for a million calls.
 
     record(pictures.LivePicture, "_redraw")
-    record(progress.WidgetProgress, "show")
+    record(progress.LiveProgress, "show")
     began = time.perf_counter()
     with Dashboard(UPDATES) as board:
         for step in range(1, UPDATES + 1):

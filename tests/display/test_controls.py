@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kit.display import blend_slider, browse_mistakes, noise_slider, settings_form
+from kit.display import blend_slider, browse_mistakes, noise_slider
 from kit.display.mistakes import Mistakes
 
 # Each image is one grey level, its row number, so a picture tells which rows it shows.
@@ -104,32 +104,3 @@ def test_bad_slider_input_is_named():
         noise_slider(IMAGES - 5.0, np.square)
     with pytest.raises(ValueError, match="max_noise"):
         noise_slider(IMAGES, np.square, max_noise=0)
-
-
-def test_without_a_front_end_the_defaults_apply(capsys):
-    assert vars(settings_form(epochs=3, backend=["jax", "tensorflow"])) == {"epochs": 3, "backend": "jax"}
-    assert capsys.readouterr().out == "Settings: epochs=3, backend='jax'\n"
-    assert list(vars(settings_form())) == ["accelerator", "epochs", "batch_size", "precision"]
-
-
-def test_a_change_survives_a_rerun_until_the_code_changes_the_default(cell):
-    settings = settings_form(accelerator="auto", epochs=3)
-    cell.widgets("IntText")[0].value = 7
-    cell.widgets("Dropdown")[0].value = "cpu"
-    assert vars(settings) == {"accelerator": "cpu", "epochs": 7}
-    assert cell.outputs[-1] == {"text/plain": "Settings: accelerator='cpu', epochs=7"}
-    assert settings_form(epochs=3).epochs == 7
-    assert settings_form(epochs=4).epochs == 4
-
-
-def test_impossible_settings_are_refused(cell):
-    settings = settings_form(batch_size=64)
-    cell.widgets("IntText")[0].value = 0
-    assert settings.batch_size == 64
-    assert "batch_size must be above 0, not 0. It stays 64." in cell.widgets("HTML")[-1].value
-    with pytest.raises(ValueError, match="epochs must be above 0"):
-        settings_form(epochs=0)
-    with pytest.raises(ValueError, match="no choices"):
-        settings_form(model=[])
-    with pytest.raises(TypeError, match="not NoneType"):
-        settings_form(model=None)

@@ -89,11 +89,10 @@ def test_a_resumed_run_counts_only_its_own_speed(clock, capsys):
 
 def test_live_bar_compiles_advances_and_leaves_static_outputs(cell, clock, capsys):
     with Dashboard(10, "digits", compiles=True) as board:
-        (bar,) = cell.widgets("HTML")
-        assert "compiling…" in bar.value
+        assert "compiling…" in cell.outputs[0]["text/html"]
         train(board, clock, 5)
-        assert "5 of 10 steps · 100 examples/s · 5.0 s left" in bar.value
-        assert 'aria-valuenow="50.0"' in bar.value
+        assert "5 of 10 steps · 100 examples/s · 5.0 s left" in cell.outputs[0]["text/html"]
+        assert 'aria-valuenow="50.0"' in cell.outputs[0]["text/html"]
         board.log(epoch=1, loss=0.5, val_loss=0.75, val_accuracy=0.25)
         assert points_sketched(cell) == [[1, 1], [1]]
         board.log(epoch=2, loss=0.25)  # Too soon to draw, so a later step does it.
@@ -106,7 +105,6 @@ def test_live_bar_compiles_advances_and_leaves_static_outputs(cell, clock, capsy
         {"image/png", "text/plain"},
     ]
     assert "done after 10 steps" in cell.of_type("text/html")[0]
-    assert bar.comm is None
     assert capsys.readouterr().out == ""
 
 
@@ -143,8 +141,8 @@ def test_redraws_stay_under_two_percent_however_slow(cell, clock, monkeypatch, p
         return redraw
 
     monkeypatch.setattr(pictures.LivePicture, "_redraw", costing(picture_cost))
-    monkeypatch.setattr(progress.WidgetProgress, "show", costing(text_cost))
     board = Dashboard(None)
+    monkeypatch.setattr(progress.LiveProgress, "show", costing(text_cost))
     for _ in range(20_000):
         train(board, clock, 1, seconds=0.01)
         board.log(loss=1.0)

@@ -11,11 +11,12 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from kit._signals import Terminated, pass_on
+from kit.display import frontend
 from kit.errors import KitError
 from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.backends.devices import count_eager_devices, resolve_device
@@ -32,24 +33,34 @@ MAX_CPU_PROCESSES = 64
 
 def launch(
     train: Callable[[Accelerator], T],
-    processes: int | None = None,
+    processes: int | Literal["auto"] | None = None,
     *,
-    device: str | torch.device = "auto",
+    device: str | torch.device | Accelerator = "auto",
     **options: Any,
 ) -> T:
     """Call `train(acc)` on all devices and return the main process's result, on the CPU.
 
     `device` and `options` are the Accelerator's. One device, and all cores of XLA, run in this process;
-    several other devices, or `processes` on a CPU, each get a fresh interpreter.
+    several other devices, or `processes` on a CPU, each get a fresh interpreter. An Accelerator as `device`
+    is used as it is in this process, and otherwise gives the workers its kind of device and its options.
     """
     if not callable(train):
         raise TypeError("Pass the function itself, as in `launch(train)`, not its result.")
     if current_group().size > 1:
         raise KitError("`launch` was called inside a launched function. Use the `acc` that it was given.")
-    name = resolve_device(device)
-    count = _count_processes(name, processes)
+    given = device if isinstance(device, Accelerator) else None
+    name = device.device.type if isinstance(device, Accelerator) else resolve_device(device)
+    count = _count_processes(name, None if processes == "auto" else processes)
+    if given:
+        if options:
+            raise TypeError(f"The Accelerator has its options already. Leave out {min(options)}.")
+        options = {"precision": given.precision, "channels_last": given._channels_last}
+        options["seed"] = given._randomness.shuffler.initial_seed() % 2**32
+        if name == "tpu" and count > 1:
+            print(f"This process holds the TPU, so training uses 1 of its {count} chips.")
+            count = 1
     if count == 1:
-        acc = Accelerator(name, **options)
+        acc = given or Accelerator(name, **options)
         result = train(acc)
         acc.sync()
         return to_cpu(result)
@@ -91,7 +102,7 @@ def _send(folder: Path, train: Callable[..., Any], device: str, options: dict[st
     cells = {
         file: (size, None, lines, name) for file, (size, _, lines, name) in loaded if not Path(name).exists()
     }
-    messages.write(folder / messages.SETTINGS, (device, options, cells))
+    messages.write(folder / messages.SETTINGS, (device, options, cells, frontend.in_kernel()))
     try:
         messages.write(folder / messages.FUNCTION, train)
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
@@ -112,7 +123,7 @@ def _worker_environment(device: str, count: int) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     paths = os.pathsep.join(str(Path(path).resolve()) for path in sys.path)
-    # A worker has no notebook to draw in.
+    # pyplot has no notebook to draw in there.
     return {**defaults, **os.environ, **environment, "PYTHONPATH": paths, "MPLBACKEND": "agg"}
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from kit._relay import Relay
 from kit._signals import Terminated, sigterm_as_interrupt
 from kit.errors import KitError
-from kit.pytorch.launching import messages
+from kit.pytorch.launching import messages, outputs
 
 _POLL_SECONDS = 0.05
 # How long the main process may take to print and save when a peer has failed or stopped first.
@@ -27,8 +27,10 @@ class WorkerTraceback(Exception):
     """Carries a worker's traceback, as the cause of the exception that `launch` raises."""
 
 
-def _relay(rank: int, stream: str) -> Relay:
+def _relay(folder: Path, rank: int, stream: str) -> Relay:
     """The main process's output goes through as it is; the others' lines are labelled."""
+    if (rank, stream) == (0, "stdout"):
+        return Relay(outputs.Receiver(folder).show)
 
     def show(text: str) -> None:
         if rank:
@@ -93,7 +95,7 @@ def run_workers(folder: Path, count: int, environment: dict[str, str]) -> None:
             cleanup.callback(_kill, worker)
             workers.append(worker)
             for stream in ("stdout", "stderr"):
-                selector.register(getattr(worker, stream), selectors.EVENT_READ, _relay(rank, stream))
+                selector.register(getattr(worker, stream), selectors.EVENT_READ, _relay(folder, rank, stream))
         try:
             codes = _await(workers, selector, float("inf"))
         except KeyboardInterrupt as stop:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from kit._atomic import write_text
 from kit.errors import KitError
 from kit.pytorch.accelerator import Accelerator
-from kit.pytorch.launching import messages
+from kit.pytorch.launching import messages, outputs
 from kit.pytorch.launching.group import join_group
 from kit.pytorch.launching.ledger import Ledger
 from kit.pytorch.profiling import rehearsal
@@ -51,7 +51,9 @@ def _without_native_output() -> Iterator[None]:
 
 
 def _train(folder: Path, rank: int) -> None:
-    device, options, cells = messages.read(folder / messages.SETTINGS)
+    device, options, cells, has_notebook = messages.read(folder / messages.SETTINGS)
+    if has_notebook and rank == 0:
+        outputs.send_to_notebook(folder)
     linecache.cache.update(cells)
     if device == "cuda":
         torch.cuda.set_device(rank)

@@ -6,12 +6,14 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 from kit.checkpoints.files import remove_partial_files
-from kit.display import Dashboard
-from kit.display.curves import curves_figure
+from kit.display import Dashboard, frontend
+from kit.display.curves import Curves, curves_figure
 from kit.display.pictures import LivePicture, save_figure
+from kit.display.sketch import sketch_curves
 from kit.display.table import LiveTable
 from kit.trainer._checks import require_count
 from kit.trainer.training._interval import IntervalMeans, as_keys
@@ -31,6 +33,22 @@ def _own_stream(out: TextIO | None) -> TextIO | None:
     return None if out is sys.stdout else out
 
 
+def _position(trainer: Loop) -> dict[str, float]:
+    updater = trainer.updater
+    return {
+        "epoch": updater.epoch_detail,
+        "iteration": updater.iteration,
+        "elapsed_time": trainer.elapsed_time,
+    }
+
+
+def _was_finished(trainer: Loop) -> bool:
+    """A notebook that is run again finds its run finished, and should still show its results."""
+    return (
+        frontend.in_kernel() and trainer._done and trainer.updater.iteration == trainer._first_iteration > 0
+    )
+
+
 class PrintReport(Extension):
     """A table of `entries` from the LogReport of that name. Given a LogReport itself, it also calls it."""
 
@@ -41,27 +59,36 @@ class PrintReport(Extension):
             raise TypeError(f"log_report must be a LogReport or its name, not {log_report!r}.")
         self._entries, self._log_report, self._out = as_keys(entries), log_report, _own_stream(out)
         self._table: LiveTable | None = None
+        self._trainer: Loop | None = None
         self._shown = 0
         self._calls_log = isinstance(log_report, LogReport)
 
     def initialize(self, trainer: Loop) -> None:
+        self._trainer = trainer
         # One that the trainer calls already would count each observation twice.
         if any(entry.extension is self._log_report for entry in trainer._entries.values()):
             self._calls_log = False
 
     def __call__(self, trainer: Loop) -> None:
-        source = self._log_report
-        log_report = trainer.get_extension(source) if isinstance(source, str) else source
         if self._calls_log:
-            log_report(trainer)
-        if len(log_report.log) > self._shown and trainer.accelerator.is_main:
+            self._source(trainer)(trainer)
+        self._show(trainer)
+
+    def _source(self, trainer: Loop) -> Any:
+        source = self._log_report
+        return trainer.get_extension(source) if isinstance(source, str) else source
+
+    def _show(self, trainer: Loop) -> None:
+        log = self._source(trainer).log
+        if trainer.accelerator.is_main:
             self._table = self._table or LiveTable(self._entries, out=self._out)
-            self._table.add(*log_report.log[self._shown :])
-            self._shown = len(log_report.log)
-        elif self._table:
-            self._table.refresh()
+            self._table.add(*log[self._shown :])
+            self._shown = len(log)
 
     def finalize(self) -> None:
+        trainer, self._trainer = self._trainer, None
+        if trainer and _was_finished(trainer):
+            self._show(trainer)
         if self._table:
             self._table.close()
         self._table, self._shown = None, 0
@@ -77,7 +104,8 @@ class PrintReport(Extension):
 class PlotReport(Extension):
     """Plots the interval means of `y_keys` against `x_key` into `filename`, and shows them in a notebook.
 
-    `postprocess(figure, axes, summary)` may change the plot; `axes` is the first metric's panel.
+    While someone watches, the curves also reach to the means of the unfinished interval.
+    `postprocess(figure, axes, summary)` may change the finished plot; `axes` is the first metric's panel.
     """
 
     def __init__(
@@ -98,12 +126,14 @@ class PlotReport(Extension):
         self._means = IntervalMeans(dict.fromkeys([*self._curves, x_key]), trigger)
         self._summary = self._means.summary
         self._picture: LivePicture | None = None
+        self._trainer: Loop | None = None
 
     @staticmethod
     def available() -> bool:
         return importlib.util.find_spec("matplotlib") is not None
 
     def initialize(self, trainer: Loop) -> None:
+        self._trainer = trainer
         if self._filename and trainer.accelerator.is_main:
             path = output_path(trainer, self._filename)
             remove_partial_files(path.parent, lambda name: name == path.name)
@@ -111,15 +141,20 @@ class PlotReport(Extension):
     def __call__(self, trainer: Loop) -> None:
         if self._means.add(trainer) or trainer.updater.iteration == 0:
             self._add_points(trainer)
-            if trainer.accelerator.is_main:
-                self._draw(trainer)
-        elif self._picture:
-            self._picture.refresh()
+            if self._filename and trainer.accelerator.is_main and self._finished():
+                save_figure(self._figure(), output_path(trainer, self._filename))
+        self._show(trainer)
+
+    def _show(self, trainer: Loop) -> None:
+        if trainer.accelerator.is_main:
+            self._picture = self._picture or LivePicture(
+                self._figure, ", ".join(self._curves), sketch=partial(self._sketch, trainer)
+            )
+            self._picture.update()
 
     def _add_points(self, trainer: Loop) -> None:
         self._summary = self._means.summary
-        row, updater = self._means.take(), trainer.updater
-        row.update(epoch=updater.epoch_detail, iteration=updater.iteration, elapsed_time=trainer.elapsed_time)
+        row = self._means.take() | _position(trainer)
         if self._x_key not in row:
             raise KeyError(
                 f"x_key {self._x_key!r} is neither epoch, iteration nor elapsed_time, nor reported."
@@ -129,24 +164,30 @@ class PlotReport(Extension):
                 xs.append(row[self._x_key])
                 ys.append(row[key])
 
-    def _draw(self, trainer: Loop) -> None:
-        if not any(xs for xs, _ in self._curves.values()):
-            return
-        if self._filename:
-            save_figure(self._figure(), output_path(trainer, self._filename))
-        self._picture = self._picture or LivePicture(self._figure, ", ".join(self._curves))
-        self._picture.update()
+    def _finished(self) -> Curves:
+        return {key: curve for key, curve in self._curves.items() if curve[0]}
+
+    def _sketch(self, trainer: Loop) -> str:
+        row, curves = self._means.summary.compute_mean() | _position(trainer), {}
+        for key, (xs, ys) in self._curves.items():
+            if key in row and self._x_key in row:
+                xs, ys = [*xs, row[self._x_key]], [*ys, row[key]]
+            if xs:
+                curves[key] = xs, ys
+        return sketch_curves(curves, self._x_key)
 
     def _figure(self) -> Figure:
-        curves = {key: curve for key, curve in self._curves.items() if curve[0]}
-        figure = curves_figure(curves, self._x_key, marker=self._marker, grid=self._grid)
+        figure = curves_figure(self._finished(), self._x_key, marker=self._marker, grid=self._grid)
         if self._postprocess is not None:
             self._postprocess(figure, figure.axes[0], self._summary)
         return figure
 
     def finalize(self) -> None:
+        trainer, self._trainer = self._trainer, None
+        if trainer and _was_finished(trainer):
+            self._show(trainer)
         picture, self._picture = self._picture, None
-        if picture:
+        if picture and self._finished():
             picture.close()
 
     def state_dict(self) -> dict[str, Any]:
