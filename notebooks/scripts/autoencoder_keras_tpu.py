@@ -14,13 +14,14 @@
 # Choose a TPU or GPU runtime and run all cells: that trains for 100 epochs on CIFAR-10 (Krizhevsky, Nair and
 # Hinton), and an early cell estimates how long it will take. Without an accelerator the same code makes a
 # quick run on a sample of MNIST (LeCun, Cortes and Burges). **The stored outputs are from such a quick run,
-# on a CPU.** The manual records [a run on photographs](../docs/autoencoders.md).
+# on a CPU.** Your own pictures need only their path in the form, and no labels.
 #
 # ## Set-up
 
 # %%
 import kit
 from kit.display import blend_slider, noise_slider, settings_form, show_images
+from kit.notebook import run_folder
 
 kit.setup("keras")
 choice = settings_form(accelerator=["auto", "cpu", "cuda", "tpu"], precision="auto")
@@ -41,16 +42,18 @@ from keras import layers
 # %% [markdown]
 # ## Settings
 #
-# The batch size is global: several cores share each batch. After a change in a form, run the cells below it.
+# `data` is `mnist`, `fashion-mnist`, `cifar10`, or the path of a folder or zip file of pictures. The batch
+# size is global: several cores share each batch. After a change in a form, run the cells below it.
 #
-# Training keeps checkpoints under `CHECKPOINTS`. If the session is cut off, run all cells again, and it goes
-# on from there. On Colab, name a folder on a mounted Drive. To start afresh, or to try other settings, name
-# another folder; more epochs just continue.
+# Training is saved under `CHECKPOINTS`, in a folder for each choice of settings. Other settings start afresh;
+# the same ones, or more epochs, go on from there and say so. On Colab choose a folder on your mounted Drive.
+# On Kaggle, attach the last version's output.
 
 # %%
 CHECKPOINTS = "runs/autoencoder_keras_tpu"  # @param {type:"string"}
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
-print("Full run on CIFAR-10." if FULL else "No accelerator: a quick run on the MNIST sample.")
+print("Full run." if FULL else "No accelerator: a quick run, which takes only a sample of MNIST.")
+source = settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
 settings = settings_form(
     epochs=100 if runtime.accelerated else 12 if FULL else 2,
     batch_size=256 if runtime.accelerated else 64,
@@ -61,8 +64,8 @@ settings = settings_form(
 # %% [markdown]
 # ## Data
 #
-# The pictures are their own targets, so the labels serve only as captions. A tenth of the training split is
-# kept for validation. The rest is cut to whole batches, because XLA compiles again for each new shape.
+# The pictures are their own targets, so any labels serve only as captions. A tenth of the training split is
+# kept for validation. Training pictures stay bytes, a quarter of the size, until they are on the device.
 
 
 # %%
@@ -70,26 +73,28 @@ def as_floats(images):
     return images.astype(np.float32) / 255
 
 
-data = kit.data.load("cifar10") if FULL else kit.data.load("mnist", sample=True)
-held_out = len(data.x_train) // 10
-steps_per_epoch = (len(data.x_train) - held_out) // settings.batch_size
-x_train = as_floats(data.x_train[: steps_per_epoch * settings.batch_size])
-x_val, x_test = as_floats(data.x_train[-held_out:]), as_floats(data.x_test)
-height, width, channels = data.x_train.shape[1:]
+is_sample = source.data == "mnist" and not FULL
+data = kit.data.load(source.data, sample=is_sample, image_size=source.image_size).split(0.1)
+x_train, (height, width, channels) = data.x_train, data.x_train.shape[1:]
+pixels = height * width * channels
+most = 2**25 // pixels  # as many as are scored, so that their floats fit in memory
+x_val, x_test = as_floats(data.x_val[:most]), as_floats(data.x_test[:most])
 print(data)
-print(f"{len(x_train):,} to train on, {len(x_val):,} to validate on; pixels from 0 to 1")
+print(f"{len(x_train):,} to train on, {len(x_val):,} to validate on, {len(x_test):,} to test on")
 show_images(x_test, data.y_test, class_names=data.class_names)
 
 # %% [markdown]
 # ## Two models, one code size
 #
 # The convolutional encoder halves the picture twice and keeps four numbers at each place: 196 numbers for
-# 28×28×1, and 256 for 32×32×3. The fully connected one gets a code of just that size.
-# Each decoder ends in float32, so that mixed precision does not round the finished picture.
+# 28×28×1, and 256 for 32×32×3. A side that four does not divide is padded, and cut back at the end.
+# The fully connected one gets a code of just that size. Each decoder ends in float32, so that mixed
+# precision does not round the finished picture.
 
 # %%
 CODE_CHANNELS = 4
-pixels, code_size = height * width * channels, (height // 4) * (width // 4) * CODE_CHANNELS
+below, right = -height % 4, -width % 4
+code_size = (height + below) * (width + right) // 16 * CODE_CHANNELS
 
 
 def join(encoder_layers, decoder_layers):
@@ -110,6 +115,7 @@ def fully_connected():
 # %%
 def convolutional():
     encoder = [
+        layers.ZeroPadding2D(((0, below), (0, right))),
         layers.Conv2D(16, 4, strides=2, padding="same", activation="relu"),
         layers.Conv2D(32, 4, strides=2, padding="same", activation="relu"),
         layers.Conv2D(CODE_CHANNELS, 3, padding="same"),
@@ -118,6 +124,7 @@ def convolutional():
         layers.Conv2D(32, 3, padding="same", activation="relu"),
         layers.Conv2DTranspose(16, 4, strides=2, padding="same", activation="relu"),
         layers.Conv2DTranspose(channels, 4, strides=2, padding="same", dtype="float32"),
+        layers.Cropping2D(((0, below), (0, right)), dtype="float32"),
     ]
     return join(encoder, decoder)
 
@@ -132,24 +139,35 @@ for name, build in kinds.items():
 # ## Time an epoch
 #
 # One function serves every device: a model belongs to the runtime in whose scope it was built. Keras compiles
-# at the first step, so two steps are timed apart as a warm-up. These timings keep no checkpoints, and run
-# every time.
+# at the first step, so two steps are timed apart as a warm-up. For training, a first layer and the loss turn
+# the bytes into floats from 0 to 1, on the device.
 
 
 # %%
-def start(build, runtime):
+def byte_mse(originals, rebuilt):
+    return keras.ops.mean(keras.ops.square(rebuilt - originals / 255), axis=-1)
+
+
+def start(build, runtime, noise=0.0):
     with runtime.scope():
-        model = build()
-        model.compile(keras.optimizers.Adam(settings.learning_rate), loss="mse")
+        noisy = [layers.GaussianNoise(noise), layers.ReLU(max_value=1)] if noise else []
+        model = keras.Sequential([keras.Input(x_train.shape[1:]), layers.Rescaling(1 / 255), *noisy, build()])
+        model.compile(keras.optimizers.Adam(settings.learning_rate), loss=byte_mse)
     return model
 
 
+def whole_batches():
+    """XLA compiles again for each new shape."""
+    return x_train[: len(x_train) // settings.batch_size * settings.batch_size or None]
+
+
+# %%
 def time_an_epoch(build, runtime):
     model = start(build, runtime)
     seconds = []
-    for images in (x_train[: 2 * settings.batch_size], x_train):
+    for images, passes in ((x_train[: settings.batch_size], 2), (whole_batches(), 1)):
         began = time.perf_counter()
-        runtime.fit(model, images, images, batch_size=settings.batch_size, verbose=0)
+        runtime.fit(model, images, images, batch_size=settings.batch_size, epochs=passes, verbose=0)
         seconds.append(time.perf_counter() - began)
     return seconds
 
@@ -182,29 +200,30 @@ def mse(images, originals):
     return float(np.mean(np.square(images - originals), dtype=np.float64))
 
 
-def add_noise(images):
-    noise = np.random.default_rng(0).standard_normal(images.shape, dtype=np.float32)
-    return (images + settings.noise * noise).clip(0, 1)
+def add_noise(images, noise):
+    return (images + noise * np.random.default_rng(0).standard_normal(images.shape, np.float32)).clip(0, 1)
 
 
 # %%
-def train(build, title, val_inputs=x_val):
+def trained(build, title, noise=0.0):
+    recipe = {"batch": settings.batch_size, "rate": settings.learning_rate, "noise": noise, "code": code_size}
+    folder = run_folder(f"{CHECKPOINTS}/{title.replace(' ', '_')}", **recipe, data=x_train)
     keras.utils.set_random_seed(0)
-    model = start(build, runtime)
+    model, images = start(build, runtime, noise), whole_batches()
     runtime.fit(
         model,
-        x_train,
-        x_train,
+        images,
+        images,
         batch_size=settings.batch_size,
         epochs=settings.epochs,
-        validation_data=(val_inputs, x_val),
+        validation_data=(255 * add_noise(x_val, noise), 255 * x_val),
         callbacks=[kit.keras.dashboard(title)],
-        checkpoints=kit.Checkpoints(Path(CHECKPOINTS, "full" if FULL else "quick", title.replace(" ", "_"))),
+        checkpoints=kit.Checkpoints(folder, (1, "minute")),
     )
-    return model
+    return model.layers[-1]
 
 
-models = {name: train(build, name) for name, build in kinds.items()}
+models = {name: trained(build, name) for name, build in kinds.items()}
 
 # %% [markdown]
 # The training loss is a mean over its epoch; the validation loss is taken at the end. While a model learns
@@ -241,7 +260,7 @@ errors = compare({"mean image": mean_image} | rebuilt)
 
 # %%
 encoder, decoder = models["convolutional"].layers
-blend_slider(x_val[0], x_val[1], partial(predict, encoder), partial(predict, decoder))
+blend_slider(x_val[0], x_test[0], partial(predict, encoder), partial(predict, decoder))
 
 # %% [markdown]
 # ## Remove noise
@@ -249,15 +268,9 @@ blend_slider(x_val[0], x_val[1], partial(predict, encoder), partial(predict, dec
 # A fresh convolutional model now gets noisy pictures and is scored against the clean ones. `GaussianNoise`
 # draws on the device, and only in training, so the validation and test pictures get their noise beforehand.
 
-
 # %%
-def denoising():
-    noise_and_clip = [layers.GaussianNoise(settings.noise), layers.ReLU(max_value=1)]
-    return keras.Sequential([keras.Input((height, width, channels)), *noise_and_clip, convolutional()])
-
-
-denoiser = train(denoising, "denoiser", add_noise(x_val))
-noisy = add_noise(x_test)
+denoiser = trained(convolutional, "denoiser", settings.noise)
+noisy = add_noise(x_test, settings.noise)
 noise_errors = compare(
     {
         "with noise": noisy,
@@ -271,33 +284,26 @@ noise_errors = compare(
 # The slider goes up to twice the noise that the denoiser was trained on.
 
 # %%
-noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise)
+noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise or 0.5)
 
 # %% [markdown]
-# ## Check
+# ## Save
 #
-# Both models must beat the mean picture, the denoiser must beat its input, and saved weights must give the
-# same pictures again.
+# Keras's files do not depend on the back end or on the number of cores.
 
 # %%
-finished = not any(model.history.out_of_time for model in (*models.values(), denoiser))
-if finished:
-    assert all(errors[name] < errors["mean image"] for name in models)
-    assert noise_errors["trained on noise"] < noise_errors["with noise"]
-
 Path("result").mkdir(exist_ok=True)
 models["convolutional"].save("result/autoencoder.keras")
 with runtime.scope():
     reloaded = keras.saving.load_model("result/autoencoder.keras")
-np.testing.assert_allclose(predict(reloaded, x_test), rebuilt["convolutional"], atol=1e-5)
-print("All checks passed." if finished else "Training is not finished: run again in a new session.")
+difference = np.abs(predict(reloaded, x_test) - rebuilt["convolutional"]).max()
+print(f"The pictures of the reloaded model differ by at most {difference:.1e}.")
 
 # %% [markdown]
 # ## Next
 #
-# - Set `CODE_CHANNELS` to 1 or 16, and see which model gains more from a longer code. Other models need
-#   another `CHECKPOINTS` folder.
+# - Set `CODE_CHANNELS` to 1 or 16, and see which model gains more from a longer code.
 # - On an accelerator, raise the batch size and time an epoch again. Small batches can leave it waiting.
 #
-# The twin, [autoencoder_pytorch_xla](autoencoder_pytorch_xla.ipynb), has the same layers and parameter
-# counts. Its figures differ, as the two frameworks start from different random weights.
+# The twin, `autoencoder_pytorch_xla`, has the same layers and parameter counts. Its figures differ, as
+# the two frameworks start from different random weights.

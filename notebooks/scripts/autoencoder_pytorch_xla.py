@@ -14,16 +14,17 @@
 # Choose a TPU or GPU runtime and run all cells: that trains for 100 epochs on CIFAR-10 (Krizhevsky, Nair and
 # Hinton), and an early cell estimates how long it will take. Without an accelerator the same code makes a
 # quick run on a sample of MNIST (LeCun, Cortes and Burges). **The stored outputs are from such a quick run,
-# on a CPU.** The manual records [a run on photographs](../docs/autoencoders.md).
+# on a CPU.** Your own pictures need only their path in the form, and no labels.
 #
 # ## Set-up
 
 # %%
 import kit
 from kit.display import Dashboard, blend_slider, noise_slider, settings_form, show_images
+from kit.notebook import run_folder
 
 kit.setup("torch")
-choice = settings_form(accelerator="auto", precision="auto")
+choice = settings_form(accelerator="auto", precision="auto", processes=["auto", 1, 2])
 
 # %%
 import os
@@ -34,7 +35,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from kit.pytorch import Accelerator
+from kit.pytorch import Accelerator, launch
 
 acc = Accelerator(choice.accelerator, choice.precision, seed=0)
 print(acc)
@@ -42,15 +43,18 @@ print(acc)
 # %% [markdown]
 # ## Settings
 #
-# The batch size is global: several cores share each batch. After a change in a form, run the cells below it.
+# `data` is `mnist`, `fashion-mnist`, `cifar10`, or the path of a folder or zip file of pictures. The batch
+# size is global: several cores share each batch. After a change in a form, run the cells below it.
 #
-# Training is saved in the folder `CHECKPOINTS`. Run all again, and it goes on from there; name another folder
-# to start afresh. On Colab choose one on your mounted Drive. On Kaggle, attach the last version's output.
+# Training is saved under `CHECKPOINTS`, in a folder for each choice of settings. Other settings start afresh;
+# the same ones, or more epochs, go on from there and say so. On Colab choose a folder on your mounted Drive.
+# On Kaggle, attach the last version's output.
 
 # %%
 CHECKPOINTS = "runs/autoencoder_pytorch_xla"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
-print("Full run on CIFAR-10." if FULL else "No accelerator: a quick run on the MNIST sample.")
+print("Full run." if FULL else "No accelerator: a quick run, which takes only a sample of MNIST.")
+source = settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
 settings = settings_form(
     epochs=100 if acc.accelerated else 12 if FULL else 2,
     batch_size=256 if acc.accelerated else 64,
@@ -61,9 +65,8 @@ settings = settings_form(
 # %% [markdown]
 # ## Data
 #
-# The pictures are their own targets, so the labels serve only as captions. A tenth of the training split is
-# kept for validation. The rest is cut to whole batches, because XLA compiles again for each new shape.
-# Training pictures stay bytes, a quarter of the size, until `acc.batches` has them on the device.
+# The pictures are their own targets, so any labels serve only as captions. A tenth of the training split is
+# kept for validation. Training pictures stay bytes, a quarter of the size, until they are on the device.
 
 
 # %%
@@ -71,25 +74,27 @@ def as_floats(images):
     return images.transpose(0, 3, 1, 2).astype(np.float32) / 255
 
 
-data = kit.data.load("cifar10") if FULL else kit.data.load("mnist", sample=True)
-held_out = len(data.x_train) // 10
-steps_per_epoch = (len(data.x_train) - held_out) // settings.batch_size
-x_train = data.x_train[: steps_per_epoch * settings.batch_size]
-x_val, x_test = as_floats(data.x_train[-held_out:]), as_floats(data.x_test)
-height, width, channels = data.x_train.shape[1:]
+is_sample = source.data == "mnist" and not FULL
+data = kit.data.load(source.data, sample=is_sample, image_size=source.image_size).split(0.1)
+x_train, (height, width, channels) = data.x_train, data.x_train.shape[1:]
+pixels = height * width * channels
+most = 2**25 // pixels  # as many as are scored, so that their floats fit in memory
+x_val, x_test = as_floats(data.x_val[:most]), as_floats(data.x_test[:most])
 print(data)
-print(f"{len(x_train):,} to train on, {len(x_val):,} to validate on; pixels from 0 to 1")
+print(f"{len(x_train):,} to train on, {len(x_val):,} to validate on, {len(x_test):,} to test on")
 show_images(x_test, data.y_test, class_names=data.class_names)
 
 # %% [markdown]
 # ## Two models, one code size
 #
 # The convolutional encoder halves the picture twice and keeps four numbers at each place: 196 numbers for
-# 28×28×1, and 256 for 32×32×3. The fully connected one gets a code of just that size.
+# 28×28×1, and 256 for 32×32×3. A side that four does not divide is padded, and cut back at the end.
+# The fully connected one gets a code of just that size.
 
 # %%
 CODE_CHANNELS = 4
-pixels, code_size = height * width * channels, (height // 4) * (width // 4) * CODE_CHANNELS
+below, right = -height % 4, -width % 4
+code_size = (height + below) * (width + right) // 16 * CODE_CHANNELS
 
 
 def fully_connected():
@@ -106,6 +111,7 @@ def fully_connected():
 # %%
 def convolutional():
     encoder = nn.Sequential(
+        nn.ZeroPad2d((0, right, 0, below)),
         nn.Conv2d(channels, 16, 4, stride=2, padding=1),
         nn.ReLU(),
         nn.Conv2d(16, 32, 4, stride=2, padding=1),
@@ -118,6 +124,7 @@ def convolutional():
         nn.ConvTranspose2d(32, 16, 4, stride=2, padding=1),
         nn.ReLU(),
         nn.ConvTranspose2d(16, channels, 4, stride=2, padding=1),
+        nn.ZeroPad2d((0, -right, 0, -below)),
     )
     return nn.Sequential(encoder, decoder)
 
@@ -132,34 +139,43 @@ for name, build in kinds.items():
 #
 # ## Time an epoch
 #
-# One function serves every device. XLA compiles during the first two steps, so they are timed apart as a
-# warm-up; run the cell again and it finds them compiled. `acc.wait()` makes the clock wait for the device.
+# One step serves every device. On XLA, `acc.compile` traces it a few times and from then on only replays the
+# compiled program, so the first steps are timed apart as a warm-up. The loss is added up on the device:
+# reading it at every step would make a TPU wait. `acc.wait()` makes the clock wait for the device.
 
 
 # %%
-def start(build, acc):
+def start(build, acc, noise=0.0):
     model = build()
-    return acc.prepare(model, torch.optim.Adam(model.parameters(), settings.learning_rate))
+    model, optimizer = acc.prepare(model, torch.optim.Adam(model.parameters(), settings.learning_rate))
 
-
-def train_steps(model, optimizer, batches, acc, noise=0.0):
-    """Train on each batch once, and yield its loss without fetching it from the device."""
-    for clean in batches:
+    @acc.compile
+    def train_step(clean, total):
         inputs = (clean + noise * torch.randn_like(clean)).clamp(0, 1) if noise else clean
         optimizer.zero_grad()
         with acc.autocast():
             loss = nn.functional.mse_loss(model(inputs).float(), clean)
         acc.backward(loss)
+        total.add_(acc.mean(loss))
         acc.step(optimizer)
-        yield loss.detach()
+
+    return model, optimizer, train_step
 
 
+def one_epoch(acc, images):
+    """Only whole batches, because XLA compiles again for each new shape."""
+    return acc.batches(images, min(settings.batch_size, len(images)), shuffle=True, drop_last=True)
+
+
+# %%
 def time_an_epoch(build, acc):
-    model, optimizer = start(build, acc)
-    seconds = []
-    for images in (x_train[: 2 * settings.batch_size], x_train):
+    _, _, train_step = start(build, acc)
+    seconds, total = [], torch.zeros((), device=acc.device)
+    for images, passes in ((x_train[: settings.batch_size], 4), (x_train, 1)):
         began = time.perf_counter()
-        list(train_steps(model, optimizer, acc.batches(images, settings.batch_size, shuffle=True), acc))
+        for _ in range(passes):
+            for clean in one_epoch(acc, images):
+                train_step(clean, total)
         acc.wait()
         seconds.append(time.perf_counter() - began)
     return seconds
@@ -176,57 +192,62 @@ for device in [cpu] if acc.device.type == "cpu" else [cpu, acc]:
 
 # %% [markdown]
 # The last column multiplies one epoch by 100 and leaves validation out. Divide the CPU's time by the
-# accelerator's to see its gain for each model. If only a CPU is named, no accelerator was measured.
+# accelerator's to see its gain for each model. If only a CPU is named, no accelerator was measured. Of
+# several GPUs this timed one.
 #
 # ## Train
 #
-# The losses stay on the device until the epoch ends: reading one at every step would make a TPU wait.
-# XLA has kept the programs that it compiled above, so these two runs start without that delay. Each
-# model has its own checkpoints, and `run.values` holds the loop's own figures across a cut-off.
+# `launch` calls `train(acc)` on every device: in this process on a TPU, and in a process each on Kaggle's two
+# GPUs. Each model has its own checkpoints, and `run.values` holds the loop's own figures across a cut-off.
 
 
 # %%
-def predict(model, inputs):
-    return acc.predict(model, inputs, batch_size=256).numpy()
-
-
 def mse(images, originals):
     return float(np.mean(np.square(images - originals), dtype=np.float64))
 
 
-def add_noise(images):
-    noise = np.random.default_rng(0).standard_normal(images.shape, dtype=np.float32)
-    return (images + settings.noise * noise).clip(0, 1)
+def add_noise(images, noise):
+    return (images + noise * np.random.default_rng(0).standard_normal(images.shape, np.float32)).clip(0, 1)
+
+
+def predict(model, inputs):
+    return acc.predict(model, inputs, batch_size=256).numpy()
 
 
 # %%
-def train(build, title, noise=0.0):
+def train(acc, build, title, noise, checkpoints):
     acc.manual_seed(0)
-    model, optimizer = start(build, acc)
-    val_inputs = add_noise(x_val) if noise else x_val
-    folder = f"{CHECKPOINTS}/{'full' if FULL else 'quick'}/{title}"
-    fixed = {"batch size": settings.batch_size, "data": x_train, "noise": noise}
-    run = acc.resume(kit.Checkpoints(folder, (1, "minute"), settings=fixed), model=model, optimizer=optimizer)
-    batches, log = run.batches(x_train, settings.batch_size, shuffle=True), run.values.setdefault("log", [])
-    with Dashboard(settings.epochs * steps_per_epoch, title, initial_step=run.iteration) as board:
+    model, optimizer, train_step = start(build, acc, noise)
+    run = acc.resume(checkpoints, model=model, optimizer=optimizer)
+    batches, log = run.batches(one_epoch(acc, x_train)), run.values.setdefault("log", [])
+    val_inputs = add_noise(x_val, noise)
+    with Dashboard(settings.epochs * len(batches), title, initial_step=run.iteration) as board:
         for row in log:
             board.log(**row)
         for epoch in run.epochs(settings.epochs):
             total = run.values["total"] = torch.zeros((), device=acc.device)
-            for loss in train_steps(model, optimizer, batches, acc, noise):
-                total += loss
-                board.advance(settings.batch_size)
+            for clean in batches:
+                train_step(clean, total)
+                board.advance(acc.batch_rows)
             if not run.out_of_time:
-                val_loss = mse(predict(model, val_inputs), x_val)
+                val_loss = mse(acc.predict(model, val_inputs, batch_size=256).numpy(), x_val)
                 log.append({"epoch": epoch + 1, "loss": total.item() / len(batches), "val_loss": val_loss})
                 board.log(**log[-1])
         board.close(finished=not run.out_of_time)
-    finished[title] = not run.out_of_time
-    return model
+    return model.state_dict()
 
 
-finished = {}
-models = {name: train(build, name) for name, build in kinds.items()}
+# %%
+def trained(build, title, noise=0.0):
+    recipe = {"batch": settings.batch_size, "rate": settings.learning_rate, "noise": noise, "code": code_size}
+    folder = run_folder(f"{CHECKPOINTS}/{title.replace(' ', '_')}", **recipe, data=x_train)
+    checkpoints, model = kit.Checkpoints(folder, (1, "minute")), build()
+    weights = launch(lambda acc: train(acc, build, title, noise, checkpoints), choice.processes, device=acc)
+    model.load_state_dict(weights)
+    return acc.prepare(model)
+
+
+models = {name: trained(build, name) for name, build in kinds.items()}
 
 # %% [markdown]
 # The training loss is a mean over its epoch; the validation loss is taken at the end. While a model learns
@@ -263,7 +284,7 @@ errors = compare({"mean image": mean_image} | rebuilt)
 
 # %%
 encoder, decoder = models["convolutional"]
-blend_slider(x_val[0], x_val[1], partial(predict, encoder), partial(predict, decoder))
+blend_slider(x_val[0], x_test[0], partial(predict, encoder), partial(predict, decoder))
 
 # %% [markdown]
 # ## Remove noise
@@ -272,8 +293,8 @@ blend_slider(x_val[0], x_val[1], partial(predict, encoder), partial(predict, dec
 # drawn on the device, anew for each batch.
 
 # %%
-denoiser = train(convolutional, "denoiser", settings.noise)
-noisy = add_noise(x_test)
+denoiser = trained(convolutional, "denoiser", settings.noise)
+noisy = add_noise(x_test, settings.noise)
 noise_errors = compare(
     {
         "with noise": noisy,
@@ -287,24 +308,19 @@ noise_errors = compare(
 # The slider goes up to twice the noise that the denoiser was trained on.
 
 # %%
-noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise)
+noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise or 0.5)
 
 # %% [markdown]
-# ## Check
+# ## Save
 #
-# Both models must beat the mean picture, the denoiser must beat its input, and saved weights must give the
-# same pictures again.
+# `acc.save` writes CPU tensors, so plain `torch.load` opens the file on any machine.
 
 # %%
-if all(finished.values()):  # otherwise the time budget ended training, and the next session goes on
-    assert all(errors[name] < errors["mean image"] for name in models)
-    assert noise_errors["trained on noise"] < noise_errors["with noise"]
-
 acc.save(models["convolutional"].state_dict(), "result/autoencoder.pth")
 reloaded = convolutional()
 reloaded.load_state_dict(torch.load("result/autoencoder.pth"))
-np.testing.assert_allclose(predict(reloaded, x_test), rebuilt["convolutional"], atol=1e-5)
-print("All checks passed." if all(finished.values()) else "Training is unfinished. Run all again to go on.")
+difference = np.abs(predict(reloaded, x_test) - rebuilt["convolutional"]).max()
+print(f"The pictures of the reloaded model differ by at most {difference:.1e}.")
 
 # %% [markdown]
 # ## Next
@@ -312,5 +328,5 @@ print("All checks passed." if all(finished.values()) else "Training is unfinishe
 # - Set `CODE_CHANNELS` to 1 or 16, and see which model gains more from a longer code.
 # - On an accelerator, raise the batch size and time an epoch again. Small batches can leave it waiting.
 #
-# The twin, [autoencoder_keras_tpu](autoencoder_keras_tpu.ipynb), has the same layers and parameter
-# counts. Its figures differ, as the two frameworks start from different random weights.
+# The twin, `autoencoder_keras_tpu`, has the same layers and parameter counts. Its figures differ, as
+# the two frameworks start from different random weights.

@@ -12,7 +12,7 @@
 # Choose a TPU runtime. The steps by hand need `torch_xla`, which Kaggle's TPU has; without a TPU it runs on
 # the CPU, through the same compiler. Where it is missing, as on a Colab TPU with its successor TorchTPU,
 # those steps say so and are skipped. The ported program runs everywhere. The stored outputs are from a
-# quick run on a CPU. Its programs train for seconds, so they have no [checkpoints](../docs/checkpoints.md).
+# quick run on a CPU. Its programs train for seconds, so they have no checkpoints.
 
 # %% [markdown]
 # ## Step 1: check for CUDA, and install
@@ -177,7 +177,6 @@ def train_step(images, labels, precision):
 if BY_HAND:
     losses = [train_step(*train_set[:128], nullcontext()).item() for _ in range(3)]
     print("Loss on one batch:", *(f"{loss:.3f}" for loss in losses))
-    assert losses[-1] < losses[0]
 
 # %% [markdown]
 # ## Step 5: bf16
@@ -208,7 +207,6 @@ if BY_HAND:
     with bf16:
         scores = model(x[:128].to(device))
     print(f"Under autocast the scores are {scores.dtype} and the weights {model[1].weight.dtype}")
-    assert scores.dtype == torch.bfloat16
 
 # %% [markdown]
 # ## Step 6: a sampler for each core
@@ -268,7 +266,6 @@ if BY_HAND:
     xm.save(model.state_dict(), "result/by_hand.pt")
     weights = torch.load("result/by_hand.pt")
     print("The saved weights are on the", weights["1.weight"].device)
-    assert all(torch.equal(weights[name], value.cpu()) for name, value in model.state_dict().items())
 
 # %% [markdown]
 # ## The same, with `kit port`
@@ -301,11 +298,6 @@ original, after = accuracy_of("result/original.pt"), accuracy_of("result/ported.
 baseline = valid_set[:][1].bincount().max().item() / len(valid_set)
 print(f"Original: {original:.3f}\nPorted:   {after:.3f}\nAlways the commonest digit: {baseline:.3f}")
 
-assert ported.complete
-assert after > 0.75
-assert abs(after - original) < 0.02
-assert not BY_HAND or accuracy_of("result/by_hand.pt") > 0.75
-
 # %% [markdown]
 # The ported program starts from the same weights and sees the same batches, so it matches the original up
 # to rounding. The version by hand shuffles differently and computes in bf16.
@@ -315,4 +307,4 @@ assert not BY_HAND or accuracy_of("result/by_hand.pt") > 0.75
 # - Add `total += loss.item()` to the program's loop and port it again: the finding explains why a TPU
 #   dislikes it.
 # - Port a notebook of your own with `kit.port.port_file("mine.ipynb", output="mine_tpu.ipynb")`. The
-#   [porting manual](../docs/porting.md) lists every rule.
+#   kit's `docs/porting.md` lists every rule.

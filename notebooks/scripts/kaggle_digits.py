@@ -6,21 +6,22 @@
 # %% [markdown]
 # # How do I get from a Kaggle data set to a submission I can trust?
 #
-# This notebook enters the Digit Recognizer competition. You end with a `submission.csv`, and with an
-# estimate of its score that costs no submission. If the session is cut off, run all cells again: finished
-# folds are not trained twice, and the unfinished one goes on.
+# This notebook enters the Digit Recognizer competition, or any other in which images are classified. You end
+# with a `submission.csv`, and with an estimate of its score that costs no submission. If the session is cut
+# off, run all cells again: finished folds are not trained twice, and the unfinished one goes on.
 #
 # On Kaggle, attach the competition (Add Input) and select a GPU or TPU. The internet can stay off if the kit
-# is [bundled or attached as a wheel](../docs/notebooks.md). Without an accelerator the same code does a quick
-# run on a part of the data. The stored outputs are from such a run, on two busy Intel Xeon cores.
+# is bundled or attached as a wheel. Without an accelerator the same code does a quick run on a part of the
+# data. The stored outputs are from such a run, on two busy CPU cores.
 
 # %%
 import kit
 
 kit.setup("torch")
-choice = kit.display.settings_form(accelerator="auto")
+choice = kit.display.settings_form(accelerator="auto", processes=["auto", 1, 2])
 
 # %%
+import math
 import os
 from pathlib import Path
 
@@ -29,8 +30,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from kit.display import Dashboard, browse_mistakes, show_images
-from kit.pytorch import Accelerator
+from kit.display import Dashboard, browse_mistakes, settings_form, show_images
+from kit.notebook import run_folder
+from kit.pytorch import Accelerator, crop_and_flip, launch
 
 acc = Accelerator(choice.accelerator, channels_last=True)
 print(acc)
@@ -38,27 +40,34 @@ print(acc)
 # %% [markdown]
 # ## Settings
 #
-# `MAX_EPOCHS` is only a ceiling: a fold stops once its validation loss has not improved for `PATIENCE`
-# epochs. The settings are part of the folder's name, so changing one starts new folds. After changing the
-# model, change `EXPERIMENT`.
+# `data` is the name of an attached competition or data set, or a path: a CSV file of pixels, a folder for
+# each class, or images with a CSV file of labels. `epochs` is only a ceiling: a fold stops once its
+# validation loss has not improved for `patience` epochs. After a change in a form, run the cells below it.
 #
-# Training is saved in the folder `CHECKPOINTS`. Run all again, and it goes on from there; name another folder
-# to start afresh. On Colab choose one on your mounted Drive. On Kaggle, attach the last version's output.
+# Training is saved under `CHECKPOINTS`, in a folder for each choice of settings. Other settings start afresh;
+# the same ones go on from there and say so. After changing the model, name another folder. On Colab choose
+# one on your mounted Drive. On Kaggle, attach the last version's output.
 
 # %%
 CHECKPOINTS = "runs/kaggle_digits"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
-FOLDS, MAX_EPOCHS, PATIENCE = (5, 40, 4) if FULL else (3, 12, 2)
-MAX_ROWS = None if FULL else 3000
-SEED, BATCH_SIZE, LEARNING_RATE = 0, 64, 3e-3
-EXPERIMENT = f"cnn-{FOLDS}-{MAX_EPOCHS}-{PATIENCE}-{SEED}-{BATCH_SIZE}-{LEARNING_RATE}"
+SEED, MAX_ROWS = 0, None if FULL else 3000
 print("Full run." if FULL else f"Quick run, on {MAX_ROWS:,} training images at most.")
+source = settings_form(data="digit-recognizer", image_size=["auto", 32, 64, 96, 128])
+settings = settings_form(
+    folds=5 if FULL else 3,
+    epochs=40 if FULL else 12,
+    patience=4 if FULL else 2,
+    batch_size=64,
+    learning_rate=0.003,
+    augment=["no", "crop", "crop and flip"],
+)
 
 # %% [markdown]
 # ## Data
 #
-# Kaggle mounts a competition in one of several places, and `find_attached` looks in each. If it is not
-# attached, the kit's MNIST sample is written in the competition's format, so that the rest is the same.
+# Kaggle mounts a competition in one of several places, and `find_attached` looks in each. If the digits
+# are not attached, the kit's MNIST sample is written in their format, so that the rest is the same.
 
 
 # %%
@@ -76,20 +85,23 @@ def write_stand_in(folder):
     return folder
 
 
-competition = kit.data.find_attached("digit-recognizer")
-is_real = competition is not None
+# %%
+competition = kit.data.find_attached(source.data) or source.data
+is_real = competition != "digit-recognizer"
 if not is_real:
     print("The competition is not attached. Using a stand-in, whose submission Kaggle would reject.")
     competition = write_stand_in(Path("result/stand-in"))
 
-# %%
-data = kit.data.load(competition)
-images, labels = data.x_train[:MAX_ROWS], data.y_train[:MAX_ROWS]
-print(f"Training images {images.shape}, test images {data.x_test.shape}, values 0 to {images.max()}")
-show_images(images, labels)
+data = kit.data.load(competition, image_size=source.image_size)
+if not len(data.y_train) or not len(data.x_test):
+    raise ValueError(f"{data}. A competition needs labelled training images, and test images to predict.")
+images, labels, names = data.x_train[:MAX_ROWS], data.y_train[:MAX_ROWS], data.class_names
+height, width, channels = images.shape[1:]
+print(f"Training images {images.shape} of {len(names)} classes, test images {data.x_test.shape}")
+show_images(images, labels, class_names=names)
 
 # %% [markdown]
-# The test images come without labels, so every decision below rests on training images that were held out.
+# A competition's test images have no labels, so every decision rests on training images that were held out.
 #
 # ## Model
 #
@@ -102,8 +114,9 @@ def block(inputs, outputs, stride):
 
 
 def make_model():
-    features = [*block(1, 16, stride=2), *block(16, 32, stride=1), *block(32, 64, stride=2)]
-    return nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.4), nn.Linear(64 * 7 * 7, 10))
+    features = [*block(channels, 16, stride=2), *block(16, 32, stride=1), *block(32, 64, stride=2)]
+    places = math.ceil(height / 4) * math.ceil(width / 4)
+    return nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.4), nn.Linear(64 * places, len(names)))
 
 
 print(f"{sum(weights.numel() for weights in make_model().parameters()):,} parameters")
@@ -111,22 +124,26 @@ print(f"{sum(weights.numel() for weights in make_model().parameters()):,} parame
 # %% [markdown]
 # ## Training
 #
-# An epoch is the usual loop. `acc.batches` turns the uint8 images into floats on the device, and the loss is
-# summed there too, because reading it at every step would make a TPU wait.
+# `acc.batches` turns the uint8 images into floats on the device. The crops, the flips and the sum of the loss
+# happen there too, because reading a value at every step would make a TPU wait. On XLA, `acc.compile` replays
+# the step instead of tracing it every time.
 
 
 # %%
-def train_epoch(model, optimizer, batches, board, values):
-    total = values["total"] = torch.zeros((), device=acc.device)
-    for x, y in batches:
+def make_step(acc, model, optimizer):
+    padding = 0 if settings.augment == "no" else min(height, width) // 8
+    flip = settings.augment == "crop and flip"
+
+    @acc.compile
+    def train_step(x, y, rows, total):
         optimizer.zero_grad()
         with acc.autocast():
-            loss = F.cross_entropy(model(x), y)
+            loss = F.cross_entropy(model(crop_and_flip(x, padding=padding, flip=flip)), y)
         acc.backward(loss)
-        total += loss.detach().float() * len(y)
+        total.add_(acc.mean(loss) * rows)
         acc.step(optimizer)
-        board.advance(len(y))
-    return total.item()
+
+    return train_step
 
 
 # %% [markdown]
@@ -135,36 +152,54 @@ def train_epoch(model, optimizer, batches, board, values):
 
 
 # %%
-def train_fold(fold):
+def train(acc, fold):
     acc.manual_seed(SEED + fold.number)  # the same result whether or not earlier folds were skipped
     model = make_model()
-    model, optimizer = acc.prepare(model, torch.optim.AdamW(model.parameters(), LEARNING_RATE))
+    model, optimizer = acc.prepare(model, torch.optim.AdamW(model.parameters(), settings.learning_rate))
+    train_step = make_step(acc, model, optimizer)
     run = acc.resume(fold.checkpoints, model=model, optimizer=optimizer)
-    batches = run.batches((images[fold.train], labels[fold.train]), BATCH_SIZE, shuffle=True)
+    batches = run.batches((images[fold.train], labels[fold.train]), settings.batch_size, shuffle=True)
     x_val, y_val = images[fold.validation], torch.from_numpy(labels[fold.validation])
-    val_losses = run.values.setdefault("val_losses", [])
-    with Dashboard(MAX_EPOCHS * len(batches), f"Fold {fold.number}", initial_step=run.iteration) as board:
-        for epoch in run.epochs(MAX_EPOCHS):
-            loss = train_epoch(model, optimizer, batches, board, run.values) / len(fold.train)
+    log = run.values.setdefault("log", [])
+    with Dashboard(
+        settings.epochs * len(batches), f"Fold {fold.number}", initial_step=run.iteration
+    ) as board:
+        for row in log:
+            board.log(**row)
+        for epoch in run.epochs(settings.epochs):
+            total = run.values["total"] = torch.zeros((), device=acc.device)
+            for x, y in batches:
+                train_step(x, y, acc.batch_rows, total)
+                board.advance(acc.batch_rows)
             if not run.out_of_time:
-                val_losses.append(F.cross_entropy(acc.predict(model, x_val), y_val).item())
-                board.log(epoch=epoch + 1, loss=loss, val_loss=val_losses[-1])
-                run.save_best(model.state_dict(), score=-val_losses[-1])
-                if epoch - np.argmin(val_losses) >= PATIENCE:
+                val_loss = F.cross_entropy(acc.predict(model, x_val), y_val).item()
+                log.append({"epoch": epoch + 1, "loss": total.item() / len(fold.train), "val_loss": val_loss})
+                board.log(**log[-1])
+                run.save_best(model.state_dict(), score=-val_loss)
+                if epoch - np.argmin([row["val_loss"] for row in log]) >= settings.patience:
                     run.stop()
-    if val_losses:
+        board.close(finished=not run.out_of_time)
+    if log:
         model.load_state_dict(torch.load(run.best_path))
     return acc.predict(model, x_val).softmax(1), acc.predict(model, data.x_test).softmax(1)
 
 
 # %% [markdown]
-# `cross_validate` makes stratified folds, each with the same share of every digit, and saves a fold's
-# predictions as soon as it has them. Any scikit-learn splitter can take the place of `FOLDS`.
+# `launch` trains a fold on every device: in this process on a TPU, and in a process each on Kaggle's two
+# GPUs. `cross_validate` makes stratified folds, each with the same share of every class, and saves a fold's
+# predictions as soon as it has them. Any scikit-learn splitter can take the place of their number.
+
 
 # %% tags=["nbval-ignore-output"]
-folder = Path(CHECKPOINTS, "competition" if is_real else "stand-in", EXPERIMENT)
+def train_fold(fold):
+    return launch(lambda acc: train(acc, fold), choice.processes, device=acc)
+
+
+folder = run_folder(CHECKPOINTS, **vars(settings), data=(images, labels, data.x_test))
 checkpoints = kit.Checkpoints(folder, every=(1, "minute"))
-result = kit.data.cross_validate(train_fold, labels, FOLDS, folder=checkpoints)
+result = kit.data.cross_validate(train_fold, labels, settings.folds, folder=checkpoints)
+if result.out_of_time:
+    print("The time budget ended training, so the figures below are provisional. Run all again to go on.")
 
 # %% [markdown]
 # The training loss keeps falling after the validation loss has levelled off: that is where a fold stops.
@@ -179,10 +214,11 @@ correct = result.out_of_fold.argmax(1) == labels
 baseline = np.bincount(labels).max() / len(labels)
 for fold in result.folds:
     print(f"Fold {fold.number}: {correct[fold.validation].mean():.2%}")
-print(f"Out of fold: {correct.mean():.2%}, against {baseline:.2%} for always naming the commonest digit")
+print(f"Out of fold: {correct.mean():.2%}, against {baseline:.2%} for always naming the commonest class")
 
 # %%
-browse_mistakes(images, labels, result.out_of_fold)
+scored = slice(None) if not result.out_of_time else ~np.isnan(result.out_of_fold[:, 0])
+browse_mistakes(images[scored], labels[scored], result.out_of_fold[scored], class_names=names)
 
 # %% [markdown]
 # The spread between the folds shows how large a difference chance alone makes. Distrust a change to the model
@@ -190,46 +226,31 @@ browse_mistakes(images, labels, result.out_of_fold)
 #
 # ## Submission
 #
-# `result.test` is the mean of the folds' probabilities, in the order of `test.csv`. `write_submission` takes
-# the header and the ids from the sample, and refuses a wrong number of rows or a missing value. The file goes
-# into the working folder, where Kaggle looks for it.
+# `result.test` is the mean of the folds' probabilities. `write_submission` takes the header and the order
+# from the sample, if there is one, and refuses a wrong number of rows or a missing value. The file goes into
+# the working folder, where Kaggle looks for it.
 
 # %%
-digits = result.test.argmax(1)
+guesses = result.test.argmax(1)
 submission = Path("submission.csv" if is_real else "result/submission.csv")
-kit.data.write_submission(submission, digits, sample=competition / "sample_submission.csv")
-print(f"{submission}: {len(digits):,} rows under the header {submission.read_text().splitlines()[0]}")
-show_images(data.x_test, digits, title="The first test images and their submitted labels")
+answers = np.array(names)[guesses]
+kit.data.write_submission(submission, answers, sample=data.sample_submission, ids=data.test_ids)
+print(f"{submission}: {len(guesses):,} rows under the header {submission.read_text('utf-8').splitlines()[0]}")
+show_images(data.x_test, guesses, class_names=names, title="The first test images and their submitted labels")
 
 # %% [markdown]
-# ## Check
-#
-# A checkpoint must reproduce its fold's predictions (within the rounding of another device), and a second
-# call must train nothing. The stand-in's test labels are known, so there the submission itself is scored.
+# Where the test labels are known, as the stand-in's are, the submission itself can be scored.
 
 # %%
-if result.out_of_time:
-    print("The time budget ended training, so the figures above are provisional. Run all again to go on.")
-else:
-    assert correct.mean() > 0.93 > baseline
-    first, reloaded = result.folds[0], make_model()
-    reloaded.load_state_dict(torch.load(first.folder / "best.pt"))
-    scores = acc.predict(reloaded, images[first.validation]).softmax(1)
-    np.testing.assert_allclose(scores, result.out_of_fold[first.validation], atol=0.02)
-    again = kit.data.cross_validate(train_fold, labels, FOLDS, folder=checkpoints)
-    assert np.array_equal(again.test, result.test)
-    if not is_real:
-        submitted = np.loadtxt(submission, int, delimiter=",", skiprows=1)[:, 1]
-        score = (submitted == kit.data.load("mnist", sample=True).y_test).mean()
-        print(f"The stand-in submission scores {score:.2%}")
-        assert score > 0.93
+truth = data.y_test if is_real else kit.data.load("mnist", sample=True).y_test
+print(f"The submission scores {(guesses == truth).mean():.2%}" if len(truth) else "Only Kaggle can score it.")
 
 # %% [markdown]
 # ## Next
 #
-# - Shift each training batch by a pixel or two, and see whether the out-of-fold accuracy gains more than the
-#   spread between the folds.
-# - Swap in a pretrained model that reads image files: [the manual](../docs/competitions.md) uses timm.
+# - Set `augment` to `crop`, and see whether the out-of-fold accuracy gains more than the spread between the
+#   folds. Flips suit photographs, not digits.
+# - Swap in a pretrained model: the kit's `docs/competitions.md` uses timm.
 #
-# The notebooks [cnn_pytorch_xla](cnn_pytorch_xla.ipynb) and [cnn_keras_tpu](cnn_keras_tpu.ipynb) explain the
-# training itself. `cross_validate` works with Keras just as well.
+# The notebooks `cnn_pytorch_xla` and `cnn_keras_tpu` explain the training itself. `cross_validate` works with
+# Keras just as well.

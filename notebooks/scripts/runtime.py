@@ -173,8 +173,6 @@ if not acc.accelerated:
 # %%
 difference = ((on_device - on_cpu).norm() / on_cpu.norm()).item()
 print(f"relative difference: {difference:.1e}")
-assert difference < 1e-2
-assert x.device.type == layer.weight.device.type == device.type != left_behind.device.type
 
 # %% [markdown]
 # ## Next
@@ -182,4 +180,4 @@ assert x.device.type == layer.weight.device.type == device.type != left_behind.d
 # - Set `SIZE` to 64. Does the accelerator still win? Small operations are mostly overhead, which is why
 #   accelerators want large batches.
 # - Pass `wait=lambda: None` for the device too, and see what a clock that does not wait would claim.
-# - Train a network in [cnn_pytorch_xla](cnn_pytorch_xla.ipynb).
+# - Train a network in the notebook `cnn_pytorch_xla`.

@@ -1,0 +1,3 @@
+assert all(errors[name] < errors["mean image"] for name in models), errors
+assert noise_errors["trained on noise"] < noise_errors["with noise"], noise_errors
+assert difference <= 1e-5, difference

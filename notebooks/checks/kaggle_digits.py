@@ -1,0 +1,16 @@
+assert not result.out_of_time
+assert correct.mean() > 0.93 > baseline, correct.mean()
+
+# A checkpoint reproduces its fold's predictions, within the rounding of another device.
+first, reloaded = result.folds[0], make_model()
+reloaded.load_state_dict(torch.load(first.folder / "best.pt"))
+scores = acc.predict(reloaded, images[first.validation]).softmax(1)
+np.testing.assert_allclose(scores, result.out_of_fold[first.validation], atol=0.02)
+
+# A second call trains nothing.
+again = kit.data.cross_validate(None, labels, settings.folds, folder=checkpoints)
+assert np.array_equal(again.test, result.test)
+
+if not is_real:
+    submitted = np.loadtxt(submission, int, delimiter=",", skiprows=1)[:, 1]
+    assert (submitted == truth).mean() > 0.93
