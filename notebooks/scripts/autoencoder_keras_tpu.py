@@ -52,7 +52,7 @@ from keras import layers
 # %%
 CHECKPOINTS = "runs/autoencoder_keras_tpu"  # @param {type:"string"}
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
-print("Full run." if FULL else "No accelerator: a quick run, which takes only a sample of MNIST.")
+print("Full run." if FULL else "No accelerator: a quick run.")
 source = settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
 settings = settings_form(
     epochs=100 if runtime.accelerated else 12 if FULL else 2,

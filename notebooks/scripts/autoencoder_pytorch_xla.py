@@ -53,7 +53,7 @@ print(acc)
 # %%
 CHECKPOINTS = "runs/autoencoder_pytorch_xla"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
-print("Full run." if FULL else "No accelerator: a quick run, which takes only a sample of MNIST.")
+print("Full run." if FULL else "No accelerator: a quick run.")
 source = settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
 settings = settings_form(
     epochs=100 if acc.accelerated else 12 if FULL else 2,
@@ -170,7 +170,7 @@ def one_epoch(acc, images):
 # %%
 def time_an_epoch(build, acc):
     _, _, train_step = start(build, acc)
-    seconds, total = [], torch.zeros((), device=acc.device)
+    seconds, total = [], torch.zeros(()).to(acc.device)
     for images, passes in ((x_train[: settings.batch_size], 4), (x_train, 1)):
         began = time.perf_counter()
         for _ in range(passes):
@@ -225,7 +225,7 @@ def train(acc, build, title, noise, checkpoints):
         for row in log:
             board.log(**row)
         for epoch in run.epochs(settings.epochs):
-            total = run.values["total"] = torch.zeros((), device=acc.device)
+            total = run.values["total"] = torch.zeros(()).to(acc.device)
             for clean in batches:
                 train_step(clean, total)
                 board.advance(acc.batch_rows)

@@ -167,7 +167,7 @@ def train(acc, fold):
         for row in log:
             board.log(**row)
         for epoch in run.epochs(settings.epochs):
-            total = run.values["total"] = torch.zeros((), device=acc.device)
+            total = run.values["total"] = torch.zeros(()).to(acc.device)
             for x, y in batches:
                 train_step(x, y, acc.batch_rows, total)
                 board.advance(acc.batch_rows)

@@ -50,6 +50,7 @@ def test_our_notebook_is_current_and_fit_to_publish(name):
     notebook = read_notebook(catalog.NOTEBOOKS / f"{name}.ipynb")
     assert not is_stale(notebook, catalog.SCRIPTS / f"{name}.py"), f"python -m kit.notebook.build {name}"
     assert problems(notebook) == []
+    assert "assert" in catalog.checks_of(catalog.NOTEBOOKS / f"{name}.ipynb").read_text("utf-8")
 
 
 def test_a_built_notebook_passes_nbval_and_a_changed_count_does_not(tmp_path, script):
@@ -72,12 +73,16 @@ def test_a_built_notebook_passes_nbval_and_a_changed_count_does_not(tmp_path, sc
     write_notebook(notebook, target)
     for name in ("conftest.py", "nbval.cfg"):
         shutil.copy(ROOT / "notebooks" / name, tmp_path)
+    (tmp_path / "checks").mkdir()
+    (tmp_path / "checks" / "a.py").write_text("assert os.environ['CPU_NUM_DEVICES'] == '4'")
     done = call("-m", "pytest", "--nbval", "-q", cwd=tmp_path, PYTHONPATH=str(ROOT), PYTEST_ADDOPTS="")
-    assert "1 failed, 2 passed" in done.stdout
+    assert "2 failed, 2 passed" in done.stdout
+    assert "FAILED a.ipynb::Checks" in done.stdout
     assert "FAILED a.ipynb::Cell 2" in done.stdout
 
-    script.write_text(SCRIPT + "1 / 0\n")
     before = target.read_bytes()
+    assert "AssertionError" in build(script, target)[0]
+    script.write_text(SCRIPT + "1 / 0\n")
     with pytest.raises(ValueError, match="code has changed"):
         build(script, target, keep_outputs=True)
     assert "ZeroDivisionError" in build(script, target)[0]
@@ -118,6 +123,16 @@ def test_problems(output, problem):
     assert problems(notebook) == ["code cell 1 was not run"]
     notebook.cells[0].update(outputs=[output], execution_count=1)
     assert [problem in found for found in problems(notebook)] == ([True] if problem else [])
+
+
+def test_a_link_that_an_upload_breaks_and_an_assertion_are_problems():
+    notebook = notebook_of(
+        "# [a](../docs/a.md), [b](#b) and [c](https://example.invalid)", "if 1:\n  assert 1"
+    )
+    notebook.cells[1].execution_count = 1
+    link, assertion = problems(notebook)
+    assert "../docs/a.md" in link
+    assert "code cell 1 asserts" in assertion
 
 
 def test_tidying_drops_noise_and_keeps_warnings():

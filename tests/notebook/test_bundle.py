@@ -85,6 +85,12 @@ def test_code_added_to_the_first_cell_survives_in_a_format_without_ids():
     assert [cell.source for cell in bundled().cells[1:]] == ["mine = 1", "2", "2"]
 
 
+def test_the_released_first_cell_is_replaced_too(tmp_path):
+    released = f"{first_cell.TITLE}\ndef get_kit():\n    import sys\n\n\nget_kit()\nimport kit"
+    save(tmp_path / "in.ipynb", "# Title", f"{released}\nmine = 1")
+    assert [cell.source for cell in bundled().cells[2:]] == ["mine = 1"]
+
+
 def test_outputs_are_cleared_only_to_fit(capsys):
     notebook = read_notebook("in.ipynb")
     for text, kept in (("small", 1), (MEGABYTE, 0)):

@@ -104,7 +104,7 @@ def _send(folder: Path, train: Callable[..., Any], device: str, options: dict[st
     }
     messages.write(folder / messages.SETTINGS, (device, options, cells, frontend.in_kernel()))
     try:
-        messages.write(folder / messages.FUNCTION, train)
+        messages.write(folder / messages.FUNCTION, train, refers_to_files=True)
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise KitError(
             f"The function cannot be sent to the workers ({error}). It uses a variable from outside that "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import marshal
 import mmap
+import os
 import sys
 from collections import ChainMap
 from pathlib import Path
@@ -22,12 +23,14 @@ SETTINGS, FUNCTION, RESULT = "settings", "function", "result"
 _SMALL_BYTES = 1024
 _PIECE_BYTES = 2**20
 _ALIGNMENT = 64
+_MAPPINGS = Path("/proc/self/maps")
 
 
 class _Pickler(cloudpickle.Pickler):
     """Writes NumPy arrays straight to the file `arrays`, as torch does with tensors to its own."""
 
     arrays: BinaryIO
+    refers_to_files: bool
     # cloudpickle drops the file names of code, without which a traceback cannot show a cell's lines.
     dispatch_table: ClassVar = ChainMap(
         {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}, cloudpickle.Pickler.dispatch_table
@@ -50,6 +53,8 @@ class _Pickler(cloudpickle.Pickler):
             and value.nbytes > _SMALL_BYTES
             and not value.dtype.hasobject
         ):
+            if self.refers_to_files and (place := _place_on_disk(value)):
+                return np.memmap, (place[0], value.dtype, "r", place[1], value.shape)
             return self._write_array(value)
         return super().reducer_override(value)
 
@@ -62,6 +67,19 @@ class _Pickler(cloudpickle.Pickler):
         for piece in np.nditer(array.T if order == "F" else array, flags, order="C", buffersize=items):
             self.arrays.write(np.asarray(piece).tobytes())
         return np.ndarray, (array.shape, array.dtype, self.arrays, start, None, order)
+
+
+def _place_on_disk(array: np.ndarray) -> tuple[str, int] | None:
+    """The file and the offset that a read-only array is mapped from, such as a data set larger than RAM."""
+    if array.flags.writeable or not array.flags.c_contiguous or not _MAPPINGS.exists():
+        return None
+    # Unlike `np.memmap.filename`, this list knows when the file has since been replaced.
+    for line in os.fsdecode(_MAPPINGS.read_bytes()).splitlines():
+        span, access, offset, *_, path = line.split(maxsplit=5)
+        start, end = (int(address, 16) for address in span.split("-"))
+        if start <= array.ctypes.data < end and access == "r--s" and Path(path).is_file():
+            return path, int(offset, 16) + array.ctypes.data - start
+    return None
 
 
 def _map(path: str) -> mmap.mmap:
@@ -77,14 +95,15 @@ def exception_file(folder: Path, rank: int) -> Path:
     return folder / f"exception-{rank}"
 
 
-def write(path: Path, value: Any) -> None:
+def write(path: Path, value: Any, *, refers_to_files: bool = False) -> None:
+    """With `refers_to_files`, read-only memory maps are not copied, so their files must outlast the read."""
     # cloudpickle carries what cells define, and torch's format lets the reader put tensors on the CPU.
     with (
         atomic_path(path) as partial,
         partial.open("wb") as file,
         path.with_suffix(".arrays").open("wb") as arrays,
     ):
-        pickler = type("Pickler", (_Pickler,), {"arrays": arrays})
+        pickler = type("Pickler", (_Pickler,), {"arrays": arrays, "refers_to_files": refers_to_files})
         torch.save(value, file, SimpleNamespace(Pickler=pickler, __name__="cloudpickle"), pickle_protocol=5)
 
 
