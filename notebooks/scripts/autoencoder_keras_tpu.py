@@ -245,7 +245,7 @@ def compare(versions):
     return errors
 
 
-mean_image = np.broadcast_to(x_train.mean(0), x_test.shape)
+mean_image = np.broadcast_to(as_floats(x_train.mean(0, keepdims=True)), x_test.shape)
 rebuilt = {name: predict(model, x_test) for name, model in models.items()}
 errors = compare({"mean image": mean_image} | rebuilt)
 

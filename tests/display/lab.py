@@ -117,7 +117,7 @@ class Lab:
 
 @contextmanager
 def open_notebook(folder, cells, scale=1):
-    """Write a notebook of these cells, or of code cells with these texts, and open it with its kernel ready."""
+    """Write a notebook of these cells, where a text is a code cell, and open it with its kernel ready."""
     import nbformat
     from playwright.sync_api import sync_playwright
 
