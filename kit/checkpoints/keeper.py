@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,10 +15,11 @@ from kit.checkpoints.schedule import Schedule
 from kit.checkpoints.settings import differences
 from kit.checkpoints.store import Store
 from kit.errors import KitError
+from kit.runtime.rehearsal import max_steps
 
 
 def is_rehearsal() -> bool:
-    return bool(os.environ.get("KIT_MAX_STEPS", "").strip())
+    return max_steps() is not None
 
 
 def require_accepted(changes: Mapping[str, str], checkpoints: Checkpoints) -> None:

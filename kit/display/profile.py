@@ -132,7 +132,8 @@ class Report:
     def __repr__(self) -> str:
         lines = [f"Profile of {self.steps} steps on {self.device}."]
         if not self.steps:
-            return f"{lines[0]}\nNo step was taken. A profile counts {self._what_counts}."
+            lines.append(f"No step was taken. A profile counts {self._what_counts}.")
+            return "\n".join(lines + [str(finding) for finding in self.findings])
         names = {"input": "input", "tracing": "tracing" if self._compiles else "host", "device": "device"}
         times = (f"{name} {self._typical(part) * 1e3:.1f} ms" for part, name in names.items())
         lines.append(f"A typical step: {', '.join(times)}.")

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from kit.errors import KitError
+from kit.keras.patches import shadowed
 
 PHASES = ("train", "test", "predict")
 
@@ -18,7 +19,7 @@ class Engine(Protocol):
     count: int
     capability: float  # a GPU's compute capability, else 0
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self, shard_weights: bool = False) -> AbstractContextManager[Any]:
         """Variables created in this block are placed on the devices."""
 
     def owns(self, model: Any, training: bool) -> bool:
@@ -43,7 +44,14 @@ class ModelFunction:
     def __init__(self, model: Any, phase: str) -> None:
         self.model = model
         self.phase = phase
-        self.compiled = getattr(model, f"{phase}_function")
+        self.compiled = self._make()
+
+    def _make(self) -> Any:
+        getattr(type(self.model), f"make_{self.phase}_function")(self.model, force=True)
+        return getattr(self.model, f"{self.phase}_function")
+
+    def refresh(self) -> None:
+        """Keras is about to use it again."""
 
     @classmethod
     @contextmanager
@@ -51,9 +59,12 @@ class ModelFunction:
         """Wrap each function when Keras makes it, which it can only once the variables are built."""
 
         def make(phase: str, force: bool = False) -> None:
-            if force or not isinstance(getattr(model, f"{phase}_function"), cls):
-                getattr(type(model), f"make_{phase}_function")(model, force=True)
-                setattr(model, f"{phase}_function", cls(model, phase))
+            function = getattr(model, f"{phase}_function")
+            if force or not isinstance(function, cls):
+                function = cls(model, phase)
+            function.refresh()
+            if getattr(model, f"{phase}_function") is not function:
+                setattr(model, f"{phase}_function", function)
 
         with ExitStack() as changes:
             for phase in PHASES:
@@ -61,17 +72,11 @@ class ModelFunction:
             yield
 
 
-@contextmanager
-def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give an attribute another value for a while, unseen by Keras's tracking of attributes."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
+def optimizers(model: Any) -> dict[str, Any]:
+    """By attribute, since a model with its own `train_step` may have several."""
+    import keras
+
+    return {name: each for name, each in vars(model).items() if isinstance(each, keras.Optimizer)}
 
 
 def stand_in_cores() -> int | None:

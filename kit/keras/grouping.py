@@ -13,8 +13,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from kit.keras.engine import PHASES, shadowed
+from kit.keras.engine import PHASES
 from kit.keras.live import DashboardCallback
+from kit.keras.patches import shadowed
+from kit.keras.profile import active_profiles
+from kit.runtime.rehearsal import max_steps
 
 GROUP = 32
 _FEWEST_STEPS = 500  # in fewer, the saving does not pay for the compilation
@@ -44,7 +47,7 @@ def steps_for_fit(model: Any, x: Any, options: dict[str, Any], callbacks: list[A
     chosen = workable_steps(model, device)
     if chosen > 1 or _loops_badly(model, device) or _has_convolutions(model):
         return chosen
-    if not (model.built and model.compiled) or model.run_eagerly:
+    if not (model.built and model.compiled) or model.run_eagerly or active_profiles or max_steps():
         return chosen
     # A step limit would be rounded up to whole groups, and a callback would miss batches.
     if options.get("steps_per_epoch") or options.get("validation_steps") or any(map(_watches, callbacks)):

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from kit.errors import KitError
+from kit.keras import private, replicas, rows
 from kit.keras.choice import RESTART, remote_tpu
-from kit.keras.engine import ModelFunction, shadowed, stand_in_cores
+from kit.keras.engine import ModelFunction, stand_in_cores
 from kit.keras.probe import probe
 from kit.runtime.packages import installed_version
 from kit.runtime.tpu import find_tpu
@@ -21,8 +22,10 @@ from kit.runtime.tpu import find_tpu
 class TensorFlowEngine:
     def __init__(self, device: str) -> None:
         self.capability = 0.0
+        self._is_remote = False
         if device not in ("cpu", "gpu") and (device == "tpu" or remote_tpu() or find_tpu()):
             self.kind, self._strategy = "tpu", _tpu_strategy(remote_tpu())
+            self._is_remote = remote_tpu() is not None
         else:
             self.kind, names = _find_devices(device)
             # On a GPU machine the default strategy would not stay on the CPU.
@@ -34,25 +37,38 @@ class TensorFlowEngine:
             self.capability = major + minor / 10
         self.count: int = self._strategy.num_replicas_in_sync if self._strategy else 1
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self, shard_weights: bool = False) -> AbstractContextManager[Any]:
+        if shard_weights and self.count > 1:
+            raise KitError(
+                "Keras cannot shard weights on TensorFlow. Restart the session and call "
+                'kit.keras.setup("jax"), or leave out shard_weights to keep a copy on each device.'
+            )
+        current = tf.distribute.get_strategy()
+        if self._strategy and tf.distribute.has_strategy() and current is not self._strategy:
+            raise KitError(
+                f"The scope of your own {type(current).__name__} is open, and TensorFlow allows one strategy "
+                f"at a time. Remove yours: the runtime has one for {self.count} {self.kind.upper()} devices."
+            )
         return self._strategy.scope() if self._strategy else ExitStack()
 
     def owns(self, model: Any, training: bool) -> bool:
-        return self._strategy is None or model._distribute_strategy is self._strategy
+        return self._strategy is None or private.strategy_of(model) is self._strategy
 
     @contextmanager
     def running(self, model: Any) -> Iterator[None]:
-        build = partial(_build_from_one_replica, model)
-        with _Function.wrapping(model), shadowed(model, "_maybe_symbolic_build", build):
+        with _Function.wrapping(model), ExitStack() as changes:
+            changes.enter_context(private.building_from(model, partial(_first_share, self._strategy)))
+            if not self._is_remote:  # A remote host cannot call back for the order of the rows.
+                changes.enter_context(private.on_new_loaders(rows.take_over))
             yield
 
     def build(self, model: Any, loader: Any) -> None:
         # With a strategy, fit has built the model. Tracing a step does so without running it.
-        if model._distribute_strategy is None:
-            spec = loader._get_iterator().element_spec
+        if private.strategy_of(model) is None:
+            spec = private.batches_of(loader).element_spec
             if model.run_eagerly:  # Such a step may not be traceable.
                 batch = keras.tree.map_structure(lambda part: keras.KerasTensor(part.shape, part.dtype), spec)
-                model._symbolic_build(data_batch=batch)
+                private.build_symbolically(model, batch)
             else:
                 tf.function(model.train_step).get_concrete_function(spec)
 
@@ -79,7 +95,7 @@ def _find_devices(device: str) -> tuple[str, tuple[str, ...]]:
 # Strategies are kept, so that models stay usable when the set-up cell is run again.
 @cache
 def _mirrored_strategy(names: tuple[str, ...]) -> Any:
-    return tf.distribute.MirroredStrategy(list(names))
+    return replicas.Mirrored(list(names))
 
 
 @cache
@@ -100,7 +116,7 @@ def _tpu_strategy(address: str | None) -> Any:
         if address:
             tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
-        return tf.distribute.TPUStrategy(resolver)
+        return replicas.TPUStrategy(resolver)
     except (tf.errors.OpError, RuntimeError, ValueError) as error:
         raise KitError(
             f"TensorFlow could not start the TPU at {target}: {error}\n"
@@ -108,76 +124,16 @@ def _tpu_strategy(address: str | None) -> Any:
         ) from error
 
 
-def _build_from_one_replica(model: Any, iterator: Any = None, data_batch: Any = None) -> None:
+def _first_share(strategy: Any, loader: Any) -> Any:
     """Keras builds from the mean of the replicas' first batches, which fails if their sizes differ."""
-    strategy = model.distribute_strategy
-    if iterator is not None and model._distribute_strategy is not None:
-        *_, batches = next(iter(iterator))
-        data_batch = strategy.experimental_local_results(next(batches))[0]
-    type(model)._maybe_symbolic_build(model, data_batch=data_batch)
+    *_, batches = next(iter(loader))
+    return strategy.experimental_local_results(next(batches))[0]
 
 
 class _Function(ModelFunction):
-    """Makes the replicas together compute what one device would on the whole batch."""
-
     def __call__(self, batches: Any) -> Any:
-        model, loss = self.model, self.model._compile_loss
-        if not self._is_split and (loss is None or (loss.built and not loss.metrics)):
+        loss = private.compiled_loss(self.model)
+        if loss is None or (loss.built and not loss.metrics):
             return self.compiled(batches)
-        # Only during the step: a checkpoint that said `synchronized` would not open under JAX.
-        with ExitStack() as changes:
-            changes.enter_context(
-                shadowed(model, "compute_loss", partial(_whole_loss, model, model.compute_loss))
-            )
-            for layer in self._batch_normalizations:
-                changes.enter_context(shadowed(layer, "synchronized", True))
-                changes.enter_context(shadowed(layer, "_moments", partial(_of_any_rows, layer._moments)))
+        with replicas.outputs_weighted_by_rows(self.model):
             return self.compiled(batches)
-
-    @cached_property
-    def _is_split(self) -> bool:
-        return bool(self.model.distribute_strategy.num_replicas_in_sync > 1)
-
-    @cached_property
-    def _batch_normalizations(self) -> list[Any]:
-        layers = self.model._flatten_layers() if self._is_split else []
-        return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)]
-
-
-@tf.autograph.experimental.do_not_convert
-def _of_any_rows(moments: Any, inputs: Any, mask: Any) -> Any:
-    """A replica whose rows are known when tracing would exchange fewer gradients than one whose are not."""
-    return moments(tf.compat.v1.placeholder_with_default(inputs, [None, *inputs.shape[1:]]), mask)
-
-
-@tf.autograph.experimental.do_not_convert
-def _whole_loss(model: Any, compute_loss: Any, *arguments: Any, **options: Any) -> Any:
-    """Weight this replica's gradient by its rows, and report the whole batch's loss.
-
-    Keras gives each replica an equal share, which overweights the rows of the smaller ones.
-    """
-    batch = [leaf for leaf in keras.tree.flatten((arguments, options)) if isinstance(leaf, tf.Tensor)]
-    replica = tf.distribute.get_replica_context()
-    if not batch or replica is None:
-        return compute_loss(*arguments, **options)
-    rows = tf.cast(tf.shape(batch[0])[0], tf.float32)
-    with ExitStack() as changes:
-        # Keras weights each output's own loss by the static batch size, which a traced step lacks.
-        for metric in getattr(model._compile_loss, "metrics", ()):
-            changes.enter_context(shadowed(metric, "update_state", partial(_add, metric.update_state, rows)))
-        loss = compute_loss(*arguments, **options)
-    if (replicas := replica.num_replicas_in_sync) == 1:
-        return loss
-    if not any(getattr(each, "reduction", None) == "sum" for each in keras.tree.flatten(model.loss)):
-        loss = loss * tf.cast(rows * replicas / replica.all_reduce("SUM", rows), loss.dtype)
-    loss = _zero_without_rows(loss, rows)
-    value = tf.stop_gradient(loss)
-    return loss - value + replica.all_reduce("SUM", value) / replicas
-
-
-def _add(update_state: Any, rows: Any, loss: Any, sample_weight: Any = None) -> None:
-    update_state(_zero_without_rows(loss, rows), sample_weight=rows)
-
-
-def _zero_without_rows(loss: Any, rows: Any) -> Any:
-    return tf.where(rows > 0, loss, tf.zeros_like(loss))  # the mean of no rows is NaN

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
 import inspect
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kit.checkpoints import Checkpoints
 from kit.errors import KitError
 from kit.keras.engine import Engine
+
+if TYPE_CHECKING:
+    from kit.keras.profile import Profile
 
 POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 _KERAS_2 = (
@@ -29,8 +34,19 @@ class Runtime:
         self.device = engine.kind
         self.device_count = engine.count
         self.accelerated = engine.kind != "cpu"
-        self.precision = precision
+        self._precision = precision
         self._engine = engine
+
+    @property
+    def precision(self) -> str:
+        """What `scope` builds with. A dtype policy that the user has set comes first."""
+        from kit.keras.precision import users_choice
+
+        return users_choice() or self._precision
+
+    @precision.setter
+    def precision(self, precision: str) -> None:
+        self._precision = precision
 
     def __repr__(self) -> str:
         devices = f"{self.device_count} {self.device.upper()} device{'s' if self.device_count > 1 else ''}"
@@ -38,22 +54,30 @@ class Runtime:
         backend = "JAX" if self.backend == "jax" else "TensorFlow"
         return f"Keras on {backend}, {devices}{note}, {self.precision}"
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Build or load the model, and compile it, in this block."""
-        import keras
+    def scope(self, *, shard_weights: bool = False) -> _Scope:
+        """Build or load the model, and compile it, in this block.
 
-        policy = keras.config.dtype_policy()
-        keras.config.set_dtype_policy(POLICIES[self.precision])
+        shard_weights: on JAX, give each device a part of every weight and of its optimizer state.
+        """
+        return _Scope(partial(self._scope, shard_weights))
+
+    @contextmanager
+    def _scope(self, shard_weights: bool) -> Iterator[None]:
+        from kit.keras import precision
+
         try:
-            with self._engine.scope():
+            with precision.chosen(self._precision), self._engine.scope(shard_weights):
                 yield
         except ValueError as error:
             if "tf_keras." in str(error):
                 raise KitError(f"An optimizer, layer or metric {_KERAS_2}\nKeras said: {error}") from error
             raise
-        finally:
-            keras.config.set_dtype_policy(policy)
+
+    def profile(self) -> Profile:
+        """Watch the training steps in a `with` block. Print the result to see what would slow a TPU."""
+        from kit.keras.profile import Profile
+
+        return Profile(self.device)
 
     def fit(
         self,
@@ -83,6 +107,7 @@ class Runtime:
                     options.setdefault("verbose", 0)
                     stack.push(callback.close)
             if checkpoints is None:
+                x, y, options = _split_without_copy(x, y, options)
                 return model.fit(x, y, **options)
             from kit.keras.resume.run import Run
 
@@ -130,6 +155,25 @@ class Runtime:
             yield
 
 
+class _Scope(ContextDecorator):
+    """One that is left open is closed before the interpreter takes the frameworks apart."""
+
+    def __init__(self, create: Callable[[], AbstractContextManager[None]]) -> None:
+        self._create = create
+        self._open: list[ExitStack] = []
+
+    def __enter__(self) -> None:
+        stack = ExitStack()
+        stack.enter_context(self._create())
+        atexit.register(stack.close)
+        self._open.append(stack)
+
+    def __exit__(self, *error: Any) -> None:
+        stack = self._open.pop()
+        atexit.unregister(stack.close)
+        stack.__exit__(*error)
+
+
 def dashboard(title: str = "") -> Any:
     """A callback that shows progress, speed and growing curves, in place of Keras's progress bar."""
     from kit.keras.live import DashboardCallback
@@ -150,6 +194,16 @@ def _named(model: Any, method: str, arguments: tuple[Any, ...], options: dict[st
     if len(arguments) > len(positional):
         raise TypeError(f"runtime.{method} was given more arguments than Model.{method} takes.")
     return dict(**dict(zip(positional, arguments, strict=False)), **options)
+
+
+def _split_without_copy(x: Any, y: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    from kit.keras.rows import are_large, split_off
+
+    arrays, fraction = (x, y, options.get("sample_weight")), options.get("validation_split")
+    if fraction and options.get("validation_data") is None and are_large(arrays):
+        (x, y, weights), validation = split_off(arrays, fraction)
+        options = {**options, "sample_weight": weights, "validation_data": validation}
+    return x, y, options
 
 
 def _leaves(nest: Any) -> list[Any]:

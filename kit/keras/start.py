@@ -19,6 +19,7 @@ from kit.runtime.choice import asked_device
 from kit.runtime.gpu import find_gpus
 from kit.runtime.packages import release
 
+OLDEST, NEWEST = "3.12", "3.16"  # The tests run on both.
 _NOTICE = re.compile(r"I\d{4} |WARNING: All log messages before absl|To enable the following instructions")
 
 
@@ -47,6 +48,7 @@ def setup(
 
         if release(keras.__version__) < (3,):
             raise KitError(f"The kit needs Keras 3, not {keras.__version__}. Upgrade it, then restart.")
+        _require_hooks(keras.__version__)
         engine = _engine(backend, device)
         if seed is not None:
             keras.utils.set_random_seed(seed)
@@ -56,10 +58,30 @@ def setup(
             "kit.doctor() looks for the cause.",
             stacklevel=2,
         )
-    if precision == "auto":
-        precision = _fastest_precision(engine)
-    keras.config.set_dtype_policy(POLICIES[precision])
+    from kit.keras import rehearsal
+    from kit.keras.precision import choose, users_choice
+
+    keeps_users = precision == "auto" and users_choice()
+    precision = _fastest_precision(engine) if precision == "auto" else precision
+    if not keeps_users:
+        choose(precision)
+    rehearsal.begin_if_asked(engine.kind)
     return Runtime(backend, engine, precision)
+
+
+def _require_hooks(version: str) -> None:
+    from kit.keras import private
+
+    cure = f'Run `pip install "keras>={OLDEST},<={NEWEST}.99"`, and restart the session.'
+    if lacking := private.missing():
+        raise KitError(
+            f"Keras {version} lacks parts that the kit relies on: {', '.join(lacking)}. The kit works with "
+            f"Keras {OLDEST} to {NEWEST}. {cure}"
+        )
+    if release(version) < release(OLDEST):
+        warnings.warn(
+            f"The kit needs Keras {OLDEST} or later, and parts fail on {version}. {cure}", stacklevel=3
+        )
 
 
 def _check(name: str, value: str, allowed: tuple[str, ...]) -> None:

@@ -29,9 +29,7 @@ def run(argv: list[str]) -> int:
     )
     parser.add_argument("--cores", type=_count, metavar="N", help="imitate N TPU cores with XLA on the CPU")
     parser.add_argument("--full", action="store_true", help="run the full recipe even without an accelerator")
-    parser.add_argument(
-        "--max-steps", type=_count, metavar="N", help="stop after N steps and print a profile"
-    )
+    parser.add_argument("--max-steps", type=_count, metavar="N", help="train for N steps and print a profile")
     parser.add_argument("--report", type=_path, metavar="FILE", help="default: reports/NAME.html")
     end = argv.index("--") if "--" in argv else len(argv)
     given = parser.parse_args(argv[:end])

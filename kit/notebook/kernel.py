@@ -9,8 +9,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
+from jupyter_client.asynchronous import AsyncKernelClient
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
@@ -24,6 +25,7 @@ from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
 from kit.notebook.files import code_cells
 from kit.notebook.outputs import without_colour
 from kit.notebook.terminal import echo, echo_output
+from kit.runtime.rehearsal import max_steps
 
 _FINISH_REHEARSAL = """\
 # Added by --max-steps: the notebook ended sooner, so the profile is printed here.
@@ -32,16 +34,19 @@ if "kit.pytorch.profiling.rehearsal" in __import__("sys").modules:
 _EXIT_ADVICE = "To exit: use 'exit', 'quit', or Ctrl-D."
 
 
+class _StoppableClient(AsyncKernelClient):
+    """Asking whether the kernel lives, each second, is nbclient's one tidy way out of a running cell.
+
+    A KeyboardInterrupt inside its event loop leaves tasks behind, which can abort the kernel's shutdown.
+    """
+
+    stop: threading.Event | None = None
+
+    async def is_alive(self) -> bool:
+        return not (self.stop and self.stop.is_set()) and await super().is_alive()
+
+
 class _StreamingClient(NotebookClient):
-    stop: threading.Event
-
-    async def _async_check_alive(self) -> None:
-        # nbclient's one tidy way out of a running cell, polled each second. A KeyboardInterrupt inside
-        # its event loop leaves tasks behind, which can abort the kernel's shutdown.
-        if self.stop.is_set():
-            raise DeadKernelError("Stopped")
-        await super()._async_check_alive()
-
     def output(
         self, outs: list[NotebookNode], msg: dict[str, Any], display_id: str | None, cell_index: int
     ) -> NotebookNode | None:
@@ -84,7 +89,7 @@ def execute(notebook: NotebookNode, *, environment: Mapping[str, str], folder: P
                     client.execute_cell(cell, index, execution_count=number)
                 if stop.is_set():
                     return INTERRUPTED
-            if environment.get("KIT_MAX_STEPS"):
+            if max_steps(environment):
                 cell, where = new_code_cell(_FINISH_REHEARSAL), "Printing the profile"
                 notebook.cells.append(cell)
                 client.execute_cell(cell, len(notebook.cells) - 1)
@@ -115,7 +120,7 @@ def _kernel(
 ) -> Iterator[NotebookClient]:
     # With no folders to search, "python3" is this interpreter, whatever kernels the user has registered.
     manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    manager.shutdown_wait_time = GRACE_SECONDS
+    manager.shutdown_wait_time, manager.client_factory = GRACE_SECONDS, _StoppableClient
     with tempfile.TemporaryDirectory(prefix="kit-") as sockets:
         # Socket files cannot collide as ports can, but their paths are limited to about 100 bytes.
         if os.name == "posix" and len(os.fsencode(sockets)) < 90:
@@ -129,7 +134,6 @@ def _kernel(
             # What native libraries write goes to the terminal and stays out of the cells.
             extra_arguments=["--IPKernelApp.capture_fd_output=False", "--HistoryManager.enabled=False"],
         )
-        client.stop = stop
         client.reset_execution_trackers()
         # Older kernels otherwise start with four lines of advice about their debugger.
         variables = dict(environment, PYDEVD_DISABLE_FILE_VALIDATION="1")
@@ -139,6 +143,7 @@ def _kernel(
             client.setup_kernel(cleanup_kc=True, env=variables, cwd=str(folder), stderr=stderr),
             first_stop_noted(stop),
         ):
+            cast(_StoppableClient, client.kc).stop = stop
             yield client
 
 

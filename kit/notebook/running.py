@@ -44,8 +44,8 @@ def run_file(path: Path, options: RunOptions, *, report: Path, arguments: Sequen
     described = f"{path.name} with {settings}" if settings else path.name
     echo(f"Running {described}\n")
     code = "\n".join(cell.source for cell in code_cells(notebook))
-    if options.max_steps and not re.search(r"Accelerator|kit\.(pytorch|trainer)", code):
-        echo("--max-steps stops only a kit.pytorch.Accelerator, and this file names none.\n", sys.stderr)
+    if options.max_steps and not re.search(r"Accelerator|kit\.(pytorch|trainer|keras)", code):
+        echo("--max-steps stops only kit.pytorch and kit.keras, and this file names neither.\n", sys.stderr)
 
     started = time.monotonic()
     with sigterm_as_interrupt():

@@ -13,7 +13,8 @@ from typing import Any
 
 from kit._atomic import atomic_path, write_text
 from kit.checkpoints.files import remove_partial_files
-from kit.keras.engine import shadowed
+from kit.keras import private
+from kit.keras.patches import shadowed
 
 
 class BestModels:
@@ -50,11 +51,10 @@ class BestModels:
     def watching(self) -> Iterator[None]:
         with ExitStack() as changes:
             for name, callback in self._callbacks.items():
-                save = partial(self._save_model, name, callback._save_model)
-                changes.enter_context(shadowed(callback, "_save_model", save))
+                changes.enter_context(private.around_saving(callback, partial(self._save_if_due, name)))
             yield
 
-    def _save_model(self, name: str, save_model: Any, *arguments: Any, **options: Any) -> None:
+    def _save_if_due(self, name: str, save_model: Any, *arguments: Any, **options: Any) -> None:
         callback = self._callbacks[name]
         model, method = callback.model, "save_weights" if callback.save_weights_only else "save"
         with shadowed(model, method, partial(self._write, name, getattr(model, method))):

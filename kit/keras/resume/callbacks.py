@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from typing import Any
 
 from keras.callbacks import CSVLogger, EarlyStopping, History, ModelCheckpoint, ReduceLROnPlateau
-from keras.src.utils import file_utils
 
-from kit.keras.engine import shadowed
+from kit.keras import private
+from kit.keras.patches import shadowed
 from kit.keras.resume import archive
 from kit.keras.resume.recipe import plain
 
 _STATE = {
     EarlyStopping: ("wait", "best", "best_epoch", "best_weights"),
     ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
-    ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    ModelCheckpoint: ("best", *private.SAVER_COUNTS),
     CSVLogger: ("keys",),
     History: ("epoch", "history"),
 }
@@ -72,7 +72,7 @@ class Memories:
                 "may_stop": isinstance(callback, EarlyStopping) or not _attributes(_STATE, callback),
             }
             if isinstance(callback, CSVLogger):
-                with file_utils.File(callback.filename, "rb") as file:
+                with private.open_file(callback.filename, "rb") as file:
                     state["text"] = file.read().decode()
             if _has_own_state(callback):
                 state["own"] = callback.state_dict()
@@ -87,7 +87,7 @@ class Memories:
         """Before the loggers open their files. Rows written after the checkpoint will come again."""
         for name, logger in self.of_kind(CSVLogger).items():
             if name in saved:
-                with file_utils.File(logger.filename, "wb") as file:
+                with private.open_file(logger.filename, "wb") as file:
                     file.write(saved[name]["text"].encode())
                 changes.enter_context(shadowed(logger, "append", True))
                 changes.enter_context(shadowed(logger, "append_header", True))

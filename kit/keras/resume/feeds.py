@@ -8,15 +8,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
-from keras.src.trainers.data_adapters import array_slicing
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter, can_convert_arrays
 
 from kit.checkpoints.settings import as_setting, sketch
+from kit.keras import private
+from kit.keras.rows import Rows, split_off
 
 # A run that waits for its data would otherwise spend each new session on reading up to its position.
 LONGEST_SKIP_SECONDS = 600
@@ -67,7 +66,7 @@ def feed_for(x: Any, y: Any, options: dict[str, Any]) -> Feed:
         "validation_data": _described(options.get("validation_data")),
         "x": _described(x),
     }
-    if can_convert_arrays((x, y, options.get("sample_weight"))):
+    if private.are_arrays((x, y, options.get("sample_weight"))):
         return _ArrayFeed(x, y, options, settings)
     settings["batch_size"] = as_setting(getattr(x, "batch_size", None))
     kind = _PyDatasetFeed if isinstance(x, keras.utils.PyDataset) else _StreamFeed
@@ -84,53 +83,15 @@ class _ArrayFeed(Feed):
         weights, split = options.pop("sample_weight", None), options.pop("validation_split", None)
         settings = {**settings, "y": _described(y), "sample_weight": _described(weights)}
         if split and options.get("validation_data") is None:
-            parts = array_slicing.train_validation_split((x, y, weights), split)
-            (x, y, weights), options["validation_data"] = parts
+            (x, y, weights), options["validation_data"] = split_off((x, y, weights), split)
         sizes = options.get("batch_size"), options.get("steps_per_epoch")
-        rows = _Rows(x, y, weights, *sizes, class_weight=options.pop("class_weight", None))
+        adapter = private.array_adapter(x, y, weights, *sizes, class_weight=options.pop("class_weight", None))
+        rows = Rows(private.arrays_and_shuffle(adapter)[0], adapter.batch_size, settings["shuffle"])
         super().__init__(rows, options, {**settings, "batch_size": int(rows.batch_size)})
 
     def open(self, loader: Any, at: Position, count: int | None, per_item: int) -> Iterator[Any]:
-        order, size = np.arange(self.x._num_samples), self.x.batch_size
-        if shuffle := self.settings["shuffle"]:
-            generator = np.random.default_rng([at.seed, at.passes])
-            for part in np.split(order, order[size::size]) if shuffle == "batch" else [order]:
-                generator.shuffle(part)
-        self.x.order = order[at.offset * size :]
-        return iter(loader._get_iterator())
-
-
-class _Rows(ArrayDataAdapter):
-    """Keras's own checks, weights and conversions, for the rows in `order`."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.order = np.arange(self._num_samples)
-
-    def _get_iterator(self, take: Any, inputs: Any) -> Iterator[Any]:
-        order = self.order
-        for start in range(0, len(order), self.batch_size):
-            rows = order[start : start + self.batch_size]
-            yield keras.tree.map_structure(partial(take, indices=rows), inputs, none_is_leaf=False)
-
-    def get_tf_dataset(self) -> Any:
-        import tensorflow as tf
-
-        def gather(rows: Any, part: Any) -> Any:
-            if isinstance(part, array_slicing.TensorflowSparseWrapper):
-                return array_slicing.slice_tensorflow_sparse_wrapper(part, rows)
-            return tf.gather(part, rows) if tf.is_tensor(part) else None
-
-        sets = tf.data.Dataset
-        inputs = keras.tree.lists_to_tuples(array_slicing.convert_to_sliceable(self._inputs, "tensorflow"))
-        order = sets.from_generator(lambda: [self.order], output_signature=tf.TensorSpec([None], tf.int64))
-        is_even = not self.has_partial_batch
-        batches = order.flat_map(lambda rows: sets.from_tensor_slices(rows).batch(self.batch_size, is_even))
-        pairs = sets.zip((batches, sets.from_tensors(inputs).repeat()))
-        dataset = pairs.map(lambda rows, parts: keras.tree.traverse(partial(gather, rows), parts))
-        options = tf.data.Options()
-        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-        return dataset.with_options(options).prefetch(tf.data.AUTOTUNE)
+        self.x.arrange(at.seed, at.passes, at.offset)
+        return iter(private.batches_of(loader))
 
 
 class _PyDatasetFeed(Feed):
@@ -159,7 +120,7 @@ class _PyDatasetFeed(Feed):
         if workers := loader.data_adapter.enqueuer:
             workers.ready_queue.queue.clear()  # Keras keeps what they loaded while it built the model.
         loader.data_adapter.on_epoch_begin()
-        return iter(loader._get_iterator())
+        return iter(private.batches_of(loader))
 
     def end_epoch(self, at: Position) -> None:
         self._call("on_epoch_end", at.seed, at.epoch - 1)
@@ -174,20 +135,20 @@ class _Batches(keras.utils.PyDataset):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset.workers, dataset.use_multiprocessing, dataset.max_queue_size)
-        self.dataset = dataset
+        self.original = dataset
         self.order: Any = None
         self.seed = (0, 0)
 
     @property
     def num_batches(self) -> Any:
-        return self.dataset.num_batches if self.order is None else len(self.order)
+        return self.original.num_batches if self.order is None else len(self.order)
 
     def __getitem__(self, place: int) -> Any:
         index = place if self.order is None else int(self.order[place])
         if self.workers > 1 and not self.use_multiprocessing:  # Threads share the generators.
-            return self.dataset[index]
+            return self.original[index]
         with _seeded(self.seed, index):
-            return self.dataset[index]
+            return self.original[index]
 
 
 @contextmanager
@@ -225,7 +186,7 @@ class _StreamFeed(Feed):
         # A DataLoader's own generator also moves at the end of a pass, which is not repeated.
         if hasattr(getattr(self.x, "generator", None), "manual_seed"):
             self.x.generator.manual_seed(seed + passes)
-        return iter(loader._get_iterator())
+        return iter(private.batches_of(loader))
 
 
 def _skip(batches: Iterator[Any], count: int) -> None:

@@ -11,7 +11,9 @@ import keras
 import numpy as np
 
 from kit.checkpoints.settings import as_setting
-from kit.keras.resume.variables import RATES, groups, optimizers, unscaled
+from kit.keras import private
+from kit.keras.engine import optimizers
+from kit.keras.resume.variables import RATES, groups, unscaled
 
 RATE, EPOCH_RATE = "the learning rate", "the scheduled rate of epoch"
 _SAMPLED = "the learning rate at steps 1, 10, 100 and so on"
@@ -27,22 +29,23 @@ def describe(model: Any, callbacks: list[Any], epochs: int) -> dict[str, Any]:
     settings = {
         RATE: rates[0] if len(rates) == 1 else rates or "a schedule",
         "the loss": _names(model.loss),
-        "loss_weights": as_setting(getattr(model._compile_loss, "_user_loss_weights", None)),
+        "loss_weights": as_setting(private.loss_weights(model)),
     }
     if isinstance(model.loss, keras.Loss):
-        settings |= plain({**vars(model.loss), **getattr(model.loss, "_fn_kwargs", {})}, "the loss")
+        settings |= plain({**vars(model.loss), **private.loss_options(model.loss)}, "the loss")
     for name, optimizer in optimizers(model).items():
         optimizer = unscaled(optimizer)
         settings |= {f"the {name}": type(optimizer).__name__, **plain(vars(optimizer), f"the {name}")}
-        if isinstance(schedule := optimizer._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+        schedule = private.rate_or_schedule(optimizer)
+        if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
             settings |= plain(vars(schedule), f"the {name}'s schedule")
             steps = [keras.ops.convert_to_tensor(10**power, "int32") for power in range(7)]
             settings[f"{_SAMPLED} of the {name}"] = [float(schedule(step)) for step in steps]
-    layers = model._flatten_layers(include_self=False)
+    layers = private.layers_of(model)
     for number, layer in enumerate(
         (each for each in layers if not isinstance(each, keras.layers.InputLayer)), 1
     ):
-        is_builtin = type(layer).__module__.startswith("keras.src.layers.") and not layer._layers
+        is_builtin = type(layer).__module__.startswith("keras.src.layers.") and not private.has_layers(layer)
         config = layer.get_config() if is_builtin and not isinstance(layer, keras.layers.Lambda) else {}
         settings |= plain(
             {**config, "trainable": layer.trainable}, f"layer {number} ({type(layer).__name__})"

@@ -24,7 +24,8 @@ from kit.checkpoints.budget import note_stop
 from kit.checkpoints.keeper import Keeper
 from kit.display.frontend import print_line
 from kit.errors import KitError
-from kit.keras.engine import Engine, shadowed
+from kit.keras import private
+from kit.keras.engine import Engine, optimizers
 from kit.keras.live import DashboardCallback
 from kit.keras.resume import archive, recipe, variables
 from kit.keras.resume.best import BestModels
@@ -70,8 +71,8 @@ class Run:
         with self._signals, self._changes as changes:
             changes.callback(self._close)
             changes.enter_context(self._best.watching())
-            changes.enter_context(shadowed(model, "_initial_epoch", None))
-            self._catch_loader()
+            changes.enter_context(private.first_epoch_kept(model))
+            changes.enter_context(private.on_loaders_of(model, self._catch_loader))
             callbacks = [first, *self._callbacks, self._last]
             try:
                 model.fit(self._feed.x, **{**self._feed.options, "callbacks": callbacks, "initial_epoch": 0})
@@ -79,21 +80,13 @@ class Run:
                 self._end_early()
         return self._history
 
-    def _catch_loader(self) -> None:
-        """Keras shows its EpochIterator only to the method that builds the model, whose name varies."""
-        name = "_maybe_symbolic_build" if hasattr(self._model, "_maybe_symbolic_build") else "_symbolic_build"
-        build = getattr(self._model, name)
-
-        def catch(iterator: Any = None, **options: Any) -> None:
-            self._loader = self._loader or iterator
-            build(iterator=iterator, **options)
-
-        self._changes.enter_context(shadowed(self._model, name, catch))
+    def _catch_loader(self, loader: Any) -> None:
+        self._loader = self._loader or loader  # Later ones are for validation.
 
     def _open(self, logs: Any) -> None:
         """Before the other callbacks begin, so that a refusal leaves their files alone."""
         self._length = self._loader.data_adapter.num_batches
-        self._loader._enumerate_iterator = self._steps
+        private.replace_steps(self._loader, self._steps)
         self._newest = self._keeper.open(archive.read, self._take)
         if self._saved:
             self._memories.restore_logs(self._saved["callbacks"], self._changes)
@@ -134,15 +127,13 @@ class Run:
             self._announce()
             for dashboard in self._dashboards:
                 dashboard.resume(self._history, at.epoch, at.step, at.iteration)
-        vars(self._model)["_initial_epoch"] = max(at.epoch, self._epochs if self._is_stopped else 0)
+        private.set_first_epoch(self._model, max(at.epoch, self._epochs if self._is_stopped else 0))
         self._memories.fetch()  # A state that cannot be saved should fail now, not minutes later.
         self._keeper.begin(at.iteration, at.epoch)
 
     def _restore(self, saved: dict[str, Any], keep_rates: bool) -> None:
         without = [variables.RATES] * keep_rates + [variables.METRICS] * (not self._at.step)
-        without += [
-            f"{name}/slots" for name in variables.optimizers(self._model) if f"the {name}" in self._changed
-        ]
+        without += [f"{name}/slots" for name in optimizers(self._model) if f"the {name}" in self._changed]
         variables.assign(self._model, saved["variables"], without)
         self._memories.restore(saved["callbacks"])
         self._best.restore()
@@ -191,7 +182,7 @@ class Run:
             at.advance(int(min(group, left - (at.step - first))))
         self._ran_out = at.offset == length
         if limit and at.step < limit:
-            self._loader._interrupted_warning()
+            private.warn_out_of_data(self._loader)
 
     def _end_epoch(self, epoch: int, logs: Any) -> None:
         at, model = self._at, self._model
@@ -256,7 +247,7 @@ class Run:
     def _end_early(self) -> None:
         """What Keras does after its last epoch."""
         model = self._model
-        vars(model).pop("_eval_epoch_iterator", None)
+        private.forget_validation(model)
         if isinstance(model.optimizer, keras.Optimizer):
             model.optimizer.finalize_variable_values(model.trainable_weights)
         logs = {name: values[-1] for name, values in self._history.history.items()}

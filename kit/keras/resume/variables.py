@@ -8,16 +8,12 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common.global_state import get_global_attribute
 
 from kit.checkpoints.store import OtherRun, diverged
+from kit.keras import private
+from kit.keras.engine import optimizers
 
 RATES, METRICS = "learning_rates", "metrics"
-
-
-def optimizers(model: Any) -> dict[str, Any]:
-    """By attribute, since a model with its own `train_step` may have several."""
-    return {name: each for name, each in vars(model).items() if isinstance(each, keras.Optimizer)}
 
 
 def unscaled(optimizer: Any) -> Any:
@@ -35,7 +31,7 @@ def groups(model: Any) -> dict[str, list[Any]]:
         found[f"{name}/slots"] = [each for each in inner[1:] if each.name != "learning_rate"]
         found[f"{name}/loss_scale"] = optimizer.variables[: -len(inner)]
         found[RATES] += [each for each in inner if each.name == "learning_rate"]
-    generator = get_global_attribute("global_seed_generator")
+    generator = private.session_value("global_seed_generator")
     return {**found, "global_seed": [generator.state] if generator else []}
 
 
@@ -65,7 +61,7 @@ def assign(model: Any, values: dict[str, Any], without: Collection[str]) -> None
 
 
 def outline(model: Any) -> list[str]:
-    layers = [type(layer).__name__ for layer in model._flatten_layers(include_self=False)]
+    layers = [type(layer).__name__ for layer in private.layers_of(model)]
     shapes = [f"a variable of shape {tuple(variable.shape)}" for variable in model.variables]
     return [*(f"a layer of class {name}" for name in layers if name != "InputLayer"), *shapes]
 

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import atexit
-import os
 
 from kit.pytorch.backends import Backend
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.profiling.profile import Profile
-
-
-class RehearsalOver(SystemExit):
-    """Not an Exception, so that the program's own `except Exception` does not swallow it."""
-
+from kit.runtime.rehearsal import RehearsalOver, max_steps
 
 _profile: Profile | None = None
 _max_steps = 0
@@ -20,17 +15,15 @@ _max_steps = 0
 
 def begin_if_asked(backend: Backend) -> None:
     global _profile, _max_steps
-    asked = os.environ.get("KIT_MAX_STEPS", "").strip()
+    asked = max_steps()
     if not asked or (_profile and _profile.steps):
         return
-    if not asked.isdigit() or not int(asked):
-        raise ValueError(f"KIT_MAX_STEPS must be a whole number of at least 1, not {asked!r}.")
     if _profile:
         # The last Accelerator is usually the one that trains, unless it only serves to compare with the CPU.
         if backend.kind == "cpu" and _profile.device != "cpu":
             return
         _profile.__exit__()
-    _profile, _max_steps = Profile(backend).__enter__(), int(asked)
+    _profile, _max_steps = Profile(backend).__enter__(), asked
     atexit.register(finish)
 
 

@@ -1,0 +1,122 @@
+"""Refuse labels outside the classes, for which JAX computes a loss of zero.
+
+Tracing a step shows which part of a batch reaches a sparse cross-entropy, and with how many classes. The
+values are then checked on the host as they are read, so that no step waits for the device.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from kit.keras import private
+from kit.keras.patches import reroute
+
+_Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """`labels` and `weights` are places among a batch's arrays."""
+
+    labels: int
+    weights: int | None
+    classes: int
+    ignored: int | None
+    is_masked: bool
+
+    def check(self, parts: list[Any]) -> None:
+        labels = np.asarray(parts[self.labels])
+        if not labels.size or (labels.min() >= 0 and labels.max() < self.classes):
+            return
+        # The mask exists only on the device. What it hides is often marked with a negative label.
+        is_wrong = (labels >= self.classes) | ((labels < 0) & (not self.is_masked))
+        if self.ignored is not None:
+            is_wrong &= labels != self.ignored
+        if self.weights is not None:
+            counts = np.asarray(parts[self.weights]).ravel() != 0
+            is_wrong &= np.repeat(counts, labels.size // counts.size).reshape(labels.shape)
+        if is_wrong.any():
+            raise ValueError(
+                f"The data has the label {labels[is_wrong][0]:g}, but the model scores {self.classes} "
+                f"classes, 0 to {self.classes - 1}. Number the classes from 0 and give the last layer a unit "
+                "for each. To leave a label out, name it as the loss's ignore_class."
+            )
+
+
+class LabelCheck:
+    """For one compiled model. Rules go by a batch's shapes, on which the number of classes can depend."""
+
+    def __init__(self) -> None:
+        self._rules: dict[_Shapes, set[_Rule]] = {}
+        self._waiting: dict[_Shapes, deque[list[Any]]] = defaultdict(lambda: deque(maxlen=64))
+
+    @classmethod
+    def of(cls, model: Any) -> LabelCheck:
+        # `compile` makes a new loss tracker, and drops the traced steps.
+        return vars(model.metrics[0]).setdefault("_kit_labels", cls()) if model.compiled else cls()
+
+    def see(self, batch: Any, is_stacked: bool = False) -> None:
+        if self._rules and not any(self._rules.values()):
+            return
+        parts = jax.tree.leaves(batch)
+        shapes = tuple(np.shape(part)[is_stacked:] for part in parts)
+        if shapes not in self._rules:
+            self._waiting[shapes].append(parts)
+        for rule in self._rules.get(shapes, ()):
+            rule.check(parts)
+
+    @contextmanager
+    def reading(self, model: Any) -> Iterator[None]:
+        """See each batch that the model's fit or evaluate reads."""
+        try:
+            with private.on_loaders_of(model, self._watch):
+                yield
+        finally:
+            self._waiting.clear()
+
+    def _watch(self, loader: Any) -> None:
+        adapter = loader.data_adapter
+
+        def read(**options: Any) -> Iterator[Any]:
+            for item in type(adapter).get_jax_iterator(adapter, **options):
+                if private.is_unstacked_rest(item):
+                    for batch in item:
+                        self.see(batch)
+                else:
+                    self.see(item, is_stacked=bool(options.get("super_batch")))
+                yield item
+
+        adapter.get_jax_iterator = read
+
+    def learning_from(self, batch: Any) -> AbstractContextManager[Any]:
+        """While the step is traced with `batch`, and so before it first runs."""
+        parts = jax.tree.leaves(batch)
+        shapes, places = tuple(part.shape for part in parts), {id(part): n for n, part in enumerate(parts)}
+        rules = self._rules.setdefault(shapes, set())
+        waiting = self._waiting.pop(shapes, ())
+
+        def call(method: Any, loss: Any, /, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+            is_sparse = getattr(loss, "fn", None) is keras.losses.sparse_categorical_crossentropy
+            if is_sparse and id(y_true) in places and (sample_weight is None or id(sample_weight) in places):
+                options = private.loss_options(loss)
+                rule = _Rule(
+                    labels=places[id(y_true)],
+                    weights=places.get(id(sample_weight)),
+                    classes=y_pred.shape[options.get("axis", -1)],
+                    ignored=options.get("ignore_class"),
+                    is_masked=private.mask_of(y_pred) is not None,
+                )
+                rules.add(rule)
+                for earlier in waiting:
+                    rule.check(earlier)
+            return method(loss, y_true, y_pred, sample_weight)
+
+        return reroute(keras.Loss, "__call__", call)

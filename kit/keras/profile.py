@@ -1,0 +1,208 @@
+"""`runtime.profile()`: what would make a fit slow on a TPU."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import cache, partial
+from itertools import islice
+from types import GeneratorType
+from typing import Any, ClassVar
+
+import keras
+
+from kit._lines import Line
+from kit.display import profile as report
+from kit.keras import private
+from kit.keras.engine import ModelFunction
+from kit.keras.patches import reroute, shadowed
+
+active_profiles: list[Profile] = []
+
+_PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_TENSORFLOW_LAYERS = [
+    "TextVectorization",
+    "StringLookup",
+    "IntegerLookup",
+    "Hashing",
+    "HashedCrossing",
+    "FeatureSpace",
+    "TFSMLayer",
+]
+
+
+class Finding(report.Finding):
+    CURES: ClassVar[Mapping[str, str]] = {
+        "compile": "Give every batch the same shape: resize images, and pad sequences to a few lengths.",
+        "data": "Hold the data in arrays, end a tf.data pipeline with .prefetch(tf.data.AUTOTUNE), or give "
+        "the PyDataset or DataLoader more workers.",
+        "python": "Prepare the data once and hold it in arrays, which may be memory-mapped, or use only "
+        "TensorFlow's own operations in tf.data. A PyDataset or DataLoader needs several workers.",
+        "tensorflow": "Take the layer out of the model, and apply it to the data beforehand or in tf.data.",
+        "eager": "Compile the model without run_eagerly=True and jit_compile=False.",
+    }
+
+
+class Profile(report.Report):
+    """Print it, or read `findings`, `steps`, `compiled_steps`, `seconds` and `data_seconds`."""
+
+    _finding = Finding
+    _what_counts = "the steps of `fit` and the calls of `train_on_batch`"
+
+    def __init__(self, device: str) -> None:
+        # TensorFlow traces one program for all shapes, and compiles only on an accelerator.
+        super().__init__(device, compiles=keras.backend.backend() == "jax")
+        self._found: list[report.Finding] = []
+        self._single_worker: str | None = None
+        self._hooks = ExitStack()
+
+    def __enter__(self) -> Profile:
+        self._hooks.enter_context(reroute(keras.Model, "fit", self.watch_fit))
+        self._hooks.enter_context(reroute(keras.Model, "train_on_batch", self.watch_batch))
+        active_profiles.append(self)
+        self._hooks.callback(active_profiles.remove, self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._hooks.close()
+
+    def watch_fit(self, fit: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
+        line = self._input_line = Line.of_user(sys._getframe())
+        self._inspect_model(model, line)
+        self._inspect_data(arguments[0] if arguments else options.get("x"), line)
+        with ExitStack() as changes:
+
+            def time_steps(logs: Any) -> None:
+                """Only now has Keras made its function."""
+                function = model.train_function
+                place = (
+                    (function, "compiled")
+                    if isinstance(function, ModelFunction)
+                    else (model, "train_function")
+                )
+                changes.enter_context(
+                    shadowed(*place, partial(self._time_step, model, line, getattr(*place)))
+                )
+
+            begin = keras.callbacks.LambdaCallback(on_train_begin=time_steps)
+            return with_callback(begin, fit, model, *arguments, **options)
+
+    def watch_batch(self, train: Any, model: Any, /, x: Any, *arguments: Any, **options: Any) -> Any:
+        step = report.Step(_shapes(x), Line.of_user(sys._getframe()))
+        self._inspect_model(model, Line.of_user(sys._getframe()))
+        return self._time(step, partial(train, model, x, *arguments, **options), waits=True)
+
+    def _time_step(self, model: Any, line: Line, function: Any, *given: Any) -> Any:
+        """On JAX the state comes before the batches."""
+        step, (*state, batches) = report.Step(line=line), given
+
+        def timed() -> Iterator[Any]:
+            began = time.perf_counter()
+            for batch in batches:
+                step.input += time.perf_counter() - began
+                step.shapes = step.shapes or _shapes(_inputs(model, batch))
+                yield batch
+                began = time.perf_counter()
+
+        if self._compiles:
+            return self._time(step, partial(function, *state, timed()), waits=False)
+        if not (taken := list(islice(timed(), model.steps_per_execution))):
+            raise StopIteration  # as Keras's function does
+        step.input, waited = 0.0, step.input
+        outputs = self._time(step, partial(function, iter(taken)), waits=True)
+        step.input = waited
+        return outputs
+
+    def _time(self, step: report.Step, run: Any, waits: bool) -> Any:
+        """`waits` if `run` itself waits for the device, so that the host's part cannot be told apart."""
+        compiles, began = len(_compiles()) if self._compiles else 0, time.perf_counter()
+        outputs = run()
+        queued = time.perf_counter()
+        if self._compiles:
+            sys.modules["jax"].block_until_ready(outputs)
+            step.compiled = len(_compiles()) > compiles
+        step.device, took = time.perf_counter() - queued, queued - began - step.input
+        if step.compiled:
+            step.compiling = took
+        elif waits:
+            step.device += took
+        else:
+            step.tracing = took
+        self._steps.append(step)
+        return outputs
+
+    def _note(self, kind: str, line: Line, detail: str) -> None:
+        if (finding := Finding(kind, line, detail)) not in self._found:
+            self._found.append(finding)
+
+    def _inspect_model(self, model: Any, line: Line) -> None:
+        layers = [each for each in private.layers_of(model) if type(each).__name__ in _TENSORFLOW_LAYERS]
+        if layers:
+            names = ", ".join(f"{layer.name} ({type(layer).__name__})" for layer in layers)
+            self._note("tensorflow", line, f"These layers run only in TensorFlow, and on no TPU: {names}.")
+        elif model.run_eagerly or (self._compiles and not model.jit_compile):
+            self._note("eager", line, "The step is not compiled, so the device gets one operation at a time.")
+
+    def _inspect_data(self, data: Any, line: Line) -> None:
+        data = getattr(data, "original", data)
+        tf = sys.modules.get("tensorflow")
+        if isinstance(data, GeneratorType):
+            self._note("python", line, "A Python generator makes the batches, one at a time.")
+        elif tf and isinstance(data, tf.data.Dataset) and private.operations_in(data) & _PYTHON_OPERATIONS:
+            detail = "The tf.data pipeline calls Python (py_function, numpy_function or from_generator)."
+            self._note("python", line, detail)
+        elif isinstance(data, keras.utils.PyDataset) and data.workers < 2 and not data.use_multiprocessing:
+            self._single_worker = "PyDataset"
+        elif getattr(data, "num_workers", None) == 0:
+            self._single_worker = "DataLoader"
+
+    @property
+    def findings(self) -> list[report.Finding]:
+        found = [*self._found, *super().findings]
+        # A slow stand-in hides this wait among its own steps, and a TPU would not.
+        waited = self._typical("input") if self._single_worker and self._steps else 0
+        if waited > 0.005 and self._input_line and not any(each.kind == "data" for each in found):
+            detail = f"The {self._single_worker} has no workers, and takes {waited * 1e3:.1f} ms for a batch."
+            found.append(Finding("python", self._input_line, detail))
+        return found
+
+
+def with_callback(callback: Any, fit: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Call `Model.fit` with one more callback."""
+    call = inspect.signature(fit).bind(*arguments, **options)
+    given = call.arguments.get("callbacks") or []
+    if isinstance(given, keras.callbacks.CallbackList):
+        with shadowed(given, "callbacks", [*given.callbacks, callback]):
+            return fit(*arguments, **options)
+    call.arguments["callbacks"] = [*keras.tree.flatten(given), callback]
+    return fit(*call.args, **call.kwargs)
+
+
+@cache
+def _compiles() -> list[float]:
+    """Grows by one for each of JAX's compiles from now on. A listener cannot be removed in every version."""
+    import jax
+
+    seconds: list[float] = []
+
+    def note(event: str, duration: float, **details: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            seconds.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    return seconds
+
+
+def _inputs(model: Any, batch: Any) -> Any:
+    """Under a strategy, one replica's."""
+    if strategy := getattr(model, "distribute_strategy", None):
+        batch = strategy.experimental_local_results(batch)[0]
+    batch = batch[0] if private.is_unstacked_rest(batch) else batch
+    return keras.utils.unpack_x_y_sample_weight(batch)[0]
+
+
+def _shapes(inputs: Any) -> report.Shapes:
+    return tuple(tuple(part.shape) for part in keras.tree.flatten(inputs) if hasattr(part, "shape"))

@@ -1,0 +1,62 @@
+"""End each fit after `KIT_MAX_STEPS` steps and print its profile, so that the program goes on to its end."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import keras
+
+from kit.keras.patches import reroute
+from kit.keras.profile import Profile, with_callback
+from kit.runtime.rehearsal import RehearsalOver, max_steps
+
+_hooks = ExitStack()
+
+
+def begin_if_asked(device: str) -> None:
+    _hooks.close()
+    if steps := max_steps():
+        _hooks.enter_context(reroute(keras.Model, "fit", partial(_fit, device, steps)))
+        profiles: WeakKeyDictionary[Any, Profile] = WeakKeyDictionary()
+        _hooks.enter_context(reroute(keras.Model, "train_on_batch", partial(_batch, device, steps, profiles)))
+
+
+class _Limit(keras.callbacks.Callback):
+    """Keras's own limit on steps would also cut `predict` short, whose rows the program goes on to use."""
+
+    def __init__(self, model: Any, steps: int) -> None:
+        super().__init__()
+        # Not as `self.model`: on JAX, reading that copies the state back into the variables.
+        self._trained, self._limit, self._taken = model, steps, 0
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._taken += self._trained.steps_per_execution
+        if self._taken >= self._limit:
+            self._trained.stop_training = True
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch + self._trained.steps_per_execution >= self._limit:
+            self._trained.stop_evaluating = True
+
+
+def _fit(device: str, steps: int, fit: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
+    profile, limited = Profile(device), partial(with_callback, _Limit(model, steps), fit)
+    vars(limited)["__wrapped__"] = fit  # for its signature
+    try:
+        return profile.watch_fit(limited, model, *arguments, **options)
+    finally:
+        print(profile, flush=True)
+
+
+def _batch(
+    device: str, steps: int, profiles: Any, train: Any, model: Any, /, *given: Any, **named: Any
+) -> Any:
+    """A loop of the user's own cannot be left in any other way than by ending the program."""
+    profile = profiles.setdefault(model, Profile(device))
+    if profile.steps >= steps:
+        print(profile, flush=True)
+        raise RehearsalOver(0)
+    return profile.watch_batch(train, model, *given, **named)

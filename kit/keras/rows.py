@@ -1,0 +1,148 @@
+"""Batches of arrays, in an order that follows the seed, and without a copy of large ones."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from kit.keras import private
+
+# Keras copies whole arrays, to TensorFlow or to another float type. Above this size each batch is read apart.
+MOST_BYTES_TO_COPY = 256 << 20
+_Adapter: Any = private.adapter_class()
+
+
+def take_over(loader: Any) -> None:
+    """Give a new loader's arrays to `Rows`, where Keras's own reading would fall short."""
+    draw_seed = partial(random.getrandbits, 32)
+    arrays, shuffle = private.arrays_and_shuffle(loader.data_adapter)
+    if not shuffle and not are_large(arrays):
+        private.seed_shuffle(loader.data_adapter, draw_seed)
+        return
+    rows = loader.data_adapter = Rows(arrays, loader.data_adapter.batch_size, shuffle)
+    seed, passes = draw_seed() if shuffle else 0, 0
+
+    def arrange(has_read: bool) -> None:
+        nonlocal passes
+        passes += has_read
+        rows.arrange(seed, passes)
+
+    private.before_each_reading(loader, arrange)
+
+
+def _are_numbers(arrays: Any) -> bool:
+    parts = [part for part in keras.tree.flatten(arrays) if part is not None]
+    return all(isinstance(part, np.ndarray) and part.dtype.kind in "biuf" for part in parts)
+
+
+def are_large(arrays: Any) -> bool:
+    size = sum(part.nbytes for part in keras.tree.flatten(arrays) if isinstance(part, np.ndarray))
+    return size > MOST_BYTES_TO_COPY and _are_numbers(arrays)
+
+
+def split_off(arrays: Any, fraction: float) -> tuple[Any, Any]:
+    """The rows for training and for validation, as `validation_split` divides them."""
+    split = private.slicing().train_validation_split
+    if not are_large(arrays):
+        return split(arrays, fraction)
+    cut = len(split(np.arange(_count(arrays)), fraction)[0])
+    return _each(lambda part: part[:cut], arrays), _each(lambda part: part[cut:], arrays)
+
+
+def _count(arrays: Any) -> int:
+    return next(int(part.shape[0]) for part in keras.tree.flatten(arrays) if part is not None)
+
+
+def _each(change: Callable[[Any], Any], nest: Any) -> Any:
+    return keras.tree.map_structure(change, nest, none_is_leaf=False)
+
+
+def _take(part: np.ndarray, rows: Any) -> np.ndarray:
+    taken = np.asarray(part)[rows]
+    return taken.astype(keras.config.floatx(), copy=False) if taken.dtype.kind == "f" else taken
+
+
+class Rows(_Adapter):
+    """A data adapter, which `Model.fit` also takes as its `x`."""
+
+    def __init__(self, arrays: Any, batch_size: int, shuffle: bool | str) -> None:
+        self._arrays, self._size, self._shuffle = arrays, batch_size, shuffle
+        self._order = np.arange(_count(arrays))
+
+    @property
+    def batch_size(self) -> int:
+        return self._size
+
+    @property
+    def num_batches(self) -> int:
+        return -(-_count(self._arrays) // self._size)
+
+    def arrange(self, seed: int, passes: int, offset: int = 0) -> None:
+        """The next reading is the one after `passes` whole ones, without its first `offset` batches."""
+        order, size = np.arange(_count(self._arrays)), self._size
+        if self._shuffle:
+            generator = np.random.default_rng([seed, passes])
+            for part in np.split(order, order[size::size]) if self._shuffle == "batch" else [order]:
+                generator.shuffle(part)
+        self._order = order[offset * size :]
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
+        import jax
+
+        order, size = self._order, self._size
+        picks = (order[start : start + size] for start in range(0, len(order), size))
+        if _are_numbers(self._arrays):
+            parts, structure = jax.tree.flatten(self._arrays)
+            batches = (structure.unflatten([_take(part, rows) for part in parts]) for rows in picks)
+        else:
+            inputs = private.slicing().convert_to_sliceable(self._arrays, "jax")
+            batches = (_each(partial(_take_for_jax, rows=rows), inputs) for rows in picks)
+        return private.stacked(batches, super_batch) if super_batch else batches
+
+    def get_tf_dataset(self) -> Any:
+        import tensorflow as tf
+
+        sets = tf.data.Dataset
+        order = sets.from_generator(lambda: [self._order], output_signature=tf.TensorSpec([None], tf.int64))
+        is_even = _count(self._arrays) % self._size == 0
+        picks = order.flat_map(lambda rows: sets.from_tensor_slices(rows).batch(self._size, is_even))
+        dataset = self._read_apart(picks) if are_large(self._arrays) else self._gathered(picks)
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+        return dataset.with_options(options).prefetch(tf.data.AUTOTUNE)
+
+    def _read_apart(self, picks: Any) -> Any:
+        import tensorflow as tf
+
+        def read(rows: Any, part: np.ndarray) -> Any:
+            batch = tf.numpy_function(partial(_take, part), [rows], _take(part, slice(0)).dtype)
+            return tf.ensure_shape(batch, [rows.shape[0], *part.shape[1:]])
+
+        arrays = keras.tree.lists_to_tuples(self._arrays)
+        return picks.map(tf.autograph.experimental.do_not_convert(lambda r: _each(partial(read, r), arrays)))
+
+    def _gathered(self, picks: Any) -> Any:
+        import tensorflow as tf
+
+        slicing = private.slicing()
+
+        def gather(rows: Any, part: Any) -> Any:
+            if isinstance(part, slicing.TensorflowSparseWrapper):
+                return slicing.slice_tensorflow_sparse_wrapper(part, rows)
+            return tf.gather(part, rows) if tf.is_tensor(part) else None
+
+        @tf.autograph.experimental.do_not_convert
+        def gather_all(rows: Any, parts: Any) -> Any:
+            return keras.tree.traverse(partial(gather, rows), parts)
+
+        inputs = keras.tree.lists_to_tuples(slicing.convert_to_sliceable(self._arrays, "tensorflow"))
+        return tf.data.Dataset.zip((picks, tf.data.Dataset.from_tensors(inputs).repeat())).map(gather_all)
+
+
+def _take_for_jax(part: Any, rows: Any) -> Any:
+    return part.convert_to_jax_compatible(part[rows])

@@ -1,0 +1,70 @@
+"""Spread each weight, with its gradient and optimizer state, over the devices that split the rows."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from kit.keras import private
+from kit.keras.patches import reroute
+
+_FEWEST_VALUES = 16  # Counters and seeds stay whole.
+_MANY_VALUES = 1 << 18
+_MARK = "made_for_sharding"
+
+
+class Sharded(keras.distribution.ModelParallel):
+    """Chooses each variable's layout from its shape, where a LayoutMap would need its name."""
+
+    def __init__(self, mesh: Any) -> None:
+        super().__init__(layout_map=keras.distribution.LayoutMap(mesh))
+
+    def get_variable_layout(self, variable: Any) -> Any:
+        setattr(variable, _MARK, True)
+        shape, count = tuple(variable.shape), self.device_mesh.devices.size
+        axes: list[str | None] = [None] * len(shape)
+        # JAX stores no array in unequal parts.
+        dividing = [size for size in shape if size % count == 0]
+        if dividing and math.prod(shape) >= _FEWEST_VALUES:
+            axes[shape.index(max(dividing))] = self.batch_dim_name
+        elif math.prod(shape) >= _MANY_VALUES:
+            warnings.warn(
+                f"Every device holds all of {variable.path}, since no side of its shape {shape} divides by "
+                f"{count}. Round one side up to a multiple of {count}.",
+                stacklevel=2,
+            )
+        return keras.distribution.TensorLayout(axes, self.device_mesh)
+
+
+def is_sharded(model: Any) -> bool:
+    """A model that has no weights yet is known by the counters that `compile` made."""
+    return any(hasattr(variable, _MARK) for variable in (*model.variables, *model.metrics_variables))
+
+
+def warn_of_whole_weights(model: Any) -> None:
+    whole = [each.path for each in model.weights if not hasattr(each, _MARK)]
+    if whole:
+        warnings.warn(
+            f"Every device holds all of {len(whole)} of the model's {len(model.weights)} weights, such as "
+            f"{whole[0]}. Build or load every part inside `with runtime.scope(shard_weights=True):`.",
+            stacklevel=2,
+        )
+
+
+def outputs_by_rows(rows: int, split: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+    """While a step is traced. Left to itself, XLA would lay a layer's output out like its weights."""
+
+    def constrain(output: Any) -> Any:
+        shape = getattr(output, "shape", ())
+        has_rows = keras.ops.is_tensor(output) and len(shape) > 0 and shape[0] % rows == 0
+        return private.with_mask(split(output), private.mask_of(output)) if has_rows else output
+
+    def call(method: Any, layer: Any, /, *arguments: Any, **options: Any) -> Any:
+        return keras.tree.map_structure(constrain, method(layer, *arguments, **options))
+
+    return reroute(keras.Layer, "__call__", call)

@@ -1,0 +1,87 @@
+"""Whether a step on TensorFlow gives the same result when each replica takes a part of the rows."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kit.keras import private
+from kit.keras.engine import optimizers
+from kit.keras.patches import reroute, shadowed
+
+
+class _Obstacle(BaseException):
+    """Ends a trial trace. Keras and TensorFlow would reword an Exception on its way out."""
+
+
+def obstacle(model: Any, step: Any, batch: Any) -> str | None:
+    """Why the rows cannot be split, if so. The kit corrects only what Keras's `compute_loss` returns."""
+    if _overrides(model, "compute_loss"):
+        return "it has its own compute_loss"
+    is_training = step == model.train_step
+    if not is_training and _overrides(model, "test_step"):
+        return "it has its own test_step"
+    layers = [model, *private.layers_of(model)]
+    if all(type(each).__module__.startswith("keras.") and not each.activity_regularizer for each in layers):
+        return None
+    # Rows of unknown number tell the batch's axis from all others.
+    spec = keras.tree.map_structure(_with_any_rows, batch, none_is_leaf=False)
+    trial = tf.autograph.experimental.do_not_convert(lambda data: _try(model, step, data))
+    try:
+        tf.function(trial).get_concrete_function(spec)
+    except _Obstacle as found:
+        return str(found)
+    return None
+
+
+def _overrides(model: Any, name: str) -> bool:
+    return getattr(type(model), name) is not getattr(keras.Model, name)
+
+
+def _with_any_rows(part: Any) -> Any:
+    spec = tf.type_spec_from_value(part)
+    return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
+
+
+def _try(model: Any, step: Any, batch: Any) -> None:
+    """Trace the step, to see where its loss comes from. The trace never runs."""
+    known: list[Any] = []
+    compute_loss = model.compute_loss
+
+    def compute(*arguments: Any, **options: Any) -> Any:
+        if not all(map(_is_mean, private.added_losses(model))):
+            raise _Obstacle("a loss from add_loss or an activity_regularizer is no plain mean over the rows")
+        known.append(compute_loss(*arguments, **options))
+        return known[-1]
+
+    def gradient(
+        method: Any, tape: Any, /, target: Any, sources: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        if not any(target is loss for loss in known):
+            raise _Obstacle("its train_step takes the gradient of a loss that is not from compute_loss")
+        return keras.tree.map_structure(tf.zeros_like, sources)
+
+    with ExitStack() as changes:
+        changes.enter_context(shadowed(model, "compute_loss", compute))
+        changes.enter_context(reroute(tf.GradientTape, "gradient", gradient))
+        for optimizer in optimizers(model).values():
+            changes.enter_context(shadowed(optimizer, "scale_loss", lambda loss: loss))
+            changes.enter_context(shadowed(optimizer, "apply", lambda *_, **__: None))
+        step(batch)
+
+
+def _is_mean(loss: Any) -> bool:
+    """Whether it is a mean over the rows, a constant, or a sum or multiple of such."""
+    if tf.get_static_value(loss) is not None:
+        return True
+    kind, inputs = loss.op.type, list(loss.op.inputs)
+    if loss.shape.rank != 0:
+        return False
+    if kind == "Mean":
+        return inputs[0].shape.rank is not None and inputs[0].shape.as_list().count(None) == 1
+    are_constant = [tf.get_static_value(each) is not None for each in inputs]
+    is_scaled = (kind == "Mul" and any(are_constant)) or (kind == "RealDiv" and are_constant[1])
+    return (is_scaled or kind in ("AddV2", "Sub", "Neg", "Cast", "Identity")) and all(map(_is_mean, inputs))

@@ -1,0 +1,138 @@
+"""Every kind of batch, from every source, through every call, against plain Keras on one device."""
+
+import warnings
+from importlib.util import find_spec
+
+import keras
+import numpy as np
+from keras import layers
+
+from tests.keras.exact import WEIGHTS, X, Y, one_device
+
+runtimes = []  # set by the module that runs these cases
+ROWS, SIZE = 19, 8  # The last batch has fewer rows than JAX has devices.
+X, Y, WEIGHTS = X[:ROWS], Y[:ROWS], WEIGHTS[:ROWS]
+
+
+def batches(arrays):
+    starts = range(0, ROWS, SIZE)
+    return [keras.tree.map_structure(lambda part, at=at: part[at : at + SIZE], arrays) for at in starts]
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, items):
+        super().__init__()
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+
+def sources(arrays):
+    yield "PyDataset", Batches(batches(arrays))
+    if find_spec("tensorflow"):
+        import tensorflow as tf
+
+        yield "tf.data", tf.data.Dataset.from_tensor_slices(arrays).batch(SIZE)
+    if find_spec("torch"):
+        import torch
+
+        def tensors(batch):
+            return keras.tree.map_structure(torch.as_tensor, batch)
+
+        yield "DataLoader", torch.utils.data.DataLoader(batches(arrays), batch_size=None, collate_fn=tensors)
+
+
+def assert_same(actual, expected, route):
+    for ours, theirs in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-5, equal_nan=False, err_msg=route)
+
+
+def on_batches(call, model, arrays, **options):
+    """The mean over rows of what the call reports for each batch."""
+    scores = []
+    for batch in batches(arrays):
+        model.reset_metrics()
+        scores.append(call(*batch, return_dict=True, **options))
+    return {name: np.average([each[name] for each in scores], weights=[8, 8, 3]) for name in scores[0]}
+
+
+def assert_on_every_route(make, x, y, sample_weight=None, **weighting):
+    arrays = (x, y) if sample_weight is None else (x, y, sample_weight)
+    quiet = {"shuffle": False, "verbose": 0, **weighting}
+    by_rows = {"sample_weight": sample_weight, "batch_size": SIZE}
+    with one_device():
+        plain = make()
+        start = plain.get_weights()
+        plain.fit(x, y, **by_rows, **quiet)
+        trained = plain.get_weights()
+        # In one batch, since plain Keras on TensorFlow averages each output's loss by batches.
+        scores = plain.evaluate(x, y, sample_weight=sample_weight, verbose=0, return_dict=True)
+        outputs = plain.predict(x, verbose=0)
+    assert max(np.abs(a - b).max() for a, b in zip(start, trained, strict=True)) > 0.01
+
+    for runtime in runtimes:
+        with runtime.scope():
+            model = make()
+        routes = [("arrays", (x, y), by_rows), *((name, (data,), {}) for name, data in sources(arrays))]
+        for name, data, options in routes:
+            if weighting and name == "DataLoader":  # Keras refuses class weights for it.
+                continue
+            route = f"{name}, {runtime}"
+            model.set_weights(start)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Only one of")
+                runtime.fit(model, *data, **options, **quiet)
+            assert_same(model.get_weights(), trained, f"fit, {route}")
+            if not weighting:
+                assert_same(runtime.evaluate(model, *data, **options), scores, f"evaluate, {route}")
+                size = options.get("batch_size")
+                assert_same(runtime.predict(model, data[0], size), outputs, f"predict, {route}")
+
+        model.set_weights(start)
+        on_batches(model.train_on_batch, model, arrays, **weighting)
+        assert_same(model.get_weights(), trained, f"train_on_batch, {runtime}")
+        if not weighting:
+            assert_same(on_batches(model.test_on_batch, model, arrays), scores, f"test_on_batch, {runtime}")
+            first = model.predict_on_batch(batches(x)[-1])
+            assert_same(first, batches(outputs)[-1], f"predict_on_batch, {runtime}")
+
+
+def one_input():
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(3, activation="softmax")])
+    model.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def two_inputs(pack):
+    a, b = keras.Input((2,), name="a"), keras.Input((3,), name="b")
+    joined = layers.Concatenate()([a, b])
+    p, q = layers.Dense(3, name="p", activation="softmax")(joined), layers.Dense(1, name="q")(joined)
+    model = keras.Model(pack("ab", a, b), pack("pq", p, q))
+    model.compile(keras.optimizers.SGD(0.1), pack("pq", "sparse_categorical_crossentropy", "mse"))
+    return model
+
+
+def case_route_of_sample_weights():
+    assert_on_every_route(one_input, X, Y, WEIGHTS)
+
+
+def case_route_of_class_weights():
+    assert_on_every_route(one_input, X, Y, class_weight={0: 3.0, 1: 1.0, 2: 0.5})
+
+
+def case_route_of_dicts():
+    def pack(names, *parts):
+        return dict(zip(names, parts, strict=True))
+
+    assert_on_every_route(lambda: two_inputs(pack), pack("ab", X[:, :2], X[:, 2:]), pack("pq", Y, X[:, :1]))
+
+
+def case_route_of_tuples_with_weights_for_each_output():
+    def make():
+        return two_inputs(lambda names, *parts: parts)
+
+    assert_on_every_route(make, (X[:, :2], X[:, 2:]), (Y, X[:, :1]), (WEIGHTS, WEIGHTS[::-1].copy()))
