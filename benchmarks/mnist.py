@@ -38,9 +38,9 @@ def fast_in_torch(data: Any, seed: int) -> Result:
 
     importlib.import_module("torch._dynamo")  # The first optimizer imports it, and imports are not timed.
     acc = Accelerator(seed=seed, channels_last=True)
-    notebook = definitions("cnn_pytorch_xla", acc=acc)
+    notebook = definitions("cnn_pytorch_xla")
     began = _now()
-    model = notebook.train_fast(data.x_train, data.y_train, classes=10, epochs=1)
+    model = notebook.train_fast(acc, data.x_train, data.y_train, classes=10, epochs=1)
     seconds = _now() - began
     return _result(seconds, accuracy=notebook.accuracy_of(acc.predict(model, data.x_test), data.y_test))
 

@@ -21,7 +21,7 @@ def test_the_fast_recipe_learns_and_leaves_its_first_layer_alone():
     acc, labels = Accelerator("cpu", "fp32"), np.arange(60) % 3
     images = np.random.default_rng(0).integers(128, size=(60, 16, 16, 3), dtype="uint8")
     images[np.arange(60), :, :, labels] += 100
-    notebook = definitions("cnn_pytorch_xla", acc=acc)
-    model = notebook.train_fast(images[:45], labels[:45], classes=3, epochs=40)
+    notebook = definitions("cnn_pytorch_xla")
+    model = notebook.train_fast(acc, images[:45], labels[:45], classes=3, epochs=40)
     assert notebook.accuracy_of(acc.predict(model, images[45:]), labels[45:]) == 1
     np.testing.assert_array_equal(model[0].weight, notebook.patch_filters(images[:45]))

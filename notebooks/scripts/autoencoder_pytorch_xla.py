@@ -140,8 +140,8 @@ for name, build in kinds.items():
 # ## Time an epoch
 #
 # One step serves every device. On XLA, `acc.compile` traces it a few times and from then on only replays the
-# compiled program, so the first steps are timed apart as a warm-up. The loss is added up on the device:
-# reading it at every step would make a TPU wait. `acc.wait()` makes the clock wait for the device.
+# compiled program, so the first steps are timed apart as a warm-up. `acc.wait()` makes the clock wait for
+# the device.
 
 
 # %%
@@ -150,14 +150,14 @@ def start(build, acc, noise=0.0):
     model, optimizer = acc.prepare(model, torch.optim.Adam(model.parameters(), settings.learning_rate))
 
     @acc.compile
-    def train_step(clean, total):
+    def train_step(clean):
         inputs = (clean + noise * torch.randn_like(clean)).clamp(0, 1) if noise else clean
         optimizer.zero_grad()
         with acc.autocast():
             loss = nn.functional.mse_loss(model(inputs).float(), clean)
         acc.backward(loss)
-        total.add_(acc.mean(loss))
         acc.step(optimizer)
+        return loss.detach()
 
     return model, optimizer, train_step
 
@@ -170,12 +170,12 @@ def one_epoch(acc, images):
 # %%
 def time_an_epoch(build, acc):
     _, _, train_step = start(build, acc)
-    seconds, total = [], torch.zeros(()).to(acc.device)
+    seconds = []
     for images, passes in ((x_train[: settings.batch_size], 4), (x_train, 1)):
         began = time.perf_counter()
         for _ in range(passes):
             for clean in one_epoch(acc, images):
-                train_step(clean, total)
+                train_step(clean)
         acc.wait()
         seconds.append(time.perf_counter() - began)
     return seconds
@@ -199,6 +199,7 @@ for device in [cpu] if acc.device.type == "cpu" else [cpu, acc]:
 #
 # `launch` calls `train(acc)` on every device: in this process on a TPU, and in a process each on Kaggle's two
 # GPUs. Each model has its own checkpoints, and `run.values` holds the loop's own figures across a cut-off.
+# The loss is added up on the device: reading it at every step would make a TPU wait.
 
 
 # %%
@@ -225,9 +226,9 @@ def train(acc, build, title, noise, checkpoints):
         for row in log:
             board.log(**row)
         for epoch in run.epochs(settings.epochs):
-            total = run.values["total"] = torch.zeros(()).to(acc.device)
+            total = run.values["total"] = torch.zeros((), device=acc.device)
             for clean in batches:
-                train_step(clean, total)
+                total += acc.mean(train_step(clean))
                 board.advance(acc.batch_rows)
             if not run.out_of_time:
                 val_loss = mse(acc.predict(model, val_inputs, batch_size=256).numpy(), x_val)

@@ -7,7 +7,7 @@
 # # How soon does a CNN read 99% of digits? Keras on a TPU
 #
 # You will train the classic MNIST network on every core of your accelerator, look at its mistakes, save
-# it, and then beat its time with a better recipe.
+# it, and then beat its time with a better recipe. Your own images need only their path in the form.
 #
 # **Choose a runtime, then run all cells.** On Colab: Runtime → Change runtime type. On Kaggle:
 # Settings → Accelerator. A TPU, a GPU and a CPU all run the same code.
@@ -40,22 +40,32 @@ import keras
 import numpy as np
 from keras import layers
 
+from kit.notebook import run_folder
+
 # %% [markdown]
 # ## Settings
 #
-# The batch size is global: eight cores each take an eighth of it, so the result does not depend on how
-# many there are. Without an accelerator the numbers shrink and the code stays the same.
+# `data` is `mnist`, `fashion-mnist`, `cifar10`, or the path of your images: a folder for each class, images
+# with a CSV file of labels, or a zip file of either. The batch size is global: eight cores each take an
+# eighth of it, so the result does not depend on how many there are. Without an accelerator the numbers shrink
+# and the code stays the same. After a change in a form, run the cells below it.
 #
-# Training keeps checkpoints under `CHECKPOINTS`. If the session is cut off, run all cells again, and it goes
-# on from there. On Colab, name a folder on a mounted Drive. To start afresh, or to try other settings, name
-# another folder; more epochs just continue.
+# Training is saved under `CHECKPOINTS`, in a folder for each choice of settings. Other settings start afresh;
+# the same ones, or more epochs, go on from there and say so. On Colab choose a folder on your mounted Drive.
+# On Kaggle, attach the last version's output.
 
 # %%
 CHECKPOINTS = "runs/cnn_keras_tpu"  # @param {type:"string"}
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
-LEARNING_RATE = 1e-3
-print("Full run on all of MNIST." if FULL else "Quick run on a sample, since there is no accelerator.")
-settings = kit.display.settings_form(epochs=12 if FULL else 2, batch_size=1024 if FULL else 64)
+print("Full run." if FULL else "No accelerator: a quick run.")
+source = kit.display.settings_form(data="mnist", image_size=["auto", 32, 64, 96, 128])
+settings = kit.display.settings_form(
+    epochs=12 if FULL else 2,
+    batch_size=1024 if FULL else 64,
+    learning_rate=0.001,
+    augment=["no", "crop", "crop and flip"],
+    fast_epochs=[1, 3, 10, 30] if FULL else [3, 1, 10, 30],
+)
 
 # %% [markdown]
 # ## Data
@@ -63,17 +73,16 @@ settings = kit.display.settings_form(epochs=12 if FULL else 2, batch_size=1024 i
 # A twentieth of the training images is set aside to watch progress. The test images wait until the end.
 
 # %%
-data = kit.data.load("mnist", sample=not FULL)
-held_out, kept = np.split(
-    np.random.default_rng(SEED).permutation(len(data.x_train)), [len(data.x_train) // 20]
-)
-x_train, y_train = data.x_train[kept], data.y_train[kept]
-x_val, y_val = data.x_train[held_out], data.y_train[held_out]
-SHAPE, CLASSES = x_train.shape[1:], int(data.y_train.max()) + 1
-print(data.source)
-print(f"{len(x_train):,} training, {len(x_val):,} validation and {len(data.x_test):,} test images")
-print(f"Each is {x_train.shape[1:]}, {x_train.dtype}, from {x_train.min()} to {x_train.max()}")
-kit.display.show_images(x_train, y_train)
+is_sample = source.data == "mnist" and not FULL
+data = kit.data.load(source.data, sample=is_sample, image_size=source.image_size).split(0.05)
+x_train, y_train, x_val, y_val = data.x_train, data.y_train, data.x_val, data.y_val
+SHAPE, CLASSES = x_train.shape[1:], len(data.class_names)
+print(f"{data}, in {CLASSES} classes")
+if not CLASSES:
+    raise ValueError("These images have no labels. Give each class a folder, or use an autoencoder notebook.")
+if min(SHAPE[:2]) < 16:
+    raise ValueError("The networks need images of 16 pixels a side or more. Choose an image size above.")
+kit.display.show_images(x_train, y_train, class_names=data.class_names)
 
 # %% [markdown]
 # ## Model
@@ -83,10 +92,10 @@ kit.display.show_images(x_train, y_train)
 
 
 # %%
-def make_classic(shape, classes):
+def make_classic(shape, classes, learning_rate=0.001, augmentation=()):
     model = keras.Sequential(
         [
-            *(keras.Input(shape, dtype="uint8"), layers.Rescaling(1 / 255)),
+            *(keras.Input(shape, dtype="uint8"), layers.Rescaling(1 / 255), *augmentation),
             layers.Conv2D(32, 3, activation="relu"),
             layers.Conv2D(64, 3, activation="relu"),
             *(layers.MaxPooling2D(2), layers.Dropout(0.25), layers.Flatten()),
@@ -95,13 +104,12 @@ def make_classic(shape, classes):
         ]
     )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.RMSprop(LEARNING_RATE), loss, metrics=["accuracy"])
+    model.compile(keras.optimizers.RMSprop(learning_rate), loss, metrics=["accuracy"])
     return model
 
 
 with runtime.scope():
-    model = make_classic(SHAPE, CLASSES)
-print(f"{model.count_params():,} parameters")
+    print(f"{make_classic(SHAPE, CLASSES).count_params():,} parameters")
 
 # %% [markdown]
 # ## Training
@@ -111,6 +119,11 @@ print(f"{model.count_params():,} parameters")
 # own argument. With it the History covers all sessions, and a finished run only loads its weights.
 
 # %%
+keras.utils.set_random_seed(SEED)
+with runtime.scope():
+    crop = kit.keras.crop_and_flip(padding=min(SHAPE[:2]) // 8, flip="flip" in settings.augment)
+    model = make_classic(SHAPE, CLASSES, settings.learning_rate, [] if settings.augment == "no" else [crop])
+recipe = {"batch": settings.batch_size, "rate": settings.learning_rate, "augment": settings.augment}
 history = runtime.fit(
     model,
     x_train,
@@ -119,7 +132,7 @@ history = runtime.fit(
     epochs=settings.epochs,
     validation_data=(x_val, y_val),
     callbacks=[kit.keras.dashboard("Classic CNN")],
-    checkpoints=kit.Checkpoints(Path(CHECKPOINTS, "full" if FULL else "quick", "classic")),
+    checkpoints=kit.Checkpoints(run_folder(CHECKPOINTS, **recipe, data=(x_train, y_train)), (1, "minute")),
 )
 
 # %% [markdown]
@@ -138,13 +151,13 @@ def accuracy_of(scores, labels):
 scores = runtime.predict(model, data.x_test, settings.batch_size)
 accuracy = accuracy_of(scores, data.y_test)
 baseline = np.bincount(data.y_test).max() / len(data.y_test)
-print(f"Test accuracy: {accuracy:.2%}. Always guessing the commonest digit: {baseline:.2%}")
-kit.display.browse_mistakes(data.x_test, data.y_test, scores)
+print(f"Test accuracy: {accuracy:.2%}. Always guessing the commonest class: {baseline:.2%}")
+kit.display.browse_mistakes(data.x_test, data.y_test, scores, class_names=data.class_names)
 
 # %% [markdown]
-# Look for digits that you would misread too, and for pairs that the network confuses again and again.
+# Look for images that you would misread too, and for pairs that the network confuses again and again.
 #
-# ## Check
+# ## Save
 #
 # Keras's weight files do not depend on the back end or on the number of cores.
 
@@ -156,14 +169,8 @@ with runtime.scope():
     reloaded.optimizer.build(reloaded.trainable_variables)  # the file holds the optimizer's state too
     reloaded.load_weights("result/cnn.weights.h5")
 first = data.x_test[: settings.batch_size]
-np.testing.assert_allclose(runtime.predict(reloaded, first, len(first)), scores[: len(first)], atol=1e-4)
-epochs = len(history.epoch)
-goal = 0.985 if FULL and epochs >= 12 else {1: baseline, 2: 0.91}.get(epochs, 0.93)
-if history.out_of_time:
-    print("The reloaded weights predict the same. Training is not finished: run again in a new session.")
-else:
-    assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
-    print("The accuracy is as expected, and the reloaded weights predict the same.")
+difference = np.abs(runtime.predict(reloaded, first, settings.batch_size) - scores[: len(first)]).max()
+print(f"The scores of the reloaded model differ by at most {difference:.1e}.")
 
 # %% [markdown]
 # ## Batch size
@@ -175,11 +182,12 @@ else:
 # %%
 with runtime.scope():
     scratch = make_classic(SHAPE, CLASSES)
+rows = min(20480 if runtime.accelerated else 1024, len(x_train))
 for batch_size in (128, 1024):
-    for rows in (1024, 20480 if runtime.accelerated else 1024):
+    for _ in range(2):
         began = time.perf_counter()
         runtime.fit(scratch, x_train[:rows], y_train[:rows], batch_size, verbose=0)
-    print(f"Batch {batch_size}: {rows / (time.perf_counter() - began):,.0f} examples/s")
+    print(f"Batch {min(batch_size, rows)}: {rows / (time.perf_counter() - began):,.0f} examples/s")
 
 # %% [markdown]
 # ## A faster recipe
@@ -260,23 +268,21 @@ def train_fast(images, labels, classes, epochs):
 # %%
 keras.utils.set_random_seed(SEED)
 began = time.perf_counter()
-fast = train_fast(x_train, y_train, CLASSES, epochs=1 if FULL else 3)
+fast = train_fast(x_train, y_train, CLASSES, settings.fast_epochs)
 fast_seconds = time.perf_counter() - began
 fast_accuracy = accuracy_of(runtime.predict(fast, data.x_test, 1024), data.y_test)
 print(f"{sum(int(np.prod(weight.shape)) for weight in fast.trainable_weights):,} trained parameters")
 print(f"Classic recipe: {accuracy:.2%} in {history.seconds:.1f} s over all sessions, compilation included")
 print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
-assert fast_accuracy >= (0.985 if FULL else 0.95)
 
 # %% [markdown]
 # The sample is too small for 99%. On all of MNIST the fast recipe passes it in its one epoch: see the
-# [benchmarks](../docs/benchmarks.md).
+# kit's `docs/benchmarks.md`. Other images need more `fast_epochs`.
 #
 # ## Next
 #
 # - Add `keras.callbacks.EarlyStopping(patience=2)` to the callbacks and raise the epochs. The validation
 #   loss that it watches counts every image exactly once.
-# - Load `"fashion-mnist"` in a full run, with another `CHECKPOINTS` folder. The same network finds it much
-#   harder, so lower the goals.
+# - Set `data` to `cifar10`, and compare `augment` on `no` and on `crop and flip` over 30 epochs.
 #
-# The twin, [cnn_pytorch_xla](cnn_pytorch_xla.ipynb), trains the same networks with PyTorch.
+# The twin, `cnn_pytorch_xla`, trains the same networks with PyTorch.

@@ -7,7 +7,7 @@
 # # How soon does a CNN read 99% of digits? PyTorch on XLA
 #
 # You will train the classic MNIST network on every core of your accelerator, look at its mistakes, save
-# it, and then beat its time with a better recipe.
+# it, and then beat its time with a better recipe. Your own images need only their path in the form.
 #
 # **Choose a runtime, then run all cells.** On Colab: Runtime → Change runtime type. On Kaggle:
 # Settings → Accelerator. A TPU, a GPU and a CPU all run the same code.
@@ -25,7 +25,7 @@
 import kit
 
 kit.setup("torch")
-choice = kit.display.settings_form(accelerator="auto", precision="auto")
+choice = kit.display.settings_form(accelerator="auto", precision="auto", processes=["auto", 1, 2])
 
 # %%
 import os
@@ -36,7 +36,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from kit.pytorch import Accelerator
+from kit.display import Dashboard
+from kit.notebook import run_folder
+from kit.pytorch import Accelerator, crop_and_flip, launch
 
 SEED = 0
 acc = Accelerator(choice.accelerator, choice.precision, SEED, channels_last=True)
@@ -45,18 +47,27 @@ print(acc)
 # %% [markdown]
 # ## Settings
 #
-# The batch size is global: eight cores each take an eighth of it, so the result does not depend on how
-# many there are. Without an accelerator the numbers shrink and the code stays the same.
+# `data` is `mnist`, `fashion-mnist`, `cifar10`, or the path of your images: a folder for each class, images
+# with a CSV file of labels, or a zip file of either. The batch size is global: eight cores each take an
+# eighth of it, so the result does not depend on how many there are. Without an accelerator the numbers shrink
+# and the code stays the same. After a change in a form, run the cells below it.
 #
-# Training is saved in the folder `CHECKPOINTS`. Run all again, and it goes on from there; name another folder
-# to start afresh. On Colab choose one on your mounted Drive. On Kaggle, attach the last version's output.
+# Training is saved under `CHECKPOINTS`, in a folder for each choice of settings. Other settings start afresh;
+# the same ones, or more epochs, go on from there and say so. On Colab choose a folder on your mounted Drive.
+# On Kaggle, attach the last version's output.
 
 # %%
 CHECKPOINTS = "runs/cnn_pytorch_xla"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
-LEARNING_RATE = 1e-3
-print("Full run on all of MNIST." if FULL else "Quick run on a sample, since there is no accelerator.")
-settings = kit.display.settings_form(epochs=12 if FULL else 2, batch_size=1024 if FULL else 64)
+print("Full run." if FULL else "No accelerator: a quick run.")
+source = kit.display.settings_form(data="mnist", image_size=["auto", 32, 64, 96, 128])
+settings = kit.display.settings_form(
+    epochs=12 if FULL else 2,
+    batch_size=1024 if FULL else 64,
+    learning_rate=0.001,
+    augment=["no", "crop", "crop and flip"],
+    fast_epochs=[1, 3, 10, 30] if FULL else [3, 1, 10, 30],
+)
 
 # %% [markdown]
 # ## Data
@@ -64,17 +75,16 @@ settings = kit.display.settings_form(epochs=12 if FULL else 2, batch_size=1024 i
 # A twentieth of the training images is set aside to watch progress. The test images wait until the end.
 
 # %%
-data = kit.data.load("mnist", sample=not FULL)
-held_out, kept = np.split(
-    np.random.default_rng(SEED).permutation(len(data.x_train)), [len(data.x_train) // 20]
-)
-x_train, y_train = data.x_train[kept], data.y_train[kept]
-x_val, y_val = data.x_train[held_out], data.y_train[held_out]
-SHAPE, CLASSES = x_train.shape[1:], int(data.y_train.max()) + 1
-print(data.source)
-print(f"{len(x_train):,} training, {len(x_val):,} validation and {len(data.x_test):,} test images")
-print(f"Each is {x_train.shape[1:]}, {x_train.dtype}, from {x_train.min()} to {x_train.max()}")
-kit.display.show_images(x_train, y_train)
+is_sample = source.data == "mnist" and not FULL
+data = kit.data.load(source.data, sample=is_sample, image_size=source.image_size).split(0.05)
+x_train, y_train, x_val, y_val = data.x_train, data.y_train, data.x_val, data.y_val
+SHAPE, CLASSES = x_train.shape[1:], len(data.class_names)
+print(f"{data}, in {CLASSES} classes")
+if not CLASSES:
+    raise ValueError("These images have no labels. Give each class a folder, or use an autoencoder notebook.")
+if min(SHAPE[:2]) < 16:
+    raise ValueError("The networks need images of 16 pixels a side or more. Choose an image size above.")
+kit.display.show_images(x_train, y_train, class_names=data.class_names)
 
 # %% [markdown]
 # ## Model
@@ -84,7 +94,7 @@ kit.display.show_images(x_train, y_train)
 
 
 # %%
-def make_classic(shape, classes):
+def make_classic(shape, classes, learning_rate=0.001):
     height, width, channels = shape
     features = 64 * ((height - 4) // 2) * ((width - 4) // 2)
     model = nn.Sequential(
@@ -95,11 +105,10 @@ def make_classic(shape, classes):
         nn.Linear(128, classes),
     )
     # alpha=0.9 is Keras's default; PyTorch's 0.99 makes the first steps three times as large.
-    return model, torch.optim.RMSprop(model.parameters(), LEARNING_RATE, alpha=0.9, eps=1e-7)
+    return model, torch.optim.RMSprop(model.parameters(), learning_rate, alpha=0.9, eps=1e-7)
 
 
-model, optimizer = acc.prepare(*make_classic(SHAPE, CLASSES))
-print(f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters")
+print(f"{sum(weights.numel() for weights in make_classic(SHAPE, CLASSES)[0].parameters()):,} parameters")
 
 # %% [markdown]
 # ## Training
@@ -111,9 +120,10 @@ print(f"{sum(parameter.numel() for parameter in model.parameters()):,} parameter
 
 
 # %%
-def make_step(model, optimizer, smoothing=0.0):
+def make_step(acc, model, optimizer, smoothing=0.0, padding=0, flip=False):
     @acc.compile
     def train_step(x, y):
+        x = crop_and_flip(x, padding=padding, flip=flip)
         optimizer.zero_grad()
         with acc.autocast():
             loss = F.cross_entropy(model(x), y, label_smoothing=smoothing)
@@ -125,13 +135,13 @@ def make_step(model, optimizer, smoothing=0.0):
 
 
 # %%
-def train_epoch(train_step, batches, after_step=lambda rows: None, values=None):
+def train_epoch(acc, train_step, batches, after_step=lambda rows: None, values=None):
     total = torch.zeros((), device=acc.device)
     if values is not None:
         values["total"] = total  # saved with the run, in case the epoch is cut off
     for x, y in batches:
-        total += train_step(x, y) * len(y)
-        after_step(len(y))
+        total += acc.mean(train_step(x, y)) * acc.batch_rows
+        after_step(acc.batch_rows)
     return total.item()  # the one wait for the device
 
 
@@ -139,41 +149,48 @@ def accuracy_of(scores, labels):
     return float((scores.argmax(1).numpy() == labels).mean())
 
 
+def validate(acc, model):
+    scores = acc.predict(model, x_val, settings.batch_size)
+    loss = F.cross_entropy(scores, torch.tensor(y_val)).item()
+    return {"val_loss": loss, "val_accuracy": accuracy_of(scores, y_val)}
+
+
 # %% [markdown]
 # `acc.resume` loads the newest checkpoint, if there is one. `run.epochs` and `run.batches` then start where
 # it was written, and write the next ones. Whatever the loop keeps in `run.values` is saved too.
 # `drop_last` leaves out an epoch's short last batch, which would need a program of its own.
 
+
 # %%
-acc.manual_seed(SEED)
-model, optimizer = acc.prepare(*make_classic(SHAPE, CLASSES))
-train_step = make_step(model, optimizer)
-folder, fixed = (
-    f"{CHECKPOINTS}/{'full' if FULL else 'quick'}",
-    {"batch size": settings.batch_size, "data": x_train},
-)
-run = acc.resume(kit.Checkpoints(folder, (1, "minute"), settings=fixed), model=model, optimizer=optimizer)
-batch_size = min(settings.batch_size, len(x_train))
-batches = run.batches((x_train, y_train), batch_size, shuffle=True, drop_last=True)
-log, rows = run.values.setdefault("log", []), len(batches) * batch_size
-began = time.perf_counter()
-with kit.display.Dashboard(
-    settings.epochs * len(batches), "Classic CNN", initial_step=run.iteration
-) as board:
-    for row in log:
-        board.log(**row)
-    for epoch in run.epochs(settings.epochs):
-        loss = train_epoch(train_step, batches, board.advance, values=run.values) / rows
-        if not run.out_of_time:
-            scores = acc.predict(model, x_val, settings.batch_size)
-            val_loss, right = (
-                F.cross_entropy(scores, torch.as_tensor(y_val).long()).item(),
-                accuracy_of(scores, y_val),
-            )
-            log.append({"epoch": epoch + 1, "loss": loss, "val_loss": val_loss, "val_accuracy": right})
-            board.log(**log[-1])
-    board.close(finished=not run.out_of_time)
-classic_seconds = time.perf_counter() - began
+def train_classic(acc, checkpoints):
+    acc.manual_seed(SEED)
+    model, optimizer = acc.prepare(*make_classic(SHAPE, CLASSES, settings.learning_rate))
+    padding = 0 if settings.augment == "no" else min(SHAPE[:2]) // 8
+    train_step = make_step(acc, model, optimizer, padding=padding, flip="flip" in settings.augment)
+    run = acc.resume(checkpoints, model=model, optimizer=optimizer)
+    batch_size = min(settings.batch_size, len(x_train))
+    batches = run.batches((x_train, y_train), batch_size, shuffle=True, drop_last=True)
+    log, rows, began = run.values.setdefault("log", []), len(batches) * batch_size, time.perf_counter()
+    with Dashboard(settings.epochs * len(batches), "Classic CNN", initial_step=run.iteration) as board:
+        for row in log:
+            board.log(**row)
+        for epoch in run.epochs(settings.epochs):
+            loss = train_epoch(acc, train_step, batches, board.advance, run.values) / rows
+            if not run.out_of_time:
+                log.append({"epoch": epoch + 1, "loss": loss, **validate(acc, model)})
+                board.log(**log[-1])
+        board.close(finished=not run.out_of_time)
+    return model, None if run.resumed_from else time.perf_counter() - began
+
+
+# %% [markdown]
+# `launch` calls a function on every device: in this process on a TPU, and in a process each on Kaggle's two
+# GPUs. It returns the result on the CPU.
+
+# %%
+recipe = {"batch": settings.batch_size, "rate": settings.learning_rate, "augment": settings.augment}
+checkpoints = kit.Checkpoints(run_folder(CHECKPOINTS, **recipe, data=(x_train, y_train)), (1, "minute"))
+model, classic_seconds = launch(lambda acc: train_classic(acc, checkpoints), choice.processes, device=acc)
 
 # %% [markdown]
 # The training loss can lie above the validation loss: dropout is on for the first and off for the second.
@@ -186,13 +203,13 @@ classic_seconds = time.perf_counter() - began
 scores = acc.predict(model, data.x_test, settings.batch_size)
 accuracy = accuracy_of(scores, data.y_test)
 baseline = np.bincount(data.y_test).max() / len(data.y_test)
-print(f"Test accuracy: {accuracy:.2%}. Always guessing the commonest digit: {baseline:.2%}")
-kit.display.browse_mistakes(data.x_test, data.y_test, scores)
+print(f"Test accuracy: {accuracy:.2%}. Always guessing the commonest class: {baseline:.2%}")
+kit.display.browse_mistakes(data.x_test, data.y_test, scores, class_names=data.class_names)
 
 # %% [markdown]
-# Look for digits that you would misread too, and for pairs that the network confuses again and again.
+# Look for images that you would misread too, and for pairs that the network confuses again and again.
 #
-# ## Check
+# ## Save
 #
 # `acc.save` writes CPU tensors, so plain `torch.load` opens the file on a machine without torch_xla.
 
@@ -201,26 +218,24 @@ acc.save(model.state_dict(), "result/cnn.pth")
 reloaded, _ = acc.prepare(*make_classic(SHAPE, CLASSES))
 reloaded.load_state_dict(torch.load("result/cnn.pth"))
 first = data.x_test[: settings.batch_size]
-torch.testing.assert_close(acc.predict(reloaded, first, settings.batch_size), scores[: len(first)])
-goal = 0.985 if FULL and run.epoch >= 12 else {0: 0, 1: baseline, 2: 0.91}.get(run.epoch, 0.93)
-assert accuracy >= goal, f"{accuracy:.2%} is below {goal:.2%}"
-print("The accuracy is as expected, and the reloaded weights predict the same.")
+difference = (acc.predict(reloaded, first, settings.batch_size) - scores[: len(first)]).abs().max()
+print(f"The scores of the reloaded model differ by at most {difference:.1e}.")
 
 # %% [markdown]
 # ## Batch size
 #
 # A TPU needs large batches to fill its matrix units: in 2018 this network was reported three times slower
-# than on a GPU at batch 128, and twice as fast at 1024. Here is your device. Each new shape compiles
-# once, so a first pass goes untimed.
+# than on a GPU at batch 128, and twice as fast at 1024. Here is your device, or one of your GPUs. Each
+# new shape compiles once, so a first pass goes untimed.
 
 # %%
-scratch_step = make_step(*acc.prepare(*make_classic(SHAPE, CLASSES)))
+scratch_step = make_step(acc, *acc.prepare(*make_classic(SHAPE, CLASSES)))
 rows = min(20480 if acc.accelerated else 1024, len(x_train))
 for batch_size in (128, 1024):
     for _ in range(2):
         began = time.perf_counter()
-        train_epoch(scratch_step, acc.batches((x_train[:rows], y_train[:rows]), batch_size))
-    print(f"Batch {batch_size}: {rows / (time.perf_counter() - began):,.0f} examples/s")
+        train_epoch(acc, scratch_step, acc.batches((x_train[:rows], y_train[:rows]), batch_size))
+    print(f"Batch {min(batch_size, rows)}: {rows / (time.perf_counter() - began):,.0f} examples/s")
 
 # %% [markdown]
 # ## A faster recipe
@@ -268,7 +283,7 @@ def block(layer, norm):
 
 
 # %%
-def train_fast(images, labels, classes, epochs):
+def train_fast(acc, images, labels, classes, epochs):
     model = make_fast(images, classes)
     batches = acc.batches((images, labels), min(192, len(images)), shuffle=True, drop_last=True)
 
@@ -279,33 +294,34 @@ def train_fast(images, labels, classes, epochs):
     fused = acc.device.type in ("cpu", "cuda")  # a TPU's compiler fuses the update by itself
     adamw = torch.optim.AdamW(model.parameters(), 0.02, betas=(0.8, 0.99), weight_decay=0.2, fused=fused)
     schedule = torch.optim.lr_scheduler.LambdaLR(adamw, rise_and_fall)
-    train_step = make_step(*acc.prepare(model, adamw), smoothing=0.2)
+    train_step = make_step(acc, *acc.prepare(model, adamw), smoothing=0.2)
     for _ in range(epochs):
-        train_epoch(train_step, batches, lambda rows: schedule.step())
+        train_epoch(acc, train_step, batches, lambda rows: schedule.step())
     return model
 
 
 # %%
-acc.manual_seed(SEED)
-began = time.perf_counter()
-fast = train_fast(x_train, y_train, CLASSES, epochs=1 if FULL else 3)
-fast_seconds = time.perf_counter() - began
+def race(acc):
+    acc.manual_seed(SEED)
+    began = time.perf_counter()
+    return train_fast(acc, x_train, y_train, CLASSES, settings.fast_epochs), time.perf_counter() - began
+
+
+fast, fast_seconds = launch(race, choice.processes, device=acc)
 fast_accuracy = accuracy_of(acc.predict(fast, data.x_test), data.y_test)
 print(f"{sum(weight.numel() for weight in fast.parameters() if weight.requires_grad):,} trained parameters")
-timed = "(resumed, so not timed)" if run.resumed_from else f"in {classic_seconds:.1f} s, compilation included"
+timed = f"in {classic_seconds:.1f} s, compilation included" if classic_seconds else "(resumed, so not timed)"
 print(f"Classic recipe: {accuracy:.2%} {timed}")
 print(f"Fast recipe: {fast_accuracy:.2%} in {fast_seconds:.1f} s, compilation included")
-assert fast_accuracy >= (0.985 if FULL else 0.95)
 
 # %% [markdown]
 # The sample is too small for 99%. On all of MNIST the fast recipe passes it in its one epoch: see the
-# [benchmarks](../docs/benchmarks.md).
+# kit's `docs/benchmarks.md`. Other images need more `fast_epochs`.
 #
 # ## Next
 #
 # - Put `print(total)` into the loop, run one epoch inside `with acc.profile() as report:` and print the
 #   report. It names the line, and says what to write instead.
-# - On Kaggle's two GPUs this notebook uses one. Put the model and the loop into a function `train(acc)`,
-#   and `kit.pytorch.launch(train)` runs it on both.
+# - Set `data` to `cifar10`, and compare `augment` on `no` and on `crop and flip` over 30 epochs.
 #
-# The twin, [cnn_keras_tpu](cnn_keras_tpu.ipynb), trains the same networks with Keras.
+# The twin, `cnn_keras_tpu`, trains the same networks with Keras.

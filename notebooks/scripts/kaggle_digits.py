@@ -135,13 +135,13 @@ def make_step(acc, model, optimizer):
     flip = settings.augment == "crop and flip"
 
     @acc.compile
-    def train_step(x, y, rows, total):
+    def train_step(x, y):
         optimizer.zero_grad()
         with acc.autocast():
             loss = F.cross_entropy(model(crop_and_flip(x, padding=padding, flip=flip)), y)
         acc.backward(loss)
-        total.add_(acc.mean(loss) * rows)
         acc.step(optimizer)
+        return loss.detach()
 
     return train_step
 
@@ -167,9 +167,9 @@ def train(acc, fold):
         for row in log:
             board.log(**row)
         for epoch in run.epochs(settings.epochs):
-            total = run.values["total"] = torch.zeros(()).to(acc.device)
+            total = run.values["total"] = torch.zeros((), device=acc.device)
             for x, y in batches:
-                train_step(x, y, acc.batch_rows, total)
+                total += acc.mean(train_step(x, y)) * acc.batch_rows
                 board.advance(acc.batch_rows)
             if not run.out_of_time:
                 val_loss = F.cross_entropy(acc.predict(model, x_val), y_val).item()

@@ -1,0 +1,90 @@
+"""The notebooks' scripts on a user's images, with small settings, and again after a change in a form."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.notebook.helpers import ROOT, call
+
+NAMES = ["blue <1>", "green", "赤"]
+# Runs a script's cells, and then once more the training cell alone for each change of the settings.
+PROGRAM = """\
+import json, sys
+from kit.notebook import build, catalog, files
+
+name, trains, changes, check = sys.argv[1:]
+cells = [cell.source for cell in files.code_cells(build.from_script(catalog.SCRIPTS / f"{name}.py"))]
+for code in [*cells, check]:
+    exec(code)
+for change in json.loads(changes):
+    print("AGAIN")
+    vars(settings).update(change)
+    exec(next(code for code in cells if trains in code))
+"""
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """JPEG files of 19×22 pixels: in a folder for each colour, and without labels."""
+    folder, random = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for number in range(60):
+        pixels = random.integers(100, size=(19, 22, 3), dtype=np.uint8)
+        pixels[..., 2 - number % 3] += 150
+        for place in (folder / "labelled" / NAMES[number % 3], folder / "loose"):
+            place.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(place / f"{number}.jpg")
+    return folder
+
+
+def run(name, folder, trains, changes, check, **settings):
+    pytest.importorskip("jupytext")
+    variables = {
+        "KIT_SETTINGS": json.dumps(settings, default=str),
+        "KIT_DEVICE": "cpu",
+        "KERAS_BACKEND": "jax",
+    }
+    variables |= {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(folder), "KIT_FULL": ""}
+    done = call("-c", PROGRAM, name, trains, json.dumps(changes), check, cwd=folder, **variables)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Warning" not in done.stderr
+    return done.stdout.split("AGAIN")
+
+
+@pytest.mark.parametrize("name", ["cnn_pytorch_xla", "cnn_keras_tpu"])
+def test_a_cnn_learns_the_classes_and_starts_afresh_only_after_a_change(name, photos, tmp_path):
+    check = f"assert (data.class_names, accuracy, fast_accuracy) == ({tuple(NAMES)}, 1, 1)"
+    settings = {"epochs": 6, "batch_size": 17, "fast_epochs": 30, "augment": "crop and flip"}
+    changes = [{"epochs": 7}, {"epochs": 1, "learning_rate": 0.002}]
+    first, longer, other = run(
+        name, tmp_path, "run_folder(", changes, check, data=photos / "labelled", **settings
+    )
+    assert "of 19×22×3, in 3 classes" in first
+    assert ["Resum" in said for said in (first, longer, other)] == [False, True, False]
+    assert "done at 21 steps, of which 3 since the resume" in longer
+    assert "done after 3 steps" in other
+
+
+@pytest.mark.parametrize("name", ["autoencoder_pytorch_xla", "autoencoder_keras_tpu"])
+def test_an_autoencoder_needs_no_labels_nor_a_whole_batch(name, photos, tmp_path):
+    check = (
+        "assert [images.shape for images in rebuilt.values()] == [x_test.shape] * 2\n"
+        "assert 0 < errors['mean image'] < 0.2 and difference < 1e-5"
+    )
+    (said,) = run(name, tmp_path, "", [], check, data=photos / "loose", epochs=1, batch_size=500, noise=0)
+    assert "convolutional: 20,327 parameters, 1,254 values -> a code of 120" in said
+
+
+def test_two_processes_submit_class_names_and_keep_their_folds(photos, tmp_path):
+    settings = {"processes": 2, "folds": 2, "epochs": 5, "batch_size": 7}
+    check = "assert len(torch.load(next(folder.glob('fold-1/checkpoint-*')))['values']) == 2"
+    _, again = run(
+        "kaggle_digits", tmp_path, "cross_validate(", [{}], check, data=photos / "labelled", **settings
+    )
+    assert again.count("already finished") == 2
+    with (tmp_path / "submission.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert sorted(row["label"] for row in rows) == sorted(NAMES * 2)
+    assert all(row["id"].startswith(row["label"]) for row in rows)
