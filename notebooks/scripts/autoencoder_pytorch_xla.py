@@ -265,7 +265,7 @@ def compare(versions):
     """Print the error of each version of the test pictures, and show a few."""
     errors = {name: mse(images, x_test) for name, images in versions.items()}
     for name, error in errors.items():
-        print(f"{name:<20} MSE {error:.5f}   PSNR {-10 * np.log10(error):.2f} dB")
+        print(f"{name:<20} MSE {error:.5f}   PSNR {-10 * np.log10(error) if error else np.inf:.2f} dB")
     show_images({"original": x_test} | {name: images.clip(0, 1) for name, images in versions.items()})
     return errors
 

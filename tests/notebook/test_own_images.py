@@ -45,6 +45,7 @@ def run(name, folder, trains, changes, check, **settings):
         "KIT_SETTINGS": json.dumps(settings, default=str),
         "KIT_DEVICE": "cpu",
         "KERAS_BACKEND": "jax",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # Compiling is most of these runs.
     }
     variables |= {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(folder), "KIT_FULL": ""}
     done = call("-c", PROGRAM, name, trains, json.dumps(changes), check, cwd=folder, **variables)
