@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import kit
 from benchmarks.timing import interleave, print_ratio
@@ -11,20 +14,31 @@ from benchmarks.timing import interleave, print_ratio
 ROUNDS = 7
 
 
+def _plain_scope(runtime: kit.keras.Runtime) -> AbstractContextManager[Any]:
+    """On JAX the runtime's distribution is Keras's own, and is in force everywhere."""
+    if runtime.backend == "jax" or runtime.device_count == 1:
+        return nullcontext()
+    import tensorflow as tf
+
+    devices = tf.config.list_logical_devices(runtime.device.upper())
+    return tf.distribute.MirroredStrategy(devices).scope()
+
+
 def main() -> None:
     runtime = kit.keras.setup(os.environ.get("KERAS_BACKEND", "auto"))
-    import keras
-
     from benchmarks.keras_recipes import classic_cnn, mlp
 
     data = kit.data.load("mnist", sample=True)
     cnn_rows = 4096 if runtime.accelerated else 384
+    # On a CPU the process's own time leaves out what else the machine is doing.
+    clock = time.perf_counter if runtime.accelerated else time.process_time
     for name, build, rows, batch_size, epochs in (
-        ("small MLP", mlp, 4992, 32, 5),
+        ("small MLP, too short a run to group", mlp, 4992, 32, 3),
+        ("small MLP, in groups of steps", mlp, 4992, 32, 5),
         ("classic CNN", classic_cnn, cnn_rows, 128, 1),
     ):
-        keras.config.set_dtype_policy("float32")
-        plain = build()
+        with _plain_scope(runtime):
+            plain = build()
         with runtime.scope():
             ours = build()
         arguments = data.x_train[:rows], data.y_train[:rows], batch_size, epochs, 0
@@ -32,10 +46,8 @@ def main() -> None:
             "plain": functools.partial(plain.fit, *arguments),
             "kit": functools.partial(runtime.fit, ours, *arguments),
         }
-        seconds = interleave(contenders, ROUNDS)
-        print_ratio(
-            f"Examples per second against `Model.fit`, {name}", seconds["plain"], seconds["kit"], str(runtime)
-        )
+        seconds = interleave(contenders, ROUNDS, clock)
+        print_ratio(f"Time against `Model.fit`, {name}", seconds["kit"], seconds["plain"], str(runtime))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kit.keras import private
 from kit.keras.engine import PHASES
 from kit.keras.live import DashboardCallback
 from kit.keras.patches import shadowed
@@ -79,8 +80,7 @@ def grouped(model: Any, steps: int) -> Iterator[None]:
     if steps == model.steps_per_execution:
         yield
         return
-    # `compile` makes a new loss tracker, so functions kept on it last exactly as long as they are valid.
-    kept = vars(model.metrics[0]).setdefault("_kit_functions", {}).setdefault(steps, {})
+    kept = private.kept_until_compile(model).setdefault("functions", {}).setdefault(steps, {})
     names = [f"{phase}_function" for phase in PHASES]
     with ExitStack() as changes:
         changes.enter_context(shadowed(model, "steps_per_execution", steps))

@@ -60,8 +60,7 @@ class LabelCheck:
 
     @classmethod
     def of(cls, model: Any) -> LabelCheck:
-        # `compile` makes a new loss tracker, and drops the traced steps.
-        return vars(model.metrics[0]).setdefault("_kit_labels", cls()) if model.compiled else cls()
+        return private.kept_until_compile(model).setdefault("labels", cls())
 
     def see(self, batch: Any, is_stacked: bool = False) -> None:
         if self._rules and not any(self._rules.values()):

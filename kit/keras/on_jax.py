@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import keras
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kit._signals import StepInterrupts
@@ -133,7 +134,7 @@ class JaxEngine:
             if given.get("y") is not None:
                 weights = given.get("sample_weight")
                 if weights is None and given.get("class_weight"):
-                    weights = jax.numpy.ones(len(given["y"]))
+                    weights = np.ones(len(given["y"]))
                 LabelCheck.of(model).see((given["x"], given["y"], weights))
             return method(model, *arguments, **options)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -13,7 +15,7 @@ import tensorflow as tf
 from kit.errors import KitError
 from kit.keras import private, replicas, rows
 from kit.keras.choice import RESTART, remote_tpu
-from kit.keras.engine import ModelFunction, stand_in_cores
+from kit.keras.engine import ModelFunction, optimizers, stand_in_cores
 from kit.keras.probe import probe
 from kit.runtime.packages import installed_version
 from kit.runtime.tpu import find_tpu
@@ -35,6 +37,7 @@ class TensorFlowEngine:
             details = tf.config.experimental.get_device_details(tf.config.list_physical_devices("GPU")[0])
             major, minor = details.get("compute_capability", (0, 0))
             self.capability = major + minor / 10
+        tf.get_logger().addFilter(_is_no_false_alarm)
         self.count: int = self._strategy.num_replicas_in_sync if self._strategy else 1
 
     def scope(self, shard_weights: bool = False) -> AbstractContextManager[Any]:
@@ -63,17 +66,27 @@ class TensorFlowEngine:
             yield
 
     def build(self, model: Any, loader: Any) -> None:
-        # With a strategy, fit has built the model. Tracing a step does so without running it.
-        if private.strategy_of(model) is None:
-            spec = private.batches_of(loader).element_spec
-            if model.run_eagerly:  # Such a step may not be traceable.
-                batch = keras.tree.map_structure(lambda part: keras.KerasTensor(part.shape, part.dtype), spec)
-                private.build_symbolically(model, batch)
-            else:
-                tf.function(model.train_step).get_concrete_function(spec)
+        # With a strategy, fit has built the model and its main optimizer. Tracing builds without running.
+        strategy, spec = private.strategy_of(model), private.batches_of(loader).element_spec
+        if strategy is None and model.run_eagerly:  # Such a step may not be traceable.
+            batch = keras.tree.map_structure(lambda part: keras.KerasTensor(part.shape, part.dtype), spec)
+            private.build_symbolically(model, batch)
+        elif strategy is None:
+            tf.function(model.train_step).get_concrete_function(spec)
+        elif not model.run_eagerly and not all(each.built for each in optimizers(model).values()):
+            step = replicas.unconverted(lambda batch: strategy.run(model.train_step, (batch,)))
+            tf.function(step).get_concrete_function(spec)
 
     def batches_per_item(self, loader: Any) -> int:
         return 1
+
+
+def _is_no_false_alarm(record: logging.LogRecord) -> bool:
+    """TensorFlow counts the traces of Keras's steps over all models, so a few new models look like a loop.
+
+    These functions relax their shapes after a second trace, and none of the warning's advice applies.
+    """
+    return not re.search(r"\.<locals>\.(one|multi)_step_on_\w+ at .* retracing", record.getMessage())
 
 
 def _find_devices(device: str) -> tuple[str, tuple[str, ...]]:
@@ -95,7 +108,7 @@ def _find_devices(device: str) -> tuple[str, tuple[str, ...]]:
 # Strategies are kept, so that models stay usable when the set-up cell is run again.
 @cache
 def _mirrored_strategy(names: tuple[str, ...]) -> Any:
-    return replicas.Mirrored(list(names))
+    return replicas.MirroredStrategy(list(names))
 
 
 @cache

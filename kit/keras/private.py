@@ -26,7 +26,8 @@ _JAX_LAYOUTS = "keras.src.backend.jax.distribution_lib"
 # The names that each module or class must have, or that its methods must use. Of "a|b", one is enough.
 HOOKS = {
     "both": {
-        "keras:Model": "_flatten_layers _compile_loss _symbolic_build _initial_epoch _eval_epoch_iterator",
+        "keras:Model": "_flatten_layers _compile_loss _loss_tracker _symbolic_build _initial_epoch "
+        "_eval_epoch_iterator",
         "keras:Layer": "_layers",
         "keras:Optimizer": "_learning_rate",
         "keras:losses.SparseCategoricalCrossentropy": "fn _fn_kwargs",
@@ -98,6 +99,18 @@ def added_losses(model: Any) -> list[Any]:
 def compiled_loss(model: Any) -> Any:
     """Its `metrics` average each output's own loss, once it is `built`."""
     return model._compile_loss
+
+
+def kept_until_compile(model: Any) -> dict[str, Any]:
+    """A place for notes on a compiled model. `compile` makes a new loss tracker, and drops the traced steps."""
+    return vars(model._loss_tracker).setdefault("kit_notes", _Notes()).notes if model.compiled else {}
+
+
+class _Notes:
+    """Saving a model would search a bare dict."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, Any] = {}
 
 
 def loss_weights(model: Any) -> Any:
@@ -306,6 +319,8 @@ def building_from(model: Any, first_batch: Callable[[Any], Any]) -> AbstractCont
     """Under a strategy, build from the batch that `first_batch` takes from the loader."""
 
     def build(iterator: Any = None, data_batch: Any = None) -> None:
+        if type(model).call is keras.Model.call:  # Many a VAE or GAN has only a train_step.
+            return
         if iterator is not None and model._distribute_strategy is not None:
             data_batch = first_batch(iterator)
         type(model)._maybe_symbolic_build(model, data_batch=data_batch)

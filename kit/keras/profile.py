@@ -103,7 +103,7 @@ class Profile(report.Report):
             began = time.perf_counter()
             for batch in batches:
                 step.input += time.perf_counter() - began
-                step.shapes = step.shapes or _shapes(_inputs(model, batch))
+                step.shapes = step.shapes or _input_shapes(model, batch)
                 yield batch
                 began = time.perf_counter()
 
@@ -196,13 +196,18 @@ def _compiles() -> list[float]:
     return seconds
 
 
-def _inputs(model: Any, batch: Any) -> Any:
-    """Under a strategy, one replica's."""
-    if strategy := getattr(model, "distribute_strategy", None):
-        batch = strategy.experimental_local_results(batch)[0]
-    batch = batch[0] if private.is_unstacked_rest(batch) else batch
-    return keras.utils.unpack_x_y_sample_weight(batch)[0]
+def _input_shapes(model: Any, batch: Any) -> report.Shapes:
+    """Under a strategy the rows are spread over several replicas."""
+    is_spread = hasattr(model, "distribute_strategy") and any(map(_is_per_replica, keras.tree.flatten(batch)))
+    shares = model.distribute_strategy.experimental_local_results(batch) if is_spread else [batch]
+    shares = batch[:1] if private.is_unstacked_rest(batch) else shares
+    shapes = [_shapes(keras.utils.unpack_x_y_sample_weight(share)[0]) for share in shares]
+    return tuple((sum(each[0] for each in same), *same[0][1:]) for same in zip(*shapes, strict=True))
+
+
+def _is_per_replica(part: Any) -> bool:
+    return isinstance(part, sys.modules["tensorflow"].distribute.DistributedValues)
 
 
 def _shapes(inputs: Any) -> report.Shapes:
-    return tuple(tuple(part.shape) for part in keras.tree.flatten(inputs) if hasattr(part, "shape"))
+    return tuple(tuple(part.shape) for part in keras.tree.flatten(inputs) if len(getattr(part, "shape", ())))

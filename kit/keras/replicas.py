@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -54,18 +55,19 @@ class TPUStrategy(_Exact, tf.distribute.TPUStrategy):
     """Its replicas are one compiled program, so only the rows' weights and BatchNorm are corrected."""
 
 
-class Mirrored(_Exact, tf.distribute.MirroredStrategy):
+class MirroredStrategy(_Exact, tf.distribute.MirroredStrategy):
     def __init__(self, devices: list[str]) -> None:
         super().__init__(devices)
         # In this context the variables act as one device's, and each assignment reaches all their copies.
-        self._as_one_device = tf.distribute.get_replica_context()
+        with ThreadPoolExecutor(1) as outside_any_scope:
+            self._as_one_device = outside_any_scope.submit(tf.distribute.get_replica_context).result()
 
     def _run_step(self, model: Any, step: Any, batch: Any) -> Any:
-        shares = self.experimental_local_results(batch)
         # The *_on_batch methods give every replica the same batch.
         is_split = any(
             isinstance(part, tf.distribute.DistributedValues) for part in keras.tree.flatten(batch)
         )
+        shares = self.experimental_local_results(batch) if is_split else (batch,)
         if not is_split or (model is not None and not self._can_split(model, step, shares[0])):
             with self._alone(model):
                 return step(keras.tree.map_structure(_joined, *shares, none_is_leaf=False))
@@ -100,7 +102,7 @@ class Mirrored(_Exact, tf.distribute.MirroredStrategy):
             yield
 
     def _apply_built(self, optimizer: Any, apply: Any, grads: Any, trainable_variables: Any = None) -> None:
-        if not optimizer.built:
+        if not optimizer.built and trainable_variables is not None:
             with self.scope():
                 optimizer.build(list(trainable_variables))
         apply(grads, trainable_variables)

@@ -42,8 +42,9 @@ class Sharded(keras.distribution.ModelParallel):
 
 
 def is_sharded(model: Any) -> bool:
-    """A model that has no weights yet is known by the counters that `compile` made."""
-    return any(hasattr(variable, _MARK) for variable in (*model.variables, *model.metrics_variables))
+    """A model that has no weights yet is known by the optimizer that `compile` made."""
+    counters = getattr(getattr(model, "optimizer", None), "variables", [])[:1]
+    return any(hasattr(variable, _MARK) for variable in (*model.variables, *counters))
 
 
 def warn_of_whole_weights(model: Any) -> None:

@@ -27,11 +27,16 @@ def obstacle(model: Any, step: Any, batch: Any) -> str | None:
     layers = [model, *private.layers_of(model)]
     if all(type(each).__module__.startswith("keras.") and not each.activity_regularizer for each in layers):
         return None
-    # Rows of unknown number tell the batch's axis from all others.
-    spec = keras.tree.map_structure(_with_any_rows, batch, none_is_leaf=False)
+    if model.run_eagerly:
+        return "it has layers or steps of its own, and runs eagerly"
     trial = tf.autograph.experimental.do_not_convert(lambda data: _try(model, step, data))
+    # Rows of unknown number tell the batch's axis from all others, but a layer may need their number.
+    spec = keras.tree.map_structure(_with_any_rows, batch, none_is_leaf=False)
     try:
-        tf.function(trial).get_concrete_function(spec)
+        try:
+            tf.function(trial).get_concrete_function(spec)
+        except (TypeError, ValueError):
+            tf.function(trial).get_concrete_function(batch)
     except _Obstacle as found:
         return str(found)
     return None

@@ -11,9 +11,11 @@ import sys
 from pathlib import Path
 
 from kit.runtime import explanation, mend, report
+from kit.runtime.packages import installed_version
 from kit.runtime.plans import FRAMEWORKS
 
 _MAX_FILE_BYTES = 50_000_000  # a notebook with its pictures
+_TRAINING_CHECKS = {"torch": "kit.pytorch.selfcheck", "keras": "kit.keras.selfcheck"}
 
 
 def _tolerate_any_terminal() -> None:
@@ -33,15 +35,22 @@ def doctor(argv: list[str]) -> int:
     _tolerate_any_terminal()
     found = report.doctor(show=False)
     print(found.to_json() if arguments.json else found, flush=True)
-    trained = True
-    if arguments.train:
-        print(flush=True)
-        # In its own process, so that the report survives a framework that crashes.
-        status = subprocess.call([sys.executable, "-m", "kit.pytorch.selfcheck"])
-        if status < 0:
-            print(f"The training check was killed by signal {-status}.")
-        trained = status == 0
+    trained = _train() if arguments.train else True
     return 0 if found.ok and trained else 1
+
+
+def _train() -> bool:
+    """Each framework has its own process: one at a time can hold a TPU, and a crash leaves the report."""
+    statuses = []
+    for package, module in _TRAINING_CHECKS.items():
+        if installed_version(package):
+            print(flush=True)
+            statuses.append(subprocess.call([sys.executable, "-m", module]))
+            if statuses[-1] < 0:
+                print(f"The training check was killed by signal {-statuses[-1]}.")
+    if not statuses:
+        print("\nThere is nothing to train with. Run `kit setup torch` or `kit setup keras` first.")
+    return bool(statuses) and not any(statuses)
 
 
 def setup(argv: list[str]) -> int:

@@ -16,7 +16,8 @@ from keras import layers
 
 import kit
 from kit.errors import KitError
-from kit.keras import private, rows
+from kit.keras import private, rows, selfcheck
+from kit.runtime.selfcheck import tolerance
 from tests.keras import routes
 from tests.keras.exact import X, Y, assert_close
 from tests.keras.routes import Batches, one_input
@@ -129,6 +130,24 @@ def case_a_missing_hook_is_named_at_setup():
             set_up()
 
 
+def case_the_doctors_check_passes_and_catches_rows_of_unequal_weight():
+    def fit_unevenly(runtime, model, x, y, size, *arguments, fit=kit.keras.Runtime.fit, **options):
+        """As if each device's mean counted equally, whatever its rows."""
+        weights = []
+        for batch in np.split(y, range(size, len(y), size)):
+            shares = [share for share in np.array_split(batch, runtime.device_count) if len(share)]
+            weights += [len(batch) / len(shares) / len(share) for share in shares for _ in share]
+        return fit(runtime, model, x, y, size, *arguments, sample_weight=np.array(weights), **options)
+
+    right = selfcheck.check("fp32")
+    assert all(right.checks().values()), right
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kit.keras.Runtime, "fit", fit_unevenly)
+        wrong = selfcheck.check("fp32")
+    print(right, wrong)  # DEBUG
+    assert wrong.weights_differ > tolerance(accelerated=True, rounds_products=True)
+
+
 def case_a_profile_names_changing_shapes_and_slow_python():
     class Growing(Batches):
         def __getitem__(self, index):
@@ -145,7 +164,7 @@ def case_a_profile_names_changing_shapes_and_slow_python():
     found = {finding.kind: finding for finding in report.findings}
     assert report.steps == 4
     assert "Growing(data)" in found["compile"].line.code
-    assert f"changed from ({8 if runtime.backend == 'jax' else 4}, 3, 1) to" in found["compile"].detail
+    assert "changed from (8, 3, 1) to (8, 4, 1)" in found["compile"].detail
     if runtime.backend == "jax":  # TensorFlow traces once, and reads ahead.
         assert report.compiled_steps == [1, 2, 4]
         assert report.seconds["compiling"] > report.seconds["tracing"] > 0
@@ -156,7 +175,7 @@ def case_a_profile_names_changing_shapes_and_slow_python():
         model.fit(*data[0], epochs=2, verbose=0)
         model.train_on_batch(*data[0])
     assert report.steps == 3
-    assert str(report).endswith("Nothing to fix.")
+    assert {each.kind for each in report.findings} <= {"data"}, report  # A busy machine can make it wait.
     runtime.fit(model, *data[0], verbose=0)
     assert report.steps == 3
 

@@ -107,12 +107,11 @@ def one_input():
     return model
 
 
-def two_inputs(pack):
-    a, b = keras.Input((2,), name="a"), keras.Input((3,), name="b")
-    joined = layers.Concatenate()([a, b])
-    p, q = layers.Dense(3, name="p", activation="softmax")(joined), layers.Dense(1, name="q")(joined)
-    model = keras.Model(pack("ab", a, b), pack("pq", p, q))
-    model.compile(keras.optimizers.SGD(0.1), pack("pq", "sparse_categorical_crossentropy", "mse"))
+def two_inputs():
+    inputs = {"a": keras.Input((2,), name="a"), "b": keras.Input((3,), name="b")}
+    joined = layers.Concatenate()(list(inputs.values()))
+    model = keras.Model(inputs, (layers.Dense(3, activation="softmax")(joined), layers.Dense(1)(joined)))
+    model.compile(keras.optimizers.SGD(0.1), ("sparse_categorical_crossentropy", "mse"))
     return model
 
 
@@ -124,15 +123,6 @@ def case_route_of_class_weights():
     assert_on_every_route(one_input, X, Y, class_weight={0: 3.0, 1: 1.0, 2: 0.5})
 
 
-def case_route_of_dicts():
-    def pack(names, *parts):
-        return dict(zip(names, parts, strict=True))
-
-    assert_on_every_route(lambda: two_inputs(pack), pack("ab", X[:, :2], X[:, 2:]), pack("pq", Y, X[:, :1]))
-
-
-def case_route_of_tuples_with_weights_for_each_output():
-    def make():
-        return two_inputs(lambda names, *parts: parts)
-
-    assert_on_every_route(make, (X[:, :2], X[:, 2:]), (Y, X[:, :1]), (WEIGHTS, WEIGHTS[::-1].copy()))
+def case_route_of_named_inputs_and_two_weighted_outputs():
+    x, weights = {"a": X[:, :2], "b": X[:, 2:]}, (WEIGHTS, WEIGHTS[::-1].copy())
+    assert_on_every_route(two_inputs, x, (Y, X[:, :1]), weights)

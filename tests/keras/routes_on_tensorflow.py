@@ -1,7 +1,10 @@
 """TensorFlow on two CPU devices and on one."""
 
+import io
+import logging
 import os
 import sys
+import tempfile
 import warnings
 
 import numpy as np
@@ -17,6 +20,7 @@ two, one = kit.keras.setup("tensorflow"), kit.keras.setup("tensorflow", device="
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from keras import layers, ops, optimizers  # noqa: E402
+from tensorflow.python.eager.polymorphic_function import polymorphic_function  # noqa: E402
 
 from tests.keras import exact, habits, routes  # noqa: E402
 from tests.keras.exact import WEIGHTS, X, Y  # noqa: E402
@@ -98,7 +102,7 @@ def case_added_losses():
 
 
 class Vae(keras.Model):
-    """As most are written: with its own loss, step and metric."""
+    """As most are written: with its own loss, step and metric, and no `call`."""
 
     def __init__(self):
         super().__init__()
@@ -111,9 +115,6 @@ class Vae(keras.Model):
     @property
     def metrics(self):
         return [self.total]
-
-    def call(self, x):
-        return self.decoder(self.encoder(x)[:, :2])
 
     def train_step(self, x):
         with tf.GradientTape(persistent=True) as tape:
@@ -129,13 +130,16 @@ class Vae(keras.Model):
         return {"total": self.total.result()}
 
 
-def case_a_vae_with_its_own_step():
-    def make():
-        model = Vae()
-        model(X[:1])
-        return model
-
-    assert_trains_alike(make, X, alone="its train_step")
+def case_a_vae_with_its_own_step_trains_alike_and_resumes():
+    with two.scope():
+        model, resumed = Vae(), Vae()
+    plain, options = Vae(), {"batch_size": 7, "shuffle": False, "verbose": 0}
+    plain.set_weights(model.get_weights())
+    expected = plain.fit(X[:14], epochs=2, **options).history
+    with tempfile.TemporaryDirectory() as folder, pytest.warns(UserWarning, match="its train_step"):  # noqa: PT031
+        two.fit(model, X[:14], epochs=1, checkpoints=kit.Checkpoints(folder), **options)
+        history = two.fit(resumed, X[:14], epochs=2, checkpoints=kit.Checkpoints(folder), **options).history
+    exact.assert_close((history, resumed.get_weights()), (expected, plain.get_weights()))
 
 
 def case_a_models_own_methods():
@@ -162,6 +166,24 @@ def case_a_models_own_methods():
     plain.set_weights(start)
     plain.train_on_batch(X[:7], X[:7, :2])
     exact.assert_close(model.get_weights(), plain.get_weights())
+
+
+def case_several_models_give_no_retracing_warning():
+    def trace_six_times(model_or_function):
+        said = io.StringIO()
+        tf.get_logger().addHandler(handler := logging.StreamHandler(said))
+        for size in range(6):
+            model_or_function(size + 1)
+        tf.get_logger().removeHandler(handler)
+        return said.getvalue()
+
+    def predict(rows):
+        one.predict(keras.Sequential([keras.Input((5,)), layers.ReLU()]), X[:rows])
+
+    with pytest.MonkeyPatch.context() as patch:  # TensorFlow warns twice at most, and may have by now.
+        patch.setattr(polymorphic_function, "FREQUENT_TRACING_WARNING_MAX_WARNING_PER_DETECTOR", 1000)
+        assert trace_six_times(predict) == ""
+        assert "retracing" in trace_six_times(tf.function(lambda number: number))
 
 
 def case_conflicts_are_named():

@@ -1,6 +1,5 @@
 """Weights spread over eight JAX devices."""
 
-import contextlib
 import re
 import tempfile
 
@@ -11,7 +10,6 @@ import pytest
 from keras import layers
 
 import kit
-from kit.keras import sharding
 from tests.keras import routes
 from tests.keras.exact import one_device
 from tests.keras.resume_cases import Cut, cut_off
@@ -150,16 +148,11 @@ def case_a_sharded_step_needs_less_memory_and_keeps_activations_split_by_rows():
         model = deep()
     step = compiled_step(eight, model, 88)
     ratio = peak_bytes(step) / peak_bytes(compiled_step(eight, copied, 88))
-    print("RATIO", ratio, step.memory_analysis())
+    print("RATIO", ratio, step.memory_analysis())  # DEBUG
     assert ratio < 0.6
     # The program is one device's, and 88 rows are 11 for each.
     assert "f32[11,256]" in step.as_text()
     assert not re.search(r"f32\[(88,\d+|\d+,88)\]", step.as_text())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sharding, "outputs_by_rows", lambda *_: contextlib.nullcontext())
-        print(
-            "WITHOUT", set(re.findall(r"f32\[(88,\d+|\d+,88)\]", compiled_step(eight, model, 88).as_text()))
-        )
 
 
 def case_weights_that_stay_whole_are_named():

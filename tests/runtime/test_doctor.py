@@ -189,16 +189,32 @@ def test_the_command_needs_no_package_and_no_socket(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "check_status", "status"),
-    [("laptop", 0, 0), ("laptop", 1, 1), ("laptop", -11, 1), ("broken-p100", 0, 1)],
+    ("name", "checks", "status"),
+    [
+        ("laptop", {"torch": 0, "keras": 0}, 0),
+        ("laptop", {"keras": 0}, 0),
+        ("laptop", {"torch": 0, "keras": 1}, 1),
+        ("laptop", {"torch": -11, "keras": 0}, 1),
+        ("laptop", {}, 1),
+        ("broken-p100", {"torch": 0}, 1),
+    ],
 )
-def test_train_follows_the_report(monkeypatch, capsys, name, check_status, status):
+def test_train_follows_the_report(monkeypatch, capsys, name, checks, status):
+    modules = {"kit.pytorch.selfcheck": "torch", "kit.keras.selfcheck": "keras"}
+    checked = []
+
     def check(command):
-        assert "Platform" in capsys.readouterr().out
-        assert command == [sys.executable, "-m", "kit.pytorch.selfcheck"]
-        return check_status
+        assert command[:2] == [sys.executable, "-m"]
+        checked.append(modules[command[2]])
+        print("Training check")
+        return checks[checked[-1]]
 
     monkeypatch.setattr(report, "probe_machine", lambda: machine(name))
+    monkeypatch.setattr(commands, "installed_version", lambda package: "1.0" if package in checks else None)
     monkeypatch.setattr(commands.subprocess, "call", check)
     assert main(["doctor", "--train"]) == status
-    assert ("signal 11" in capsys.readouterr().out) == (check_status == -11)
+    out = capsys.readouterr().out
+    assert checked == list(checks)
+    assert "Platform" in out.partition("Training check")[0]
+    assert ("signal 11" in out) == (-11 in checks.values())
+    assert ("nothing to train with" in out) == (not checks)
