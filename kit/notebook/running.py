@@ -80,7 +80,7 @@ def _require_fields(notebook: NotebookNode, names: Iterable[str], path: Path) ->
     """A misspelt name would otherwise train with the default. The forms check the values."""
     forms = "\n".join(cell.source for cell in code_cells(notebook) if "settings_form(" in cell.source)
     for name in names:
-        if not (re.search(rf"\b{name}\s*=", forms) or "settings_form()" in forms):
+        if not (re.search(rf"[(,]\s*(#.*\s*)*{name}\s*=", forms) or "settings_form()" in forms):
             raise ValueError(f"--set {name}: no settings_form in {path.name} has a field of that name.")
 
 

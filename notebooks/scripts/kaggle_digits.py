@@ -160,10 +160,8 @@ def train(acc, fold):
     run = acc.resume(fold.checkpoints, model=model, optimizer=optimizer)
     batches = run.batches((images[fold.train], labels[fold.train]), settings.batch_size, shuffle=True)
     x_val, y_val = images[fold.validation], torch.from_numpy(labels[fold.validation])
-    log = run.values.setdefault("log", [])
-    with Dashboard(
-        settings.epochs * len(batches), f"Fold {fold.number}", initial_step=run.iteration
-    ) as board:
+    log, title = run.values.setdefault("log", []), f"Fold {fold.number}"
+    with Dashboard(settings.epochs * len(batches), title, initial_step=run.iteration) as board:
         for row in log:
             board.log(**row)
         for epoch in run.epochs(settings.epochs):
@@ -217,7 +215,7 @@ for fold in result.folds:
 print(f"Out of fold: {correct.mean():.2%}, against {baseline:.2%} for always naming the commonest class")
 
 # %%
-scored = slice(None) if not result.out_of_time else ~np.isnan(result.out_of_fold[:, 0])
+scored = ~np.isnan(result.out_of_fold[:, 0])  # all, unless the time budget ended training
 browse_mistakes(images[scored], labels[scored], result.out_of_fold[scored], class_names=names)
 
 # %% [markdown]

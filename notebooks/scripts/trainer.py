@@ -123,9 +123,8 @@ def build_trainer(acc, out, seed):
 
     validation = iterators.SerialIterator(validation_set, 500, repeat=False, shuffle=False)
     trainer.extend(extensions.Evaluator(validation, model))
-    trainer.extend(
-        torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.epochs), trigger=(1, "epoch")
-    )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.epochs)
+    trainer.extend(schedule, trigger=(1, "epoch"))
     trainer.extend(extensions.LogReport())
     trainer.extend(extensions.ProgressBar())
     return trainer
@@ -153,9 +152,8 @@ KEYS = ["main/loss", "validation/main/loss", "main/accuracy", "validation/main/a
 
 
 def left_alone(acc):
-    folder = run_folder(
-        CHECKPOINTS, **vars(settings), rows=len(train_set), **{acc.device.type: acc.device_count}
-    )
+    devices = f"{acc.device.type}-{acc.device_count}"
+    folder = run_folder(CHECKPOINTS, **vars(settings), rows=len(train_set), on=devices)
     trainer = build_trainer(acc, kit.Checkpoints(folder, every=(1, "minute")), seed=0)
     trainer.extend(extensions.PrintReport(["epoch", *KEYS]))
     trainer.extend(extensions.PlotReport(KEYS, "epoch"))
