@@ -102,7 +102,7 @@ def compiled_loss(model: Any) -> Any:
 
 
 def kept_until_compile(model: Any) -> dict[str, Any]:
-    """A place for notes on a compiled model. `compile` makes a new loss tracker, and drops the traced steps."""
+    """A place for notes. `compile` makes a new loss tracker when it drops the traced steps."""
     return vars(model._loss_tracker).setdefault("kit_notes", _Notes()).notes if model.compiled else {}
 
 

@@ -77,15 +77,11 @@ class Profile(report.Report):
 
             def time_steps(logs: Any) -> None:
                 """Only now has Keras made its function."""
-                function = model.train_function
-                place = (
-                    (function, "compiled")
-                    if isinstance(function, ModelFunction)
-                    else (model, "train_function")
-                )
-                changes.enter_context(
-                    shadowed(*place, partial(self._time_step, model, line, getattr(*place)))
-                )
+                owner, name = model.train_function, "compiled"
+                if not isinstance(owner, ModelFunction):
+                    owner, name = model, "train_function"
+                timed = partial(self._time_step, model, line, getattr(owner, name))
+                changes.enter_context(shadowed(owner, name, timed))
 
             begin = keras.callbacks.LambdaCallback(on_train_begin=time_steps)
             return with_callback(begin, fit, model, *arguments, **options)
@@ -133,6 +129,16 @@ class Profile(report.Report):
             step.tracing = took
         self._steps.append(step)
         return outputs
+
+    def _new_programs(self) -> list[tuple[int, str]]:
+        """Each line that trains, such as each half of a GAN, has programs of its own."""
+        found = []
+        for line in {step.line for step in self._steps}:
+            numbers = [number for number, step in enumerate(self._steps, 1) if step.line == line]
+            own = [self._steps[number - 1] for number in numbers]
+            with shadowed(self, "_steps", own):
+                found += [(numbers[place - 1], reason) for place, reason in super()._new_programs()]
+        return sorted(found)
 
     def _note(self, kind: str, line: Line, detail: str) -> None:
         if (finding := Finding(kind, line, detail)) not in self._found:

@@ -55,8 +55,8 @@ def _distance(first: Weights, second: Weights) -> float:
     return float(np.sqrt(sum(((a - b) ** 2).sum() for a, b in zip(first, second, strict=True))))
 
 
-def check(precision: str) -> selfcheck.Outcome:
-    began, runtime = time.perf_counter(), setup(precision=precision)
+def check(precision: str, backend: str = "auto") -> selfcheck.Outcome:
+    began, runtime = time.perf_counter(), setup(backend, precision=precision)
     import keras
 
     start, rows, labels = _problem()

@@ -61,7 +61,7 @@ def outputs_by_rows(rows: int, split: Callable[[Any], Any]) -> AbstractContextMa
     """While a step is traced. Left to itself, XLA would lay a layer's output out like its weights."""
 
     def constrain(output: Any) -> Any:
-        shape = getattr(output, "shape", ())
+        shape: tuple[int, ...] = getattr(output, "shape", ())
         has_rows = keras.ops.is_tensor(output) and len(shape) > 0 and shape[0] % rows == 0
         return private.with_mask(split(output), private.mask_of(output)) if has_rows else output
 

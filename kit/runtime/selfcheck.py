@@ -1,4 +1,4 @@
-"""What the frameworks' halves of `kit doctor --train` share: the problem's sizes, the limits and the report."""
+"""What both frameworks' parts of `kit doctor --train` share: the sizes, the limits and the report."""
 
 from __future__ import annotations
 

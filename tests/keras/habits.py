@@ -139,12 +139,11 @@ def case_the_doctors_check_passes_and_catches_rows_of_unequal_weight():
             weights += [len(batch) / len(shares) / len(share) for share in shares for _ in share]
         return fit(runtime, model, x, y, size, *arguments, sample_weight=np.array(weights), **options)
 
-    right = selfcheck.check("fp32")
+    right = selfcheck.check("fp32", keras.backend.backend())
     assert all(right.checks().values()), right
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kit.keras.Runtime, "fit", fit_unevenly)
-        wrong = selfcheck.check("fp32")
-    print(right, wrong)  # DEBUG
+        wrong = selfcheck.check("fp32", keras.backend.backend())
     assert wrong.weights_differ > tolerance(accelerated=True, rounds_products=True)
 
 

@@ -103,7 +103,7 @@ def case_a_users_distribution_is_kept_or_named():
         runtime.fit(model, X[:7], X[:7, :4], verbose=0)
         assert model.weights[0].value.sharding.shard_shape((5, 4)) == (5, 1)
         assert distribution.distribution() is own
-        with pytest.raises(KitError, match="ModelParallel.*conflicts with shard_weights"):
+        with pytest.raises(KitError, match=r"ModelParallel.*conflicts with shard_weights"):
             runtime.scope(shard_weights=True).__enter__()
         with pytest.raises(KitError, match="over 8 devices, conflicts with the runtime's 1"):
             one.scope().__enter__()

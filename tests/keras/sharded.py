@@ -65,8 +65,8 @@ def case_sharded_training_equals_one_device_through_a_resume_and_a_file():
     with tempfile.TemporaryDirectory() as folder:
         with eight.scope(shard_weights=True):
             first, model = tied(), tied()
+        every_step, callbacks = kit.Checkpoints(folder, every=(1, "iteration")), [load, At(1, 1, cut_off)]
         with pytest.raises(Cut):
-            every_step, callbacks = kit.Checkpoints(folder, every=(1, "iteration")), [load, At(1, 1, cut_off)]
             eight.fit(first, TOKENS, NEXT, checkpoints=every_step, callbacks=callbacks, **OPTIONS)
         assert largest_share(first) < 0.15
         resumed = eight.fit(model, TOKENS, NEXT, checkpoints=kit.Checkpoints(folder), **OPTIONS)
@@ -148,7 +148,6 @@ def case_a_sharded_step_needs_less_memory_and_keeps_activations_split_by_rows():
         model = deep()
     step = compiled_step(eight, model, 88)
     ratio = peak_bytes(step) / peak_bytes(compiled_step(eight, copied, 88))
-    print("RATIO", ratio, step.memory_analysis())  # DEBUG
     assert ratio < 0.6
     # The program is one device's, and 88 rows are 11 for each.
     assert "f32[11,256]" in step.as_text()

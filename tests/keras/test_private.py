@@ -8,7 +8,7 @@ import pytest
 from tests.isolated import ROOT
 
 FOLDER = ROOT / "kit" / "keras"
-THE_KITS_OWN = {"_settings"}
+NOT_OF_KERAS = {"_settings", "_getframe", "_steps", "_step", "_function", "_on_batch"}
 # Only some versions have it, and the code asks first.
 OPTIONAL = {"_epoch"}
 
@@ -27,7 +27,7 @@ def private_names(path):
 def test_no_other_module_uses_one():
     for path in set(FOLDER.rglob("*.py")) - {FOLDER / "private.py"}:
         assert "keras.src" not in path.read_text().replace('startswith("keras.src', ""), path
-        assert private_names(path) - {"_step", "_function", "_on_batch"} <= THE_KITS_OWN, path
+        assert private_names(path) <= NOT_OF_KERAS, path
 
 
 @pytest.mark.parametrize("name", sorted(private_names(FOLDER / "private.py") - OPTIONAL))
