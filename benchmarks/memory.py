@@ -1,4 +1,4 @@
-"""A training step's peak memory on each device: as XLA plans it, as a CPU uses it, and as `check_fit` says."""
+"""A step's peak memory on each device: as XLA plans it, as a CPU uses it, and as `check_fit` says."""
 
 from __future__ import annotations
 
@@ -50,10 +50,14 @@ def measured_on_the_cpu(model: nn.Module, optimizer: torch.optim.Optimizer, batc
 
 
 def dump_programs(folder: str) -> None:
-    """Before XLA starts."""
-    os.environ["XLA_FLAGS"] = (
-        f"--xla_dump_to={folder} --xla_dump_hlo_as_text {os.environ.get('XLA_FLAGS', '')}"
-    )
+    """Call it before XLA starts."""
+    # By default a CPU's compiler spends memory for speed: it drops barriers and runs all that it can at once.
+    flags = [
+        "--xla_cpu_enable_concurrency_optimized_scheduler=false",
+        "--xla_disable_hlo_passes=cse_barrier_expander,cpu-all-reduce-combiner",
+        f"--xla_dump_to={folder} --xla_dump_hlo_as_text",
+    ]
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 
 def largest_program(folder: str) -> tuple[int, str]:

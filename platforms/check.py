@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PINS = {path.stem: path for path in sorted(ROOT.glob("platforms/*.txt"))}
 NOTEBOOKS = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
 TEST_TOOLS = {"hatchling", "hypothesis", "jupytext", "nbval", "playwright", "pytest", "pytest-xdist"}
+# Not the platforms' versions, which are unknown. The notebooks that fine-tune would install them.
+TEST_TOOLS |= {"datasets", "peft", "timm", "transformers"}
 UV = os.environ.get("UV", "uv")
 
 

@@ -14,10 +14,6 @@ from kit.pytorch.memory import check_fit
 from kit.pytorch.pretrained.tokens import bucketed
 from kit.pytorch.tracking import Tracker
 
-from kit.pytorch.memory import check_fit
-from kit.pytorch.pretrained.tokens import bucketed
-from kit.pytorch.tracking import Tracker
-
 __all__ = [
     "Accelerator",
     "Tracker",

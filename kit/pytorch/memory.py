@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import weakref
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch._subclasses import fake_tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -26,6 +28,7 @@ from kit.pytorch.pretrained import half
 from kit.pytorch.randomness import undisturbed
 
 _GIB = 2**30
+_LEAST_ROWS = 2  # BatchNorm refuses one.
 # Each with its devices, and what a program can use of one: the rest goes to the driver or the runtime.
 _MACHINES = {"T4": (1, 14.5), "2 × T4": (2, 14.5), "TPU v5e-1": (1, 15.0), "TPU v5e-8": (8, 15.0)}
 
@@ -99,11 +102,19 @@ class _Step(nn.Module):
     def __init__(self, model: nn.Module, loss_func: Any, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.model, self._call, self._dtype = model, Caller(loss_func or model), dtype
+        self.saved: set[int] = set()  # The storages that wait for the backward pass.
+
+    def _note(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.saved.add(id(tensor.untyped_storage()))
+        return tensor.detach()
 
     def forward(self, batch: Any) -> None:
         # XLA writes the attention matrix out, and so do some of the GPU's kernels.
         with sdpa_kernel(SDPBackend.MATH):
-            with torch.autocast("cpu", self._dtype, enabled=self._dtype is not None):
+            with (
+                torch.autocast("cpu", self._dtype, enabled=self._dtype is not None),
+                saved_tensors_hooks(self._note, lambda each: each),
+            ):
                 loss = loss_of(self._call(batch))
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise TypeError(
@@ -133,6 +144,7 @@ def _needs(step: _Step, optimizer: Any, batch: Any, devices: int) -> tuple[Need,
             name: torch.empty(each.shape, dtype=types[id(each)], requires_grad=each.requires_grad)
             for name, each in named.items()
         }
+        step.saved.clear()
         with _Timeline(empty) as timeline:
             inputs = map_tensors(lambda each: scale_image(torch.empty(each.shape, dtype=each.dtype)), batch)
             torch.func.functional_call(step, empty, (inputs,))
@@ -145,24 +157,28 @@ def _needs(step: _Step, optimizer: Any, batch: Any, devices: int) -> tuple[Need,
     whole = Need(weights, gradient_bytes, state, timeline.peak(numbers, 1) - gradient_bytes)
     if devices == 1:
         return whole, whole
-    # The layer in use and the next one are whole.
+    # The layer in use and the next one are whole. So are those that XLA keeps for the backward pass.
     gathered = 2 * max(each.nbytes for each in empty.values())
+    gathered += sum(each.nbytes for each in empty.values() if id(each.untyped_storage()) in step.saved)
     activations = timeline.peak(numbers, 1 / devices) - gradient_bytes / devices + gathered
     return whole, Need(weights / devices, gradient_bytes / devices, state / devices, activations)
 
 
-def _advice(need: Need, sharded: Need, room: float, rows: int, devices: int) -> str:
+def _advice(needs: Callable[[int], tuple[Need, Need]], rows: int, devices: int, room: float) -> str:
+    """`rows` are those of one device."""
+    need, sharded = needs(rows)
     if sum(need) <= room:
         return "It fits."
     if sum(sharded) <= room:
         return "It fits with shard_weights=True."
     also = " Use shard_weights=True as well." * (devices > 1)
-    spare = room - sum(sharded[:3])
-    most_rows = int(spare / sharded.activations * math.ceil(rows / devices)) * devices if spare > 0 else 0
+    spare, least = room - sum(sharded[:3]), sum(needs(_LEAST_ROWS)[1])
+    part = (room - least) / (sum(sharded) - least) if least <= room else None
+    most_rows = 0 if part is None else int(_LEAST_ROWS + part * (rows - _LEAST_ROWS)) * devices
     if most_rows:
         return f"Turn gradient checkpointing on, or accumulate batches of about {most_rows} rows.{also}"
     if spare > 0:
-        return f"Turn gradient checkpointing on, or use shorter or smaller inputs.{also}"
+        return f"Turn gradient checkpointing on, and if that is not enough, use shorter inputs.{also}"
     if sharded.gradients > sharded.weights / 2 and sharded.weights / 2 < room:
         return f"Train fewer weights, as LoRA does, and load the others in half precision.{also}"
     return "The weights are too large. Choose a smaller model, or a machine with more devices."
@@ -183,18 +199,20 @@ def check_fit(
     """
     step = _Step(model, loss_func, None if precision == "fp32" else torch.bfloat16)
     batch = map_leaves(from_numpy, tuple(batch) if isinstance(batch, list) else batch)
-    rows, needs = count_rows(batch), {}
+    rows, report = count_rows(batch), FitReport()
+
+    @functools.cache
+    def needs(devices: int, share: int) -> tuple[Need, Need]:
+        return _needs(step, optimizer, Layout().select(batch, rows, slice(max(share, _LEAST_ROWS))), devices)
+
     try:
         with undisturbed(), training(model), torch.enable_grad():
-            for devices in {devices for devices, _ in _MACHINES.values()}:
-                share = Layout().select(batch, rows, slice(math.ceil(rows / devices)))
-                needs[devices] = _needs(step, optimizer, share, devices)
+            for name, (devices, gib) in _MACHINES.items():
+                here, share, room = functools.partial(needs, devices), math.ceil(rows / devices), gib * _GIB
+                report[name] = Fit(*here(share), room, _advice(here, share, devices, room))
     except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException) as error:
         raise KitError(
             f"The step depends on its tensors' values ({error}), so its memory cannot be told from their "
             "shapes. Leave `.item()` and boolean indexing out of the function that you pass."
         ) from error
-    return FitReport(
-        (name, Fit(*needs[devices], room * _GIB, _advice(*needs[devices], room * _GIB, rows, devices)))
-        for name, (devices, room) in _MACHINES.items()
-    )
+    return report

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kit.runtime import explanation, mend, report
 from kit.runtime.packages import installed_version
-from kit.runtime.plans import FRAMEWORKS
+from kit.runtime.plans import FRAMEWORKS, PRETRAINED
 
 _MAX_FILE_BYTES = 50_000_000  # a notebook with its pictures
 _TRAINING_CHECKS = {"torch": "kit.pytorch.selfcheck", "keras": "kit.keras.selfcheck"}
@@ -57,7 +57,7 @@ def setup(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="kit setup", description="Install only what a framework lacks here."
     )
-    parser.add_argument("framework", choices=FRAMEWORKS)
+    parser.add_argument("framework", choices=(*FRAMEWORKS, PRETRAINED))
     parser.add_argument("--dry-run", action="store_true", help="show the plan and change nothing")
     parser.add_argument("--wheels", metavar="FOLDER", help="install from this folder instead of the network")
     arguments = parser.parse_args(argv)

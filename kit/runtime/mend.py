@@ -18,6 +18,8 @@ def setup(
 ) -> Plan:
     """Make the smallest change that lets "torch", "keras" or "tensorflow" use this machine.
 
+    "pretrained" adds transformers, timm and peft where they are missing.
+
     Prints and returns the plan; `dry_run` stops there. `wheels` is a folder to install from instead of
     the network. From then on, a notebook shows a hint under each traceback that `kit.explain` knows.
     Raises KitError, with nothing changed, if the packages cannot be made to fit or cannot be fetched.

@@ -178,6 +178,15 @@ def case_lora_on_half_weights_trains_on_a_table_of_texts_in_the_trainer(acc):
     torch.testing.assert_close(scores, torch.cat(unpadded).detach(), atol=1e-5, rtol=0)
 
 
+def case_a_timm_model_trains_with_checkpointing_and_frozen_statistics(acc):
+    model = library("timm").create_model("test_resnet", num_classes=3, channels=(8, 8, 8, 8))
+    model.set_grad_checkpointing()
+    batch = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 1, 2, 0])
+    assert_trains_as_on_the_cpu(
+        acc, model.eval(), lambda m, batch: F.cross_entropy(m(batch[0]), batch[1]), batch
+    )
+
+
 def case_generation_equals_the_cpus_and_compiles_nothing_for_more_tokens(acc):
     prompts = {"input_ids": torch.tensor([[0, 0, 5, 9], [3, 4, 7, 8]])}
     prompts["attention_mask"] = (prompts["input_ids"] > 0).long()

@@ -39,7 +39,7 @@ def test_the_estimate_is_near_the_measured_peak_and_changes_nothing(recomputes):
     optimizer, before = torch.optim.AdamW(model.parameters()), copy.deepcopy(model.state_dict())
     need = check_fit(model, optimizer, x, precision="fp32")["T4"].need
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    assert not (model.training or optimizer.state or model[0][0].weight.grad is not None)
+    assert (model.training, dict(optimizer.state), model[0][0].weight.grad) == (False, {}, None)
     assert need.optimizer == pytest.approx(2 * need.weights, rel=0.001)
     assert sum(need) == pytest.approx(measured_on_the_cpu(model, optimizer, (x,)), rel=0.1)
 

@@ -11,7 +11,8 @@ from tests.pretrained import habit_cases, sharding_cases
 
 needs_xla = pytest.mark.skipif(not find_spec("torch_xla"), reason="needs torch_xla")
 needs_hub = pytest.mark.skipif(
-    not all(map(find_spec, ("transformers", "peft", "datasets"))), reason="needs the extra `pretrained`"
+    not all(map(find_spec, ("transformers", "peft", "datasets", "timm"))),
+    reason="needs the extra `pretrained`",
 )
 ON_XLA = """
 import json
@@ -77,3 +78,26 @@ loading_sends_each_core_only_its_part(Accelerator("xla"))
 """
     done = run_python("-c", program, CPU_NUM_DEVICES="8")
     assert done.returncode == 0, done.stderr
+
+
+@needs_xla
+def test_xlas_plan_keeps_rows_split_and_shrinks_with_sharding_and_checkpointing():
+    program = """
+import json, tempfile
+from benchmarks import memory
+from kit.pytorch import Accelerator
+memory.LAYERS = 4
+with tempfile.TemporaryDirectory() as folder:
+    memory.dump_programs(folder)
+    acc = Accelerator("xla")
+    ways = [(200, False, False), (200, True, False), (8000, True, False), (8000, True, True)]
+    print(json.dumps([memory.planned(acc, folder, *way) for way in ways]))
+"""
+    done = run_python("-c", program, CPU_NUM_DEVICES="8")
+    assert done.returncode == 0, done.stderr
+    (whole, sharded, kept, recomputed), texts, _ = zip(*json.loads(done.stdout), strict=True)
+    assert sharded < whole / 3
+    assert recomputed < 0.85 * kept
+    for text, rows in zip(texts, (200, 200, 8000, 8000), strict=True):
+        assert f"f32[{rows // 8},1024]" in text
+        assert f"f32[{rows}," not in text

@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kit.errors import KitError
+from kit.runtime.machine import Machine
 from kit.runtime.plans import FRAMEWORKS, make_plan
 from kit.runtime.plans.plan import after, requirement_name
 from kit.runtime.report import Report
@@ -178,3 +179,8 @@ def test_no_mixture_gets_a_package_replaced(name, framework, packages, device):
     assert found.tpu or "tpu" not in " ".join(plan.install)
     for package, version in found.packages.items():
         assert package == "torch_xla" or f"{package}=={version}" in plan.keep
+
+
+def test_pretrained_adds_only_what_is_missing_and_keeps_the_rest():
+    plan = make_plan(Machine("3.12.0", packages={"torch": "2.8.0", "transformers": "4.57.0"}), "pretrained")
+    assert (plan.install, plan.keep) == (("timm", "peft"), ("torch==2.8.0", "transformers==4.57.0"))

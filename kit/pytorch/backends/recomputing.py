@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.utils.checkpoint as checkpointing
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 
 def avoid_reentrant_form() -> None:
@@ -25,25 +25,33 @@ def avoid_reentrant_form() -> None:
     reentrant.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
 
 
-def keep_recomputation(barrier: Callable[[list[torch.Tensor]], None]) -> None:
+def keep_recomputation(
+    barrier: Callable[[list[torch.Tensor]], None], is_split: Callable[[torch.Tensor], bool]
+) -> None:
     """XLA would merge the second forward pass with the first, and keep the activations after all.
 
     A barrier hides that the inputs are the same, and makes the pass wait for the following block's gradient.
+    Sharded weights get one too, or the whole copies that the first pass gathered would be kept.
     """
     begin = checkpointing._checkpoint_without_reentrant_generator
-    latest: list[Callable[[], torch.Tensor | None]] = [lambda: None]
+    latest: list[torch.Tensor] = []
 
     def note(gradient: torch.Tensor) -> None:
-        latest[0] = weakref.ref(gradient)
+        latest[:] = [gradient]
+        torch.autograd.Variable._execution_engine.queue_callback(latest.clear)
+
+    def gather_again(module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+        if weights := list(filter(is_split, module.parameters(recurse=False))):
+            barrier([*weights, *_activations(inputs)])
 
     def begin_behind_barrier(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         def recompute(*inputs: Any, **named: Any) -> Any:
             if activations := _activations(inputs):
-                gradient, latest[0] = latest[0](), lambda: None
-                barrier(activations if gradient is None else [*activations, gradient])
-            return function(*inputs, **named)
+                barrier([*activations, *latest])
+            with register_module_forward_pre_hook(gather_again):
+                return function(*inputs, **named)
 
-        latest[0] = lambda: None
+        latest.clear()  # In case a backward pass has failed.
         for activation in _activations(arguments):
             activation.register_hook(note)
         return begin(recompute, *arguments, **keywords)

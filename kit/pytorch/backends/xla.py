@@ -157,7 +157,7 @@ def _fill_gaps() -> None:
     if core_count() > 1:
         gaps.narrow_scatter_indices(core_count)
     recomputing.avoid_reentrant_form()
-    recomputing.keep_recomputation(xm.optimization_barrier_)
+    recomputing.keep_recomputation(xm.optimization_barrier_, lambda tensor: split_axis(tensor) is not None)
 
 
 def _claim_cores() -> int:
