@@ -119,7 +119,7 @@ def from_scratch():
 # Will it fit? `check_fit` takes a step on tensors that hold no values. Each row says what one device needs,
 # and what to turn on if that is too much.
 
-# %%
+# %% tags=["nbval-ignore-output"]
 trial, rows = Pretrained(), min(settings.batch_size, len(x_train))
 adamw, batch = torch.optim.AdamW(trial.parameters()), (x_train[:rows], y_train[:rows])
 print(check_fit(trial, adamw, batch, lambda x, y: F.cross_entropy(trial(x), y), precision=choice.precision))

@@ -77,7 +77,7 @@ settings = settings_form(
 # with the module that it comes from.
 
 
-# %%
+# %% tags=["nbval-ignore-output"]
 def write_example(path):
     path.parent.mkdir(exist_ok=True)
     with path.open("w", encoding="utf-8", newline="") as file:
@@ -111,7 +111,7 @@ for text, label in zip(training.texts[:3], training.labels, strict=False):
 # XLA compiles a program for each shape of batch. `bucketed` pads a batch to one of five lengths at most, so
 # texts of every length need only that many.
 
-# %%
+# %% tags=["nbval-ignore-output"]
 tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 collate = bucketed(transformers.DataCollatorWithPadding(tokenizer))
@@ -151,7 +151,7 @@ def make_model():
 # Will it fit? `check_fit` takes a step with the longest texts on tensors that hold no values. Each row says
 # what one device needs, and what to turn on if that is too much.
 
-# %%
+# %% tags=["nbval-ignore-output"]
 longest = max(train_examples, key=lambda example: len(example["input_ids"]))
 print(check_fit(*make_model(), collate([longest] * settings.batch_size), precision=choice.precision))
 
