@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -111,9 +112,24 @@ def _json_rows(file: TableFile, columns: _Columns) -> Iterator[Row]:
             yield number, values[found[0]], values[found[1]]
 
 
+def _as_text(value: Any) -> str:
+    """Empty for a gap, which pandas and Python's JSON write as NaN."""
+    return "" if value is None or value != value else str(value)
+
+
 def _class_name(label: Any) -> str:
     """pandas writes whole numbers as 1.0 once a column has a gap."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", "" if label is None else str(label).strip())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", _as_text(label)).strip())
+
+
+def _warn_of_twins(classes: list[str], file: TableFile) -> None:
+    first: dict[str, str] = {}
+    for name in classes:
+        if (twin := first.setdefault(name.casefold().rstrip(".!"), name)) != name:
+            warnings.warn(
+                f"{file}: {twin!r} and {name!r} are two classes. Spell them alike if they are one.",
+                stacklevel=3,
+            )
 
 
 def load_texts(
@@ -133,7 +149,7 @@ def load_texts(
             raise KitError(
                 f"{file}, line {number}, has a list or object where one text and one class belong."
             )
-        if text is None or not str(text).strip() or not _class_name(label):
+        if not _as_text(text).strip() or not _class_name(label):
             gaps.append(number)
         else:
             texts.append(str(text))
@@ -150,5 +166,6 @@ def load_texts(
             f"{file} has {len(classes):,} different labels, and a classifier takes 2 to {_MOST_CLASSES:,}. "
             "Name the column of classes with `label_column`."
         )
+    _warn_of_twins(classes, file)
     numbers = {name: number for number, name in enumerate(classes)}
     return TextData(texts, np.array([numbers[name] for name in names], np.int64), tuple(classes), path.name)

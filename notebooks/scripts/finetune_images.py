@@ -64,7 +64,7 @@ settings = settings_form(
     shard_weights=False,
     epochs=5 if FULL else 2,
     batch_size=128 if FULL else 16,
-    learning_rate=0.001,
+    learning_rate=0.003,
     augment=["crop and flip", "crop", "no"] if FULL else ["crop", "crop and flip", "no"],
 )
 

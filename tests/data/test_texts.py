@@ -25,7 +25,7 @@ def test_a_csv_file_however_saved(tmp_path, encoding, delimiter):
 
 def test_packed_json_lines_with_named_keys_and_a_gap(tmp_path):
     records = [{"本文": text, "星": float(label), "label": "other"} for text, label in ROWS]
-    lines = map(json.dumps, [*records, {"本文": "unrated", "星": None}])
+    lines = map(json.dumps, [*records, {"本文": "unrated", "星": float("nan")}])
     (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\r\n".join(lines).encode()))
     with pytest.warns(UserWarning, match="1 rows lack a text or a label.*line 5"):
         assert_read(path, text_column="本文", label_column="星")
@@ -46,6 +46,12 @@ def test_a_fault_is_named_with_its_line(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(KitError, match=message):
         load_texts(tmp_path / name)
+
+
+def test_labels_that_differ_only_in_spelling_are_joined_or_named(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,label\na,caf\u00e9\nb,cafe\u0301\nc,Pos\nd,pos\n", "utf-8")
+    with pytest.warns(UserWarning, match="'Pos' and 'pos' are two classes"):
+        assert load_texts(path).class_names == ("Pos", "café", "pos")
 
 
 def test_a_split_keeps_the_classes_in_proportion(tmp_path):

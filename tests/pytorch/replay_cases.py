@@ -18,7 +18,7 @@ import kit
 from kit.pytorch import Accelerator
 from kit.pytorch.nested import to_cpu
 from tests.pytorch.problem import difference, take_step
-from tests.trainer.programs import Cut, points, run, weights
+from tests.trainer.programs import Classifier, Cut, points, run, simple, weights
 from tests.trainer.xla_cases import evaluated, log_of
 
 DATA = points(37).tensors
@@ -246,6 +246,30 @@ def case_predict_and_the_trainer_replay_with_equal_results():
             results[replays] = linear.call_count, weights(trainer), log_of(trainer)
         assert results[None][0] < results[False][0] / 2, (options, results[None][0], results[False][0])
         torch.testing.assert_close(results[None][1:], results[False][1:], rtol=0, atol=1e-5)
+
+
+def case_the_trainers_loss_may_depend_on_its_epoch_and_its_data_set():
+    def train(replays, read):
+        data, model = points(16), Classifier()
+        data.factor = 1.0
+
+        def loss_func(x, y):
+            return model(x, y) * read(trainer, data)
+
+        with tempfile.TemporaryDirectory() as out:
+            model.load_state_dict(first.state_dict())
+            options = {"device": "xla", "loss_func": loss_func, "compile": replays}
+            trainer = simple(out, (3, "epoch"), rows=24, batch_size=4, model=model, **options)
+            trainer.extend(lambda _: setattr(data, "factor", data.factor / 2), trigger=(1, "epoch"))
+            return weights(run(trainer))
+
+    first = Classifier()
+    for read in (
+        lambda trainer, data: trainer.updater.epoch + 2,
+        lambda trainer, data: trainer.updater.get_iterator("main").epoch + 2,
+        lambda trainer, data: data.factor / 2,
+    ):
+        torch.testing.assert_close(train(None, read), train(False, read), rtol=0, atol=1e-5)
 
 
 def case_a_step_that_cannot_be_replayed_says_why_and_stays_right():

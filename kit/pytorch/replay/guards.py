@@ -28,7 +28,7 @@ from kit.pytorch.replay.rules import rule_for
 
 _MOST_OBJECTS, _MOST_ARRAY_BYTES = 50_000, 1 << 20
 CONSTANT = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, np.generic)
-_UNRELATED = (Dataset, DataLoader, logging.Logger, io.IOBase)
+_UNRELATED = (logging.Logger, io.IOBase)
 # What a step's update takes from the host each time, or what only says how far a schedule is.
 _UPDATE_NUMBERS = ("lr", "betas", "momentum", "dampening", "weight_decay", "eps", "alpha")
 _HOOKS = tuple(
@@ -81,10 +81,7 @@ class Guards:
             if self._queue:
                 self._visit(*self._queue.popleft())
             elif self._modules:  # Late, when it is known which names the code uses.
-                name, module = self._modules.pop()
-                self._watch_keys(
-                    vars(module), [key for key in self._names if key in vars(module)], f"{name}."
-                )
+                self._visit_named(*self._modules.pop())
             else:
                 self._visit_optimizer(*self._optimizers.pop())
         self._watch(
@@ -167,12 +164,26 @@ class Guards:
                 self._modules.append((name, value))
         elif isinstance(value, type):
             self._visit_class(value)
-        elif type(value).__module__.startswith("kit.") and hasattr(value, "__dict__"):
-            self._modules.append((name, value))  # Such as a run, whose counters move at each step.
+        elif (
+            type(value).__module__.startswith("kit.") or isinstance(value, Dataset | DataLoader)
+        ) and hasattr(value, "__dict__"):
+            self._modules.append((name, value))  # A run's counters move at each step, and data is large.
         elif isinstance(value, torch.optim.Optimizer):
             self._optimizers.append((name, value))
         else:
             self._visit_instance(name, value)
+
+    def _visit_named(self, name: str, owner: Any) -> None:
+        members = {key: getattr(type(owner), key, None) for key in self._names if not key.startswith("__")}
+        if any(isinstance(member, FunctionType) for member in members.values()):
+            self._visit_instance(name, owner)  # A method may read or change any attribute.
+        else:
+            self._watch_keys(vars(owner), [key for key in self._names if key in vars(owner)], f"{name}.")
+        if computed := [key for key, member in members.items() if isinstance(member, property)]:
+            self._watch(
+                lambda: [getattr(owner, key, None) for key in computed], lambda at: f"{name}.{computed[at]}"
+            )
+            self._queue += [(f"{name}.{key}", getattr(owner, key, None)) for key in computed]
 
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__

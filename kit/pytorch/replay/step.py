@@ -80,7 +80,10 @@ class CompiledStep:
         acc, backend = self._acc, self._backend
         backend.wait()
         try:
-            guards = Guards([("the step", self._function), *_objects_in((args, kwargs))], owned=(acc, self))
+            guards = Guards(
+                [("the step", self._function), *_objects_in((args, kwargs))],
+                owned=(acc, acc._feed, backend, self),
+            )
         except Unguardable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
