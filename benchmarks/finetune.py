@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -60,7 +60,7 @@ def _with_accelerate(model: Any, optimizer: Any, examples: list[Any]) -> Contend
     if accelerator.device.type != "xla":
         raise RuntimeError(f"accelerate chose {accelerator.device}, not XLA.")
     model = model.to(accelerator.device)
-    loader = DataLoader(examples, BATCH, collate_fn=_collator())
+    loader: Any = DataLoader(cast(Any, examples), BATCH, collate_fn=_collator())
     model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
 
     def step(batch: Any) -> None:

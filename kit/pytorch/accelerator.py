@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from kit.checkpoints import Checkpoints
 from kit.errors import KitError
-from kit.pytorch import prediction, saving
+from kit.pytorch import prediction, private, saving
 from kit.pytorch.backends import moving, start_backend
 from kit.pytorch.backends.devices import count_eager_devices, resolve_device
 from kit.pytorch.batching.batches import Batches, PreparedLoader
@@ -62,6 +62,7 @@ class Accelerator(Stepping):
     ) -> None:
         if precision != "auto" and precision not in _DTYPES:
             raise ValueError(f"Unknown precision {precision!r}. Choose auto, {', '.join(_DTYPES)}.")
+        private.warn_if_changed()
         name = resolve_device(device)
         if precision == "fp16" and name in ("xla", "tpu"):
             raise ValueError('TPUs have no fp16. Use precision="bf16", which needs no loss scaling.')

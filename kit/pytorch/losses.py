@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kit.pytorch import private
 from kit.pytorch.batching.convert import is_image
 from kit.pytorch.nested import tensors_in, to_cpu
 
@@ -46,13 +47,12 @@ def nodes_of(loss: torch.Tensor) -> Iterator[Any]:
 def lookups_in(loss: torch.Tensor) -> Iterator[Lookup]:
     for node in nodes_of(loss):
         if node.name() == "EmbeddingBackward0":
-            yield Lookup(node._saved_indices, node._saved_weight_sym_argsize_0)
+            yield Lookup(*private.saved_by(node))
         elif node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):
-            scores = node._saved_self
-            ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # It comes back unsigned.
-            is_mean, is_weighted = node._saved_reduction == _MEAN, node._saved_weight is not None
+            scores, labels, weights, ignored, reduction = private.saved_by(node)
+            ignored = (ignored + 2**63) % 2**64 - 2**63  # It comes back unsigned.
             yield Lookup(
-                node._saved_target, scores.shape[scores.ndim > 1], ignored, True, is_mean, is_weighted
+                labels, scores.shape[scores.ndim > 1], ignored, True, reduction == _MEAN, weights is not None
             )
 
 

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch._subclasses import fake_tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kit.errors import KitError
+from kit.pytorch import private
 from kit.pytorch.backends.moving import parameters_of
 from kit.pytorch.batching.calling import Caller, loss_of
 from kit.pytorch.batching.convert import scale_image
@@ -68,7 +67,7 @@ class FitReport(dict[str, Fit]):
         return "\n".join(lines)
 
 
-class _Timeline(TorchDispatchMode):
+class _Timeline(private.dispatch_mode()):  # type: ignore[misc]
     """Each storage that an operation makes, and when it is freed."""
 
     def __init__(self, existing: Any) -> None:
@@ -139,7 +138,7 @@ def _needs(step: _Step, optimizer: Any, batch: Any, devices: int) -> tuple[Need,
     optimized = set(map(id, parameters_of(optimizer)))
     types = {id(each): half.stored_type(each, trains, step._dtype) for each, trains in half.tensors_of(step)}
     named = dict((*step.named_parameters(), *step.named_buffers()))
-    with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+    with private.fake_tensors().FakeTensorMode(allow_non_fake_inputs=True):
         empty = {
             name: torch.empty(each.shape, dtype=types[id(each)], requires_grad=each.requires_grad)
             for name, each in named.items()
@@ -199,7 +198,7 @@ def check_fit(
     """
     step = _Step(model, loss_func, None if precision == "fp32" else torch.bfloat16)
     batch = map_leaves(from_numpy, tuple(batch) if isinstance(batch, list) else batch)
-    rows, report = count_rows(batch), FitReport()
+    rows, report, fake_tensor = count_rows(batch), FitReport(), private.fake_tensors()
 
     @functools.cache
     def needs(devices: int, share: int) -> tuple[Need, Need]:

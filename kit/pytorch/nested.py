@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
+from kit.pytorch import private
 from kit.pytorch.backends.moving import move_model
 
 
@@ -25,7 +25,7 @@ def split(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     if kind is tuple or kind is list:
         return list(value), kind
     # pytree would rebuild a state dict without its `_metadata`.
-    if kind is not OrderedDict and (node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))):
+    if kind is not OrderedDict and (node := private.pytree_node(value)):
         items, context = node.flatten_fn(value)
         return list(items), lambda others: node.unflatten_fn(others, context)
     if isinstance(value, list):
@@ -93,7 +93,7 @@ def _identity(tensor: torch.Tensor) -> Any:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return id(tensor)
     view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
-    return tensor.untyped_storage()._cdata, *view
+    return private.storage_id(tensor), *view
 
 
 def to_cpu(value: Any) -> Any:

@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 from torch.optim import Optimizer
 
+from kit.pytorch import private
 from kit.pytorch.backends.moving import parameters_of
 
 
@@ -56,7 +57,7 @@ class LossScaler:
             for factor, unscaled in ((new, True), (new / old, False)):
                 if gradients := [gradient for gradient, state in held.items() if state is unscaled]:
                     with torch.no_grad():
-                        torch._foreach_mul_(gradients, factor)
+                        private.scale_all(gradients, factor)
         self._unscaled.clear()
         self._is_due = False
 

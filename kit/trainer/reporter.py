@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kit.pytorch import private
 from kit.trainer.summary import DictSummary, Summary
 
 __all__ = ["DictSummary", "Reporter", "Summary", "get_current_reporter", "report", "report_scope"]
@@ -88,7 +89,7 @@ def observe_models(reporter: Reporter, models: Mapping[str, Any], prefix: str = 
     for name, model in models.items():
         reporter.add_observer(prefix + name, model)
         # A compiled model reports from the module inside it.
-        if (compiled := getattr(model, "_orig_mod", None)) is not None:
+        if (compiled := private.uncompiled(model)) is not model:
             reporter.add_observer(prefix + name, compiled)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from kit.errors import KitError
-from kit.pytorch import Accelerator, pad_to_bucket, selfcheck
+from kit.pytorch import Accelerator, pad_to_bucket, private, selfcheck
 from kit.pytorch.backends.eager import defer_and_fuse, fuse
 from tests.isolated import case_names, run_python
 from tests.pytorch import any_device_cases
@@ -194,6 +194,14 @@ def test_torchtpu_fuses_unless_the_user_chose_a_mode(monkeypatch, mode, variable
     modes = SimpleNamespace(DEFER_NEVER="never", DEFER_AND_FUSE="fuse")
     defer_and_fuse(tpu := SimpleNamespace(EagerMode=modes, eager_mode=mode))
     assert tpu.eager_mode == expected
+
+
+def test_a_torch_that_lacks_a_private_name_is_announced(monkeypatch):
+    assert private.missing() == []
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    private.warn_if_changed.cache_clear()
+    with pytest.warns(RuntimeWarning, match="lacks torch.cpu:_is_avx512_bf16_supported.*Update the kit"):
+        Accelerator("cpu", "fp32")
 
 
 def test_a_fused_optimizer_takes_the_same_steps():

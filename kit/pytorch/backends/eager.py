@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from kit.errors import KitError
+from kit.pytorch import private
 from kit.pytorch.backends.moving import parameters_of
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
@@ -26,8 +27,7 @@ def fuse(optimizer: Optimizer) -> None:
         if group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
             group["fused"] = True
     if all(group["fused"] for group in optimizer.param_groups):
-        # As the constructor does. Otherwise fp16's scaler waits for the GPU at each step.
-        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+        private.allow_scaling_on_device(optimizer)
 
 
 def defer_and_fuse(tpu: Any) -> None:
@@ -43,11 +43,6 @@ def defer_and_fuse(tpu: Any) -> None:
 def pinned(tensor: torch.Tensor) -> torch.Tensor:
     """`pin_memory` copies into the same strides, which fails where an expanded tensor's elements overlap."""
     return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-
-
-def cpu_has_bf16() -> bool:
-    # Elsewhere bf16 is emulated, and several times slower than fp32.
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 class EagerBackend:
@@ -79,7 +74,7 @@ class EagerBackend:
             # `is_bf16_supported()` also says yes on a T4, which only emulates it.
             major, _ = torch.cuda.get_device_capability(self.device)
             return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-        return "bf16" if self.kind == "tpu" or (self.kind == "cpu" and cpu_has_bf16()) else "fp32"
+        return "bf16" if self.kind == "tpu" or (self.kind == "cpu" and private.cpu_has_bf16()) else "fp32"
 
     def has_room_for(self, size: int) -> bool:
         """Whether a data set of `size` bytes can stay on the device and leave the model most of it."""

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.errors import KitError
+from kit.pytorch import private
 
 _successors = WeakIdKeyDictionary()
 # What each module held after its last move, to recognise it after the user's own `model.cpu()`.
@@ -38,8 +39,7 @@ def move_model(model: nn.Module, device: torch.device) -> nn.Module:
     slots = [
         (module, name, tensor)
         for module in model.modules()
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if tensor is not None
+        for name, tensor in private.own_tensors(module).items()
     ]
     model.to(device)
     for module, name, old in slots:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kit.pytorch import private
 from kit.pytorch.nested import fields_of, tensors_in
 
 Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
@@ -48,7 +49,7 @@ class Caller:
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
-        function: Any = getattr(self.function, "_orig_mod", self.function)  # Inside a compiled model.
+        function: Any = private.uncompiled(self.function)
         # A model from Chainer may define `__call__` instead.
         has_forward = isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__
         try:

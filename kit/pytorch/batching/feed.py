@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kit.pytorch import private
 from kit.pytorch.backends import Backend
 from kit.pytorch.batching.buckets import is_bucketed
 from kit.pytorch.batching.convert import is_image, scale_image
@@ -31,7 +32,9 @@ _hooks: list[Any] = []
 
 def _origin_of(value: Any) -> tuple[Feed, Rows] | None:
     for tensor in tensors_in(value):
-        if origin := _origins.get(tensor) or (tensor._base is not None and _origins.get(tensor._base)):
+        if origin := _origins.get(tensor) or (
+            (base := private.base_of(tensor)) is not None and _origins.get(base)
+        ):
             return origin
     return None
 

@@ -18,6 +18,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from kit.pytorch import private
 from kit.pytorch.launching.group import Group
 from kit.pytorch.randomness import undisturbed
 
@@ -25,7 +26,8 @@ from kit.pytorch.randomness import undisturbed
 def changed(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     """A copy of the same class, without the original's workers. A DataLoader refuses these assignments."""
     loader = copy.copy(loader)
-    vars(loader).update(settings, _iterator=None)
+    vars(loader).update(settings)
+    private.forget_workers(loader)
     return loader
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -15,8 +16,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from kit.pytorch import private
 from kit.pytorch.backends import moving
 from kit.pytorch.launching.group import current_group
+
+_hooked: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -51,7 +55,7 @@ def shard_model(model: nn.Module, device: torch.device) -> None:
         moving.replace(before[name], parameter)
     model.register_forward_pre_hook(lambda *_: group.announce("for the sharded weights"), prepend=True)
     for module in model.modules():
-        if module._parameters:
+        if private.own_tensors(module):
             module.register_load_state_dict_pre_hook(_split_loaded)
     model.register_state_dict_post_hook(_join_weights)
 
@@ -82,13 +86,14 @@ def _join_weights(model: nn.Module, state: dict[str, Any], prefix: str, metadata
 
 
 def _split_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, parameter in module._parameters.items():
+    for name, parameter in private.own_tensors(module).items():
         if prefix + name in state:
             state[prefix + name] = split_like(parameter, state[prefix + name])
 
 
 def shard_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    if _join_state not in optimizer._optimizer_state_dict_post_hooks.values():
+    if optimizer not in _hooked:
+        _hooked.add(optimizer)
         optimizer.register_state_dict_post_hook(_join_state)
         optimizer.register_load_state_dict_pre_hook(_split_state)
     for parameter, state in optimizer.state.items():

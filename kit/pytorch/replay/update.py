@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from kit.pytorch import private
 from kit.pytorch.replay.rules import Rule, rule_for
 
 _TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
@@ -101,7 +102,7 @@ class Numbers:
             elif counters:
                 torch._foreach_add_(counters, 1)  # Through torch, so that a guard on a counter notices.
             numbers += rule.numbers(group, step)
-        self._optimizer._opt_called = True  # A scheduler checks that.
+        private.note_step(self._optimizer)
         return torch.tensor(numbers, dtype=torch.float32)
 
 

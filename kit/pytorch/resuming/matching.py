@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kit.checkpoints.store import OtherRun
+from kit.pytorch import private
 from kit.pytorch.backends.moving import match_layout
 from kit.pytorch.launching import replicas
 
@@ -62,8 +63,8 @@ def load_optimizer(optimizer: Any, saved: Mapping[str, Any]) -> None:
     ]
     optimizer.load_state_dict({**saved, "param_groups": groups})
     match_layout(optimizer)
-    # Or a scheduler that steps first would warn that the optimizer has never stepped.
-    optimizer._opt_called = getattr(optimizer, "_opt_called", False) or bool(saved["state"])
+    if saved["state"]:
+        private.note_step(optimizer)
 
 
 def non_finite(state: Mapping[str, Any], model: Any) -> str | None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from kit.checkpoints.store import diverged
+from kit.pytorch import private
 from kit.pytorch.backends.moving import parameters_of
 from kit.pytorch.nested import map_tensors, tensors_in
 from kit.pytorch.resuming import hyperparameters, matching
@@ -30,7 +31,7 @@ class Parts:
                     "Keep values that change in `run.values`, and fixed ones in `kit.Checkpoints(settings=)`."
                 )
         # Without its wrapper, a model that is compiled on one device also loads where it is not.
-        self._named = {name: getattr(part, "_orig_mod", part) for name, part in named.items()}
+        self._named = {name: private.uncompiled(part) for name, part in named.items()}
         self.types = {name: type(part).__name__ for name, part in self._named.items()}
         self.settings = hyperparameters.settings_of(self._named, folder)
 

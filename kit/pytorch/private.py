@@ -1,0 +1,126 @@
+"""The names that torch does not publish, and a check for them when an Accelerator is made.
+
+Code that runs only on XLA keeps its own, since each torch_xla fixes the version of torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+_NAMES = (
+    "torch:_foreach_mul_",
+    "torch:Tensor._base",
+    "torch:UntypedStorage._cdata",
+    "torch.cpu:_is_avx512_bf16_supported",
+    "torch.utils._pytree:SUPPORTED_NODES",
+    "torch.utils._pytree:_get_node_type",
+    "torch.utils._python_dispatch:TorchDispatchMode",
+    "torch._subclasses.fake_tensor:FakeTensorMode",
+    "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+)
+_SAVED_BY_LOSS = ("self", "target", "weight", "ignore_index", "reduction")
+_SAVED_BY_EMBEDDING = ("indices", "weight_sym_argsize_0")
+
+find: Callable[[str], Any] = functools.cache(pkgutil.resolve_name)
+
+
+def missing() -> list[str]:
+    absent = []
+    for name in _NAMES:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            absent.append(name)
+    with torch.inference_mode(False), torch.device("cpu"):
+        table, index = torch.zeros(1, 1, requires_grad=True), torch.zeros(1, dtype=torch.long)
+        owners = [
+            (nn.Module(), ("_parameters", "_buffers")),
+            (torch.utils.data.DataLoader([0]), ("_iterator",)),  # type: ignore[arg-type]
+            (F.nll_loss(table, index).grad_fn, [f"_saved_{name}" for name in _SAVED_BY_LOSS]),
+            (F.embedding(index, table).grad_fn, [f"_saved_{name}" for name in _SAVED_BY_EMBEDDING]),
+        ]
+    return absent + [
+        f"{type(each).__name__}.{n}" for each, names in owners for n in names if not hasattr(each, n)
+    ]
+
+
+@functools.cache
+def warn_if_changed() -> None:
+    if names := missing():
+        warnings.warn(
+            f"torch {torch.__version__} lacks {', '.join(names)}, so parts of the kit will fail. "
+            "Update the kit, or choose a runtime with torch 2.8 to 2.14.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def pytree_node(value: Any) -> Any:
+    """How torch takes this kind of container apart, if it knows."""
+    pytree = find("torch.utils._pytree")
+    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its own weights and buffers. The public methods may be overridden, or skip one that is there twice."""
+    both = {**module._parameters, **module._buffers}
+    return {name: tensor for name, tensor in both.items() if tensor is not None}
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside one that `torch.compile` has wrapped."""
+    return getattr(model, "_orig_mod", model)
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What the gradient of a loss or an embedding has kept, in the order of the names above."""
+    names = _SAVED_BY_EMBEDDING if node.name() == "EmbeddingBackward0" else _SAVED_BY_LOSS
+    return [getattr(node, f"_saved_{name}") for name in names]
+
+
+def forget_workers(loader: Any) -> None:
+    vars(loader)["_iterator"] = None
+
+
+def note_step(optimizer: Any) -> None:
+    """A scheduler warns if it steps before its optimizer has."""
+    optimizer._opt_called = True
+
+
+def allow_scaling_on_device(optimizer: Any) -> None:
+    """As a fused optimizer's constructor does. Otherwise fp16's scaler waits for the GPU at each step."""
+    optimizer._step_supports_amp_scaling = True
+
+
+def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def cpu_has_bf16() -> bool:
+    # Elsewhere bf16 is emulated, and several times slower than fp32.
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def fake_tensors() -> Any:
+    return find("torch._subclasses.fake_tensor")
+
+
+def dispatch_mode() -> Any:
+    return find("torch.utils._python_dispatch:TorchDispatchMode")
