@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -181,10 +180,10 @@ def _users_distribution() -> Any:
 
 def _keep_tensorflow_on_the_cpu() -> None:
     """Its first operation, even in tf.data, would claim the chip or most of the GPU's memory."""
-    if find_spec("tensorflow") is None:
+    try:
+        import tensorflow as tf  # Keras imports it too.
+    except ImportError:
         return
-    import tensorflow as tf  # Keras imports it too.
-
     cpus = tf.config.list_physical_devices("CPU")
     if tf.config.get_visible_devices() == cpus:
         return

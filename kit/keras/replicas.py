@@ -103,7 +103,7 @@ class MirroredStrategy(_Exact, tf.distribute.MirroredStrategy):
 
     def _apply_built(self, optimizer: Any, apply: Any, grads: Any, trainable_variables: Any = None) -> None:
         if not optimizer.built and trainable_variables is not None:
-            with self.scope():
+            with tf.init_scope(), self.scope():
                 optimizer.build(list(trainable_variables))
         apply(grads, trainable_variables)
 
