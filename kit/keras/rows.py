@@ -63,7 +63,7 @@ def _each(change: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def _take(part: np.ndarray, rows: Any) -> np.ndarray:
-    taken = np.asarray(part)[rows]
+    taken = np.asarray(part[rows])
     return taken.astype(keras.config.floatx(), copy=False) if taken.dtype.kind == "f" else taken
 
 
