@@ -18,8 +18,10 @@ import numpy as np
 
 from kit.keras import private
 from kit.keras.patches import reroute
+from kit.keras.rows import Rows
 
 _Shapes = tuple[tuple[int, ...], ...]
+_MOST_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,14 @@ class _Rule:
     ignored: int | None
     is_masked: bool
 
-    def check(self, parts: list[Any]) -> None:
+    def has_class_for_all(self, parts: list[Any]) -> bool:
         labels = np.asarray(parts[self.labels])
-        if not labels.size or (labels.min() >= 0 and labels.max() < self.classes):
+        return not labels.size or bool(labels.min() >= 0 and labels.max() < self.classes)
+
+    def check(self, parts: list[Any]) -> None:
+        if self.has_class_for_all(parts):
             return
+        labels = np.asarray(parts[self.labels])
         # The mask exists only on the device. What it hides is often marked with a negative label.
         is_wrong = (labels >= self.classes) | ((labels < 0) & (not self.is_masked))
         if self.ignored is not None:
@@ -85,7 +91,11 @@ class LabelCheck:
         adapter = loader.data_adapter
 
         def read(**options: Any) -> Iterator[Any]:
-            for item in type(adapter).get_jax_iterator(adapter, **options):
+            items = type(adapter).get_jax_iterator(adapter, **options)
+            if self._passes_at_once(adapter):
+                yield from items
+                return
+            for item in items:
                 if private.is_unstacked_rest(item):
                     for batch in item:
                         self.see(batch)
@@ -94,6 +104,18 @@ class LabelCheck:
                 yield item
 
         adapter.get_jax_iterator = read
+
+    def _passes_at_once(self, adapter: Any) -> bool:
+        """After the first trace, one look at the whole array saves one at each batch."""
+        arrays = adapter.arrays if isinstance(adapter, Rows) else private.arrays_and_shuffle(adapter)[0]
+        parts, rules = jax.tree.leaves(arrays), set[_Rule]().union(*self._rules.values())
+        if not self._rules or not parts or not all(isinstance(part, np.ndarray) for part in parts):
+            return False
+        if any(len(shapes) != len(parts) for shapes in self._rules):  # Batches with other parts were traced.
+            return False
+        return all(
+            parts[rule.labels].size < _MOST_AT_ONCE and rule.has_class_for_all(parts) for rule in rules
+        )
 
     def learning_from(self, batch: Any) -> AbstractContextManager[Any]:
         """While the step is traced with `batch`, and so before it first runs."""

@@ -270,6 +270,7 @@ class _Function(ModelFunction):
         super().__init__(model, phase)
         self._trainable = tuple(map(id, model.trainable_variables))
         self._others: dict[tuple[int, ...], Any] = {}
+        self._waits = _is_on_several_cpus()
 
     def refresh(self) -> None:
         """On several devices a function fits one set of trainable variables, and a GAN changes the set."""
@@ -284,7 +285,7 @@ class _Function(ModelFunction):
             self._record(state)
             outputs, state = self.compiled(tuple(map(list, state)), batches)
             self._record(state)
-        if _is_on_several_cpus():
+        if self._waits:
             # Queued steps take the threads that the running one's collectives wait for, and XLA aborts.
             jax.block_until_ready((outputs, state))
         # Keras searches lists for layers each time it stores them, which it does at every step.

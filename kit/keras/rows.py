@@ -71,7 +71,7 @@ class Rows(_Adapter):
     """A data adapter, which `Model.fit` also takes as its `x`."""
 
     def __init__(self, arrays: Any, batch_size: int, shuffle: bool | str) -> None:
-        self._arrays, self._size, self._shuffle = arrays, batch_size, shuffle
+        self.arrays, self._size, self._shuffle = arrays, batch_size, shuffle
         self._order = np.arange(_count(arrays))
 
     @property
@@ -80,11 +80,11 @@ class Rows(_Adapter):
 
     @property
     def num_batches(self) -> int:
-        return -(-_count(self._arrays) // self._size)
+        return -(-_count(self.arrays) // self._size)
 
     def arrange(self, seed: int, passes: int, offset: int = 0) -> None:
         """The next reading is the one after `passes` whole ones, without its first `offset` batches."""
-        order, size = np.arange(_count(self._arrays)), self._size
+        order, size = np.arange(_count(self.arrays)), self._size
         if self._shuffle:
             generator = np.random.default_rng([seed, passes])
             for part in np.split(order, order[size::size]) if self._shuffle == "batch" else [order]:
@@ -96,11 +96,11 @@ class Rows(_Adapter):
 
         order, size = self._order, self._size
         picks = (order[start : start + size] for start in range(0, len(order), size))
-        if _are_numbers(self._arrays):
-            parts, structure = jax.tree.flatten(self._arrays)
+        if _are_numbers(self.arrays):
+            parts, structure = jax.tree.flatten(self.arrays)
             batches = (structure.unflatten([_take(part, rows) for part in parts]) for rows in picks)
         else:
-            inputs = private.slicing().convert_to_sliceable(self._arrays, "jax")
+            inputs = private.slicing().convert_to_sliceable(self.arrays, "jax")
             batches = (_each(partial(_take_for_jax, rows=rows), inputs) for rows in picks)
         return private.stacked(batches, super_batch) if super_batch else batches
 
@@ -109,9 +109,9 @@ class Rows(_Adapter):
 
         sets = tf.data.Dataset
         order = sets.from_generator(lambda: [self._order], output_signature=tf.TensorSpec([None], tf.int64))
-        is_even = _count(self._arrays) % self._size == 0
+        is_even = _count(self.arrays) % self._size == 0
         picks = order.flat_map(lambda rows: sets.from_tensor_slices(rows).batch(self._size, is_even))
-        dataset = self._read_apart(picks) if are_large(self._arrays) else self._gathered(picks)
+        dataset = self._read_apart(picks) if are_large(self.arrays) else self._gathered(picks)
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
         return dataset.with_options(options).prefetch(tf.data.AUTOTUNE)
@@ -123,7 +123,7 @@ class Rows(_Adapter):
             batch = tf.numpy_function(partial(_take, part), [rows], _take(part, slice(0)).dtype)
             return tf.ensure_shape(batch, [rows.shape[0], *part.shape[1:]])
 
-        arrays = keras.tree.lists_to_tuples(self._arrays)
+        arrays = keras.tree.lists_to_tuples(self.arrays)
         return picks.map(tf.autograph.experimental.do_not_convert(lambda r: _each(partial(read, r), arrays)))
 
     def _gathered(self, picks: Any) -> Any:
@@ -140,7 +140,7 @@ class Rows(_Adapter):
         def gather_all(rows: Any, parts: Any) -> Any:
             return keras.tree.traverse(partial(gather, rows), parts)
 
-        inputs = keras.tree.lists_to_tuples(slicing.convert_to_sliceable(self._arrays, "tensorflow"))
+        inputs = keras.tree.lists_to_tuples(slicing.convert_to_sliceable(self.arrays, "tensorflow"))
         return tf.data.Dataset.zip((picks, tf.data.Dataset.from_tensors(inputs).repeat())).map(gather_all)
 
 

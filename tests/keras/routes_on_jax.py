@@ -68,7 +68,7 @@ def case_a_label_outside_the_classes_is_refused_before_it_trains():
         grouped = one_input()
         grouped.steps_per_execution = 2
     one.fit(grouped, X[:24], Y[:24], 8, verbose=0)
-    for place in (9, 23):
+    for place in (9, 23):  # in a stack of batches, and in the rest
         with pytest.raises(ValueError, match="the label 7"):
             one.fit(grouped, X[:24], np.where(np.arange(24) == place, 7, Y[:24]), 8, shuffle=False, verbose=0)
 
