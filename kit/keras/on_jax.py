@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -181,10 +180,10 @@ def _users_distribution() -> Any:
 
 def _keep_tensorflow_on_the_cpu() -> None:
     """Its first operation, even in tf.data, would claim the chip or most of the GPU's memory."""
-    if find_spec("tensorflow") is None:
+    try:
+        import tensorflow as tf  # Keras imports it too.
+    except ImportError:
         return
-    import tensorflow as tf  # Keras imports it too.
-
     cpus = tf.config.list_physical_devices("CPU")
     if tf.config.get_visible_devices() == cpus:
         return
@@ -271,6 +270,7 @@ class _Function(ModelFunction):
         super().__init__(model, phase)
         self._trainable = tuple(map(id, model.trainable_variables))
         self._others: dict[tuple[int, ...], Any] = {}
+        self._waits = _is_on_several_cpus()
 
     def refresh(self) -> None:
         """On several devices a function fits one set of trainable variables, and a GAN changes the set."""
@@ -285,7 +285,7 @@ class _Function(ModelFunction):
             self._record(state)
             outputs, state = self.compiled(tuple(map(list, state)), batches)
             self._record(state)
-        if _is_on_several_cpus():
+        if self._waits:
             # Queued steps take the threads that the running one's collectives wait for, and XLA aborts.
             jax.block_until_ready((outputs, state))
         # Keras searches lists for layers each time it stores them, which it does at every step.
