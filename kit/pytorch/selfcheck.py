@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import sys
 import tempfile
 import time
@@ -31,7 +32,6 @@ def _problem() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
 
 
 def _train(acc: Accelerator) -> tuple[str, float, nn.Module, torch.Tensor, dict[str, torch.Tensor]]:
-    torch.backends.cudnn.allow_tf32 = False  # A GPU would round a convolution's inputs even in fp32.
     model, images, labels = _problem()
     model, optimizer = acc.prepare(model, torch.optim.SGD(model.parameters(), LEARNING_RATE))
     for _ in range(EPOCHS):
@@ -89,4 +89,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # A GPU would round a convolution's inputs even in fp32.
     sys.exit(main())
