@@ -14,7 +14,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -22,6 +22,18 @@ jobs:
           python-version: "3.11"
       - run: ./setup_env.sh test
       - run: ./setup_env.sh run
+
+  oldest-keras:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ./setup_env.sh
+      - run: .venv/bin/pip install --no-deps keras==3.12.0
+      - run: .venv/bin/pytest tests/keras
 
   # Weekly and on request: each environment is several GB.
   platforms:

@@ -58,7 +58,7 @@ def setup(
             "kit.doctor() looks for the cause.",
             stacklevel=2,
         )
-    from kit.keras import rehearsal
+    from kit.keras import augmentation, rehearsal  # noqa: F401  A saved model may hold that layer.
     from kit.keras.precision import choose, users_choice
 
     keeps_users = precision == "auto" and users_choice()

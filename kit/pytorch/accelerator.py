@@ -100,16 +100,16 @@ class Accelerator(Stepping):
         for model in objects:
             if isinstance(model, nn.Module):
                 half.make_trainable(model, self._dtype)
-                if shard_weights:
-                    self._sharding.add_model(model)
-                self._prepare_model(model)
+                self._prepare_model(model, shard_weights)
         prepared = tuple(self._prepare_other(item, scale_images) for item in objects)
         return prepared[0] if len(prepared) == 1 else prepared
 
-    def _prepare_model(self, model: nn.Module) -> None:
+    def _prepare_model(self, model: nn.Module, shard_weights: bool = False) -> None:
+        adapters.adapt(model, self._backend.lazy)
+        if shard_weights:
+            self._sharding.add_model(model)
         moving.move_model(model, self.device)
         self._backend.lay_out(model)
-        adapters.adapt(model, self._backend.lazy)
         if self._channels_last and model not in self._sharding.models:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if self._replicas:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import tempfile
 import warnings
 
 import pytest
@@ -164,7 +165,11 @@ def case_lora_on_half_weights_trains_on_a_table_of_texts_in_the_trainer(acc):
         list(acc.batches(table, 8))
     collate = bucketed(library("transformers").DataCollatorWithPadding(words), (16,))
     settings = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["q_lin"])
-    model = peft.get_peft_model(bert().bfloat16(), settings)
+    with tempfile.TemporaryDirectory() as saved:
+        bert().bfloat16().save_pretrained(saved)
+        loaded = library("transformers").AutoModelForSequenceClassification.from_pretrained(saved)
+    assert loaded.dtype is torch.bfloat16
+    model = peft.get_peft_model(loaded, settings)
     source = iterators.SerialIterator(table, 8)
     updater = training.StandardUpdater(source, sgd(model), model, collate, acc, compile=True)
     with shared_folder(acc) as folder, warnings.catch_warnings():

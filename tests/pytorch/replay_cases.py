@@ -179,12 +179,13 @@ def case_a_large_step_reuses_the_weights_memory_and_spoils_no_copy():
             lambda: weight.detach() * 2,
             lambda: torch.empty_like(weight).copy_(weight.data),
             lambda: copy.deepcopy(optimizer.state_dict()["state"]),
+            lambda: weight.detach().to(copy=True),
             lambda: twin.load_state_dict(model.state_dict()) and None,
             lambda: model.load_state_dict(twin.state_dict()) and None,
         ):
             kept.append(keep())
             step(*batch), step(*batch)
-        if way == "compile":
+        if way == "compile" and acc.device_count == 1:  # On several, reading deleted memory is not safe.
             old = acc._backend.programs.inputs([weight])[1][0]
             step(*batch)
             acc.wait()

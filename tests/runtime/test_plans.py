@@ -70,7 +70,7 @@ def test_a_healthy_tpu_image_needs_variables_at_most(name, framework, variables)
         ),
         (machine("colab-tpu-torchtpu", {"torch-tpu": None}), "torch", ["torch-tpu"]),
         (machine("colab-tpu-torchtpu", {"libtpu": None}), "torch", ["libtpu==0.0.50"]),
-        (machine("laptop"), "keras", ["keras>=3.8", "jax"]),
+        (machine("laptop"), "keras", ["keras>=3.12", "jax"]),
         (machine("kaggle-v5e-8", NO_JAX), "keras", ["jax==0.6.2"]),
         (machine("colab-tpu-xla", {"libtpu": None}), "keras", ["libtpu==0.0.21.1"]),
         (machine("colab-tpu-xla", {"libtpu": None, **NO_XLA}), "keras", ["jax[tpu]==0.7.2"]),

@@ -36,23 +36,41 @@ def narrow_scatter_indices(core_count: Callable[[], int]) -> None:
 
     That is `one_hot`, or the gradient of an embedding or a `gather`, in a short last batch.
     """
-    key = torch._C.DispatchKey.BackendSelect  # The last before XLA's own kernel, and unused by these.
 
-    def narrowed(index: Any) -> Any:
+    def narrowed(index: Any, **options: Any) -> Any:
         if isinstance(index, list):
             return list(map(narrowed, index))
         is_wide = index is not None and index.device.type == "xla" and index.dtype is torch.int64
         return index.int() if is_wide and index.ndim and len(index) % core_count() else index
 
-    def kernel(operation: Any, at: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return operation.redispatch(
-            keys.remove(key), *args[:at], narrowed(args[at]), *args[at + 1 :], **kwargs
-        )
-
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for name, at in _SCATTERS.items():
-        operation = operator.attrgetter(name)(torch.ops.aten)
-        library.impl(operation, functools.partial(kernel, operation, at), key.name, with_keyset=True)
+        _convert_argument(name, at, narrowed)
+
+
+def separate_copies(is_stored: Callable[[torch.Tensor], bool]) -> None:
+    """A copy shares its source's memory, so a step that reuses the weights' memory would delete it."""
+
+    def computed(source: Any, device: Any = None, dtype: Any = None, **options: Any) -> Any:
+        is_plain = torch.is_tensor(source) and source.device.type == "xla" and dtype in (None, source.dtype)
+        stays = device is None or device.type == "xla"
+        return torch.stack([source]).select(0, 0) if is_plain and stays and is_stored(source) else source
+
+    _convert_argument("copy.default", 1, computed)
+    _convert_argument("_to_copy.default", 0, computed, "ADInplaceOrView")
+
+
+def _convert_argument(
+    name: str, at: int, convert: Callable[..., Any], key_name: str = "BackendSelect"
+) -> None:
+    """At a dispatch key that every tensor passes, and where the operation has no kernel yet."""
+    key, operation = getattr(torch._C.DispatchKey, key_name), operator.attrgetter(name)(torch.ops.aten)
+
+    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+        converted = convert(args[at], **options)
+        return operation.redispatch(keys.remove(key), *args[:at], converted, *args[at + 1 :], **options)
+
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    _libraries[-1].impl(operation, kernel, key_name, with_keyset=True)
 
 
 def add_device_module(get_rng_state: Callable[[], int], set_rng_state: Callable[[int], None]) -> None:

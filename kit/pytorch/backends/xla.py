@@ -156,6 +156,7 @@ def _fill_gaps() -> None:
     gaps.adapt_batch_norm(keep_rows_split)
     if core_count() > 1:
         gaps.narrow_scatter_indices(core_count)
+    gaps.separate_copies(lambda tensor: not _native._check_tensor_need_materialization([tensor])[0])
     recomputing.avoid_reentrant_form()
     recomputing.keep_recomputation(xm.optimization_barrier_, lambda tensor: split_axis(tensor) is not None)
 

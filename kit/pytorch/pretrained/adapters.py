@@ -24,16 +24,28 @@ def _is_lazy(value: Any) -> bool:
 
 
 def adapt(model: nn.Module, lazy: bool) -> None:
+    """Call it before the model is moved."""
     if lazy:
         _adapt_safetensors()
         if "transformers" in sys.modules:
             _adapt_masks()
+            _drop_hub_kernels(model)
     if lazy or current_group().size > 1:
         for module in model.modules():
             owner = next((kind for kind in type(module).__mro__ if "save_pretrained" in vars(kind)), None)
             if owner and owner not in _adapted and owner.__module__.startswith(("transformers.", "peft.")):
                 _adapted.add(owner)
                 setattr(owner, "save_pretrained", _saving_from_host(vars(owner)["save_pretrained"]))  # noqa: B010
+
+
+def _drop_hub_kernels(model: nn.Module) -> None:
+    """`from_pretrained` turns them on. XLA has none, so the next `train()` or `eval()` would raise."""
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        if vars(module).get("_use_kernels"):
+            if module.device.type == "cpu":
+                module.set_use_kernels(False)
+            module._use_kernels = False
 
 
 def _saving_from_host(save: Callable[..., None]) -> Callable[..., None]:

@@ -91,7 +91,7 @@ def check_keras(machine: Machine) -> Iterator[Finding]:
     tensorflow = next((name for name in versions.TENSORFLOWS if name in machine.packages), None)
     old_tensorflow = tensorflow is not None and machine.minor(tensorflow) < (2, 16)
     if machine.minor("keras") < (3,):
-        fix = pip_fix(machine, "keras>=3.8", *([f"{tensorflow}>=2.16"] if old_tensorflow else []))
+        fix = pip_fix(machine, "keras>=3.12", *([f"{tensorflow}>=2.16"] if old_tensorflow else []))
         if tensorflow and not old_tensorflow:
             cause = f"{tensorflow} {machine.packages[tensorflow]} needs Keras 3, not {keras}."
             yield Finding("error", "keras-2", cause, fix)

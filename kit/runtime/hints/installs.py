@@ -82,7 +82,7 @@ ERRORS = (
     ),
     Hint(
         "tensorflow-missing",
-        r"No module named '?tensorflow('|\s|$)",
+        r"No module named '?tensorflow('|\s|$)|requires the tensorflow module",
         "TensorFlow is not installed, as on Colab's TPU image. Keras asks for it unless told otherwise.",
         'Call `kit.setup("keras")` before `import keras` to use JAX, which reaches the TPU. For TensorFlow '
         'itself, `kit.setup("tensorflow")`.',

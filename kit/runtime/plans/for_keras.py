@@ -11,7 +11,7 @@ from kit.runtime.plans.plan import Plan, after, notes_or_refusal, tpu_variables
 
 def keras_plan(machine: Machine, framework: str) -> Plan:
     backend = "tensorflow" if framework == "tensorflow" else _keras_backend(machine)
-    install = ["keras>=3.8"] if framework == "keras" and "keras" not in machine.packages else []
+    install = ["keras>=3.12"] if framework == "keras" and "keras" not in machine.packages else []
     if backend == "jax":
         install += _jax(machine)
     elif backend == "tensorflow" and not versions.has_tensorflow(machine):
