@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -36,7 +37,7 @@ class Notebook(IPyNbFile):
                 self, name=cell.name, cell_num=cell.cell_num, cell=cell.cell, options=cell.options
             )
         if (checks := checks_of(self.path)).exists():
-            code, options = new_code_cell(checks.read_text("utf-8")), {**cell.options, "check": False}
+            code, options = new_code_cell(checks.read_text("utf-8")), defaultdict(bool)
             yield Cell.from_parent(
                 self, name="Checks", cell_num=cell.cell_num + 1, cell=code, options=options
             )

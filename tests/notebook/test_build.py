@@ -74,10 +74,11 @@ def test_a_built_notebook_passes_nbval_and_a_changed_count_does_not(tmp_path, sc
     for name in ("conftest.py", "nbval.cfg"):
         shutil.copy(ROOT / "notebooks" / name, tmp_path)
     (tmp_path / "checks").mkdir()
-    (tmp_path / "checks" / "a.py").write_text("assert os.environ['CPU_NUM_DEVICES'] == '4'")
+    (tmp_path / "checks" / "a.py").write_text("assert os.environ['CPU_NUM_DEVICES'] == '4', f'{6 * 7} cores'")
     done = call("-m", "pytest", "--nbval", "-q", cwd=tmp_path, PYTHONPATH=str(ROOT), PYTEST_ADDOPTS="")
     assert "2 failed, 2 passed" in done.stdout
     assert "FAILED a.ipynb::Checks" in done.stdout
+    assert "42 cores" in done.stdout
     assert "FAILED a.ipynb::Cell 2" in done.stdout
 
     before = target.read_bytes()
