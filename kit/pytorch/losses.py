@@ -120,8 +120,11 @@ class IndexCheck:
         for lookup in lookups_in(loss):
             limit = (lookup.size, lookup.ignored)
             self._limits.add(limit)
-            if id(lookup.indices) in on_host:
-                _require_in_range(on_host[id(lookup.indices)], lookup)
+            # `labels.view(-1)` has the values of `labels`, and reading it would compile.
+            base = private.base_of(lookup.indices)
+            source = base if base is not None and base.numel() == lookup.indices.numel() else lookup.indices
+            if id(source) in on_host:
+                _require_in_range(on_host[id(source)], lookup)
             elif lookup.is_loss or limit not in was_read:  # A recurrent loop has hundreds of look-ups.
                 was_read.add(limit)
                 self._derived.add(limit)

@@ -108,17 +108,17 @@ for text, label in zip(training.texts[:3], training.labels, strict=False):
     print(f"{data.class_names[label]}: {text[:80]}")
 
 # %% [markdown]
-# XLA compiles a program for each shape of batch. `bucketed` pads a batch to one of five lengths at most, so
+# XLA compiles a program for each shape of batch. `bucketed` pads a batch to one of four lengths at most, so
 # texts of every length need only that many.
 
 # %% tags=["nbval-ignore-output"]
-tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
+tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model, model_max_length=settings.max_tokens)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 collate = bucketed(transformers.DataCollatorWithPadding(tokenizer))
 
 
 def examples_of(part):
-    tokens = tokenizer(part.texts, truncation=True, max_length=settings.max_tokens)["input_ids"]
+    tokens = tokenizer(part.texts, truncation=True)["input_ids"]
     return [{"input_ids": ids, "label": int(label)} for ids, label in zip(tokens, part.labels, strict=True)]
 
 

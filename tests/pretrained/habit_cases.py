@@ -183,6 +183,21 @@ def case_lora_on_half_weights_trains_on_a_table_of_texts_in_the_trainer(acc):
     torch.testing.assert_close(scores, torch.cat(unpadded).detach(), atol=1e-5, rtol=0)
 
 
+def case_an_epoch_of_texts_of_every_length_compiles_six_times_at_most(acc):
+    model, draw = bert(), random.Random(1)
+    model, optimizer = acc.prepare(model, torch.optim.AdamW(model.parameters()))
+    lengths = [length for longest in (20, 90, 50, 128, 400, 200, 70, 10) for length in (3, longest)] + [9]
+    examples = [{"input_ids": draw.choices(range(1, WORDS), k=n), "label": n % 2} for n in lengths]
+    collate = bucketed(library("transformers").DataCollatorWithPadding(tokenizer()))
+    acc.wait()
+    before = acc._backend.compiles()
+    for batch in acc.batches(examples, 2, collate_fn=collate):
+        acc.backward(model(**batch).loss)
+        acc.step(optimizer)
+        optimizer.zero_grad()
+    assert acc._backend.compiles() - before <= 6
+
+
 def case_a_timm_model_trains_with_checkpointing_and_frozen_statistics(acc):
     model = library("timm").create_model("test_resnet", num_classes=3, channels=(8, 8, 8, 8))
     model.set_grad_checkpointing()

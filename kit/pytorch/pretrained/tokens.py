@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from kit.pytorch.batching.buckets import bucket_for, expect_lengths
 
 _BUCKETS = (32, 64, 128, 256, 512)
+_MOST_BUCKETS = 4
 
 
 def bucketed(
@@ -27,7 +28,7 @@ def bucketed(
             "one, and for a model such as GPT-2 set `tokenizer.pad_token = tokenizer.eos_token`."
         )
     if buckets is None:
-        buckets = sorted({min(bucket, tokenizer.model_max_length) for bucket in _BUCKETS})
+        buckets = sorted({min(bucket, tokenizer.model_max_length) for bucket in _BUCKETS})[-_MOST_BUCKETS:]
     expect_lengths(buckets)
     return _Bucketed(collator, tuple(buckets), tokenizer.pad_token_id, tokenizer.padding_side == "left")
 
