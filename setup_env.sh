@@ -96,7 +96,7 @@ names_a_notebook() {
   while (($#)); do
     case $1 in
       --) return 1 ;;
-      --device | --cores | --max-steps | --report) (($# == 1)) || shift ;;
+      --device | --cores | --max-steps | --report | --set | --then) (($# == 1)) || shift ;;
       -*) ;;
       *) return 0 ;;
     esac
@@ -113,7 +113,7 @@ run_checks() {
   "$python" -m ruff format --check
   "$python" -m mypy
   "$python" -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
-  # Stored outputs belong to the pinned versions; under a platform's, the notebooks' assertions decide.
+  # Stored outputs belong to the pinned versions; under a platform's, the notebooks' checks decide.
   local nbval=--nbval
   [[ $platform == local ]] || nbval=--nbval-lax
   # A notebook's cells share a kernel, so each file stays on one worker.

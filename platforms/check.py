@@ -68,11 +68,14 @@ def check(name: str, tests: list[str], notebooks: list[str]) -> dict[str, bool]:
     results = {"build": True}
     if tests:
         results["tests"] = passes("pytest", "-q", "-n", "2", "--dist", "loadfile", *tests, folder=ROOT)
-    # Stored outputs name other versions and devices, so here the notebooks' own assertions decide.
+    # Stored outputs name other versions and devices, so here the notebooks' checks decide.
     for notebook in notebooks:
         report = ROOT / "reports" / name / f"{notebook}.html"
+        checks = ROOT / "notebooks" / "checks" / f"{notebook}.py"
         with tempfile.TemporaryDirectory() as scratch:
-            results[notebook] = passes("kit", "run", notebook, "--report", report, folder=scratch)
+            results[notebook] = passes(
+                "kit", "run", notebook, "--report", report, "--then", checks, folder=scratch
+            )
     return results
 
 

@@ -40,12 +40,12 @@ def add_set_up(notebook: NotebookNode, text: str) -> NotebookNode:
     cells = notebook.cells
     at = next(index for index, cell in enumerate(cells) if cell.cell_type == "code")
     if not first_cell.is_first_cell(cells[at].source):
-        cells.insert(at, _code_cell(first_cell.source(), cellView="form"))
+        cells.insert(at, _code_cell(first_cell.source(), **first_cell.FOLDED))
     cells.insert(at + 1, added := _code_cell(text))
     return added
 
 
-def _code_cell(text: str, **settings: str) -> NotebookNode:
+def _code_cell(text: str, **settings: object) -> NotebookNode:
     cell: NotebookNode = nbformat.from_dict(
         {"cell_type": "code", "execution_count": None, "metadata": settings, "outputs": [], "source": text}
     )
