@@ -49,7 +49,7 @@ def _with_the_kit(model: Any, optimizer: Any, examples: list[Any]) -> Contender:
         acc.step(optimizer)
         optimizer.zero_grad()
 
-    return step, acc.batches(examples, BATCH, collate_fn=bucketed(_collator()))
+    return step, acc.batches(examples, BATCH, collate_fn=bucketed(_collator(), (32, 64)))
 
 
 def _with_accelerate(model: Any, optimizer: Any, examples: list[Any]) -> Contender:

@@ -121,7 +121,7 @@ class Report:
         return statistics.median(sum(getattr(step, part) for part in parts) for step in self._steps)
 
     def _input_findings(self) -> list[Finding]:
-        if not self._steps or not self._input_line:
+        if self.steps < 3 or not self._input_line:  # A median of fewer would count the first batch.
             return []
         waited, took = self._typical("input"), self._typical("input", "tracing", "device")
         if waited < max(0.005, took / 3):
