@@ -2,7 +2,6 @@
 
 import copy
 import random
-import tempfile
 import warnings
 
 import pytest
@@ -165,8 +164,8 @@ def case_lora_on_half_weights_trains_on_a_table_of_texts_in_the_trainer(acc):
         list(acc.batches(table, 8))
     collate = bucketed(library("transformers").DataCollatorWithPadding(words), (16,))
     settings = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["q_lin"])
-    with tempfile.TemporaryDirectory() as saved:
-        bert().bfloat16().save_pretrained(saved)
+    with shared_folder(acc) as saved:
+        acc.broadcast(bert().bfloat16().save_pretrained(saved))
         loaded = library("transformers").AutoModelForSequenceClassification.from_pretrained(saved)
     assert loaded.dtype is torch.bfloat16
     model = peft.get_peft_model(loaded, settings)
@@ -199,9 +198,10 @@ def case_an_epoch_of_texts_of_every_length_compiles_six_times_at_most(acc):
 
 
 def case_a_timm_model_trains_with_checkpointing_and_frozen_statistics(acc):
+    torch.manual_seed(0)
     model = library("timm").create_model("test_resnet", num_classes=3, channels=(8, 8, 8, 8))
     model.set_grad_checkpointing()
-    batch = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 1, 2, 0])
+    batch = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 1, 2, 0])
     assert_trains_as_on_the_cpu(
         acc, model.eval(), lambda m, batch: F.cross_entropy(m(batch[0]), batch[1]), batch
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from kit.pytorch.launching.group import current_group
 from kit.pytorch.nested import tensors_in, to_cpu
 
 _adapted: WeakSet[type] = WeakSet()
+_prepared: WeakSet[nn.Module] = WeakSet()
 
 
 def _is_lazy(value: Any) -> bool:
@@ -32,6 +32,7 @@ def adapt(model: nn.Module, lazy: bool) -> None:
             _drop_hub_kernels(model)
     if lazy or current_group().size > 1:
         for module in model.modules():
+            _prepared.add(module)
             owner = next((kind for kind in type(module).__mro__ if "save_pretrained" in vars(kind)), None)
             if owner and owner not in _adapted and owner.__module__.startswith(("transformers.", "peft.")):
                 _adapted.add(owner)
@@ -53,12 +54,13 @@ def _saving_from_host(save: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(save)
     def save_pretrained(self: nn.Module, save_directory: Any, *args: Any, **options: Any) -> None:
+        if self not in _prepared and not _is_lazy(next(self.parameters(), None)):
+            save(self, save_directory, *args, **options)
+            return
         if len(args) < 2 and options.get("state_dict") is None:
             state = self.state_dict()
             options["state_dict"] = to_cpu(state) if _is_lazy(state) else state
-        current_group().write_once(
-            os.fspath(save_directory), lambda: save(self, save_directory, *args, **options)
-        )
+        current_group().write_once("save_pretrained", lambda: save(self, save_directory, *args, **options))
 
     return save_pretrained
 
