@@ -16,6 +16,7 @@ NAMES = (
     "xla",
     "host",
     "input",
+    "inductor",
     "images",
     "finetune",
     "memory",
