@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from benchmarks.timing import interleave, print_ratio
 from kit.pytorch import Accelerator
 
-STEPS, ROUNDS, BATCH, WIDTH = 100, 5, 256, 768
+STEPS, ROUNDS, BATCH, WIDTH = 100, 3, 256, 512
 
 
 class Slow(Dataset[torch.Tensor]):
