@@ -114,3 +114,12 @@ def test_the_models_behind_a_function_are_evaluated(acc):
     for function in (model.forward, lambda x: model(x), functools.partial(lambda m, x: m(x), model)):
         assert torch.equal(Accelerator("cpu").predict(function, X), X)
         assert model.training
+
+
+def test_batches_of_a_stream_keep_their_collate_fn(acc):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.ones(5, 2))
+
+    batches = acc.batches(Stream(), 2, collate_fn=lambda rows: 3 * torch.stack(rows))
+    assert acc.predict(torch.nn.Identity(), batches).tolist() == [[3, 3]] * 5

@@ -28,10 +28,10 @@ def source_of(
     if isinstance(loading.workers, bool) or not isinstance(loading.workers, int) or loading.workers < 0:
         raise ValueError(f"workers must be a whole number of at least 0, not {loading.workers!r}.")
     has_own_collate = loading.collate_fn is not None
+    is_table = type(data).__module__.startswith("datasets.")
     if not has_own_collate:
-        is_table = type(data).__module__.startswith("datasets.")
         loading = loading._replace(collate_fn=collate_table_rows if is_table else collate)
-    if isinstance(data, Mapping) and type(data).__module__.startswith("datasets."):
+    if is_table and isinstance(data, Mapping):
         raise TypeError(f"This holds the splits {list(data)}. Pass one of them, such as `data['train']`.")
     if isinstance(data, IterableDataset):
         if shuffler is not None:
@@ -41,9 +41,10 @@ def source_of(
                 "Each worker would read the whole IterableDataset. If it divides itself among workers, pass "
                 "a DataLoader with num_workers to `acc.prepare`."
             )
-        return StreamSource(
-            DataLoader(data, int(batch_size), collate_fn=loading.collate_fn, drop_last=drop_last)
-        )
+        loader = DataLoader(data, int(batch_size), collate_fn=loading.collate_fn, drop_last=drop_last)
+        stream = StreamSource(loader)
+        stream.loading = loading  # `predict` makes its own source from this.
+        return stream
     if has_own_collate and (isinstance(data, Mapping | Columns) or type(data) is tuple):
         raise TypeError("`collate_fn` takes examples. Pass a Dataset or a list of them, not arrays by field.")
     columns = data if isinstance(data, Columns) else None if has_own_collate else Columns.of(data)
