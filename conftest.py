@@ -3,7 +3,7 @@
 import os
 import signal
 
-pytest_plugins = ["tests.selection"]
+pytest_plugins = ["tests.environment", "tests.selection"]
 
 # TPU libraries contact the cloud metadata server by default. Kernels and subprocesses inherit these settings.
 os.environ.update(PJRT_DEVICE="CPU", JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", KIT_OFFLINE="1")

@@ -53,3 +53,14 @@ def test_a_process_that_hangs_is_ended_and_shows_its_stack(run, monkeypatch):
     monkeypatch.setattr(isolated.subprocess.Popen, "communicate", time_out_once_it_hangs)
     with pytest.raises(AssertionError, match=r"(?s)line 4 in case_second.*still running after 900 seconds"):
         run("print(flush=True); time.sleep(600)")
+
+
+def test_no_test_inherits_variables_from_an_import_or_an_earlier_test(tmp_path):
+    (tmp_path / "test_leaks.py").write_text(
+        "import os, subprocess\n"
+        "os.environ['LEAK_1'] = '1'\n"
+        "def test_first(): os.environ['LEAK_2'] = '1'\n"
+        "def test_second(): assert b'LEAK_' not in subprocess.check_output(['env'])\n"
+    )
+    done = isolated.run_python("-m", "pytest", "-p", "tests.environment", "--rootdir", tmp_path, tmp_path)
+    assert "2 passed" in done.stdout, done.stdout
