@@ -28,7 +28,7 @@ def main() -> None:
         run = acc.resume(checkpoints, model=model, optimizer=optimizer)
 
         def with_kit() -> None:
-            run.iteration += 1
+            run._state.iteration += 1
             list(run.epochs(run.epoch + 1))  # This empty epoch only saves a checkpoint.
 
         def by_hand() -> None:

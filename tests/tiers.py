@@ -7,6 +7,9 @@ SLOW = [
     "tests/keras/test_augmentation.py::*[tensorflow]",
     "tests/keras/test_resume.py::test_a_killed_run_on_tensorflow_ends_bit_for_bit_as_a_whole_one",
     "tests/keras/test_routes.py::test_tensorflow[",
+    "tests/lifecycle/test_matrix.py::*refuses *, unfinished]",
+    "tests/lifecycle/test_matrix.py::*starts anew for *, unfinished]",
+    "tests/lifecycle/test_matrix.py::*ignores *, path]",
     "tests/notebook/test_own_images.py::*_keras_tpu]",
     "tests/pretrained/test_real_models.py",
     "tests/pytorch/test_xla.py::test_replay[1-",
@@ -35,6 +38,7 @@ QUICK = [
 # The workers take these files first, so that no long file is left for one worker at the end.
 LONGEST_FIRST = [
     "tests/keras/test_backends.py",
+    "tests/lifecycle/",
     "tests/checkpoints/test_processes.py",
     "tests/test_docs.py",
     "tests/pretrained/test_routes.py",

@@ -7,10 +7,13 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Real
 from pathlib import Path
 
+import psutil
+
+from kit._atomic import write_text
 from kit.runtime.platforms import detect_platform
 
 _MARGIN_SHARE, _LONGEST_MARGIN_MINUTES = 0.05, 15.0
@@ -19,9 +22,6 @@ _STOP_FILE = "_KIT_OUT_OF_TIME"
 
 def process_age(pid: int) -> float:
     """Return the number of seconds since a process started."""
-    # psutil is needed only for the session limit of Colab or Kaggle, and both platforms include it.
-    import psutil
-
     return float(time.time() - psutil.Process(pid).create_time())
 
 
@@ -30,7 +30,7 @@ def _is_number(value: object) -> bool:
 
 
 class Budget:
-    """A deadline: `hours` from now, or else the platform's session limit from the start of the kernel."""
+    """A deadline: `hours` from now, or else the platform's limit from the start of the session."""
 
     def __init__(self, hours: float | None = None, margin_minutes: float | None = None) -> None:
         if hours is not None and not (_is_number(hours) and hours > 0):
@@ -45,7 +45,7 @@ class Budget:
                 f"margin_minutes must be from 0 to less than the time budget, not {margin_minutes!r}."
             )
         self.margin_minutes = margin_minutes
-        used = process_age(_kernel_id()) if hours is None and self.hours < math.inf else 0.0
+        used = _session_age(self.hours) if hours is None and self.hours < math.inf else 0.0
         # This uses the wall clock, which keeps running while training is paused or the machine sleeps.
         self._ends_at = time.time() + self.hours * 3600 - margin_minutes * 60 - used
         self._deadline, self._last_asked, self._slowest = math.inf, 0.0, 0.0
@@ -79,11 +79,24 @@ def watching_for_stops() -> Iterator[Callable[[], bool]]:
                 del os.environ[_STOP_FILE]
 
 
-def note_stop() -> None:
+def note_stop(path: Path) -> str:
+    """Record that the time budget has stopped training, and return the message that says so."""
     if mark := os.environ.get(_STOP_FILE):
         Path(mark).touch()
+    return f"The time budget is used up. Saved {path}. Run the same program again to continue."
 
 
-def _kernel_id() -> int:
+def _session_age(limit_hours: float) -> float:
+    """Return the seconds since the session's first kernel started.
+
+    The temporary folder survives a restart of the kernel but not the session, so that start is noted there.
+    """
     # The workers of `launch` start later than the kernel, so the kernel's age is the one to use.
-    return os.getppid() if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 else os.getpid()
+    age = process_age(os.getppid() if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 else os.getpid())
+    note = Path(tempfile.gettempdir(), "kit-session-start")
+    # A note that is older than the limit is not from a session to which the limit applies.
+    with suppress(OSError, ValueError):
+        if age <= (noted := time.time() - float(note.read_text())) < limit_hours * 3600:
+            return noted
+    write_text(note, str(time.time() - age))
+    return age

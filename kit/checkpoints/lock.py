@@ -41,6 +41,18 @@ def acquire(folder: Path, holder: object) -> None:
     _held[folder] = (descriptor, {holder})
 
 
+def is_taken(folder: Path) -> bool:
+    """Return whether another process has locked the folder."""
+    try:
+        acquire(folder, holder := object())
+    except FileNotFoundError:
+        return False
+    except KitError:
+        return True
+    release(holder)
+    return False
+
+
 def release(holder: object) -> None:
     for folder, (_, holders) in list(_held.items()):
         holders.discard(holder)

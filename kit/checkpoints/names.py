@@ -39,7 +39,7 @@ class NamePattern:
                 self._fields.append((name, spec or ""))
                 wildcard += "*"
                 expression += f"({_COUNT if name in _COUNTS else _NUMBER})"
-        self._wildcard = wildcard
+        self.wildcard = wildcard
         self._expression = re.compile(rf"(?:^|/){expression.removeprefix(re.escape('./'))}\Z")
 
     def progress(self, path: Path) -> tuple[float, ...] | None:
@@ -59,7 +59,7 @@ class NamePattern:
 
     def find(self, folder: Path) -> list[tuple[tuple[float, ...], Path]]:
         """Return the progress and the path of each matching file, newest first."""
-        paths = [folder / name for name in glob.glob(self._wildcard, root_dir=folder)]  # noqa: PTH207
+        paths = [folder / name for name in glob.glob(self.wildcard, root_dir=folder)]  # noqa: PTH207
         found = [(progress, path) for path in paths if (progress := self.progress(path)) is not None]
         files = [(progress, path) for progress, path in found if path.is_file()]
         return sorted(files, key=lambda pair: (pair[0], pair[1].stat().st_mtime_ns), reverse=True)

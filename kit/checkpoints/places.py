@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import sys
 import warnings
@@ -9,11 +11,36 @@ from contextlib import suppress
 from pathlib import Path
 
 from kit.runtime import platforms
+from kit.runtime.rehearsal import max_steps
+
+LOCAL = Path("runs")
 
 
-def warn_if_not_kept(folder: Path) -> None:
+def lasting_folder() -> Path:
+    """Return the folder for named runs, which outlasts the session wherever that is possible."""
+    platform = platforms.detect_platform()
+    if platform.kept_folder is None and not max_steps():
+        _ask_for_drive()
+    kept = platforms.detect_platform().kept_folder
+    return kept / LOCAL if kept else LOCAL
+
+
+@functools.cache
+def _ask_for_drive() -> None:
+    print("Connect Google Drive, so that training can continue after this session ends.", flush=True)
+    try:
+        importlib.import_module("google.colab.drive").mount(str(platforms.DRIVE.parent))
+    except Exception as error:  # Declining, a time-out and a script without a browser raise different types.
+        print(
+            f"Drive is not mounted ({error}). Training goes on, but its checkpoints in {LOCAL}/ are lost "
+            "when this session ends. To keep them, mount Drive from the Files panel and run the notebook again."
+        )
+
+
+def warn_if_not_kept(folder: Path, is_named: bool) -> None:
     platform, folder = platforms.detect_platform(), folder.resolve()
-    if platform.name == "colab" and platforms.drive_of(folder) is None:
+    # `named` has already said that Drive is missing.
+    if platform.name == "colab" and platforms.drive_of(folder) is None and not is_named:
         advice = f"Mount Drive, and choose a folder under {platforms.DRIVE}."
     elif platform.name == "kaggle" and not folder.is_relative_to(platforms.KAGGLE_WORKING.resolve()):
         advice = f"Choose a folder under {platforms.KAGGLE_WORKING}."

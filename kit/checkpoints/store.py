@@ -6,12 +6,11 @@ import glob
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from kit._atomic import PARTIAL_PREFIX
-from kit.checkpoints import files, lock, places
+from kit.checkpoints import files, lock
 from kit.checkpoints.names import NamePattern
 from kit.errors import KitError
 from kit.runtime import platforms
@@ -46,27 +45,23 @@ def carry(earlier: Path, folder: Path, paths: Iterable[Path]) -> None:
     """Copy files from an earlier output into `folder`, in order. Existing files are not overwritten."""
     for path in paths:
         target = folder / path.relative_to(earlier)
-        if path.is_file() and not (target.exists() or path.name.startswith(PARTIAL_PREFIX)):
+        if path.is_file() and not target.exists():
             with files.writing(target) as partial:
                 shutil.copyfile(path, partial)
 
 
-class OtherRun(KitError):
-    """The checkpoint belongs to a different run, so even `accept_changes=True` cannot resume from it."""
-
-
 class Store:
-    """Reads and deletes only files that match `pattern`, and never writes to a `resume_from` folder."""
+    """Reads and deletes only files that match `pattern`."""
 
-    def __init__(self, folder: Path, pattern: NamePattern, resume_from: Iterable[Folder] = ()) -> None:
-        self.folder, self.pattern, self._resume_from = folder, pattern, list(resume_from)
+    def __init__(self, folder: Path, pattern: NamePattern) -> None:
+        self.folder, self.pattern = folder, pattern
         self._known: set[Path] | None = None
 
     def claim(self) -> None:
+        """Lock the folder, and take the checkpoints that are in it for this run's own."""
         platforms.require_mounted(self.folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.hold()
-        places.warn_if_not_kept(self.folder)
         self._known = self._present()
 
     def clear_partial_files(self, inside: Path) -> None:
@@ -96,21 +91,14 @@ class Store:
             )
         self._known.add(writing)
 
-    def load_newest(self, read: Callable[[Path], Any], take: Callable[[Any], None]) -> Path | None:
-        """Call `take(read(path))` for the newest undamaged checkpoint, and return its path.
+    def readable(
+        self, read: Callable[[Path], Any], others: Iterable[Path]
+    ) -> Iterator[tuple[Path, Path, Any]]:
+        """Yield the folder, the path and the content of each undamaged checkpoint, newest first.
 
-        Return None if there is no checkpoint. If the checkpoint is in an earlier output, that output is
-        copied into this run's folder.
+        If the caller takes none of them and some were damaged, raise instead of letting it start anew.
         """
-        named = [self.folder, *expand(self._resume_from)]
-        attached = [folder for folder in places.earlier_outputs(self.folder) if folder not in named]
-        found = [(*pair, folder) for folder in (*named, *attached) for pair in self.pattern.find(folder)]
-        if self._resume_from and not found:
-            places_asked = ", ".join(map(str, self._resume_from))
-            warnings.warn(
-                f"There is no snapshot in {places_asked}, so training starts from the beginning.",
-                stacklevel=2,
-            )
+        found = [(*pair, folder) for folder in (self.folder, *others) for pair in self.pattern.find(folder)]
         damaged = []
         for _, path, folder in sorted(found, key=lambda each: each[0], reverse=True):
             try:
@@ -118,42 +106,31 @@ class Store:
                 state = read(path)
             except (MemoryError, PermissionError):
                 raise
+            except KitError as error:
+                raise KitError(f"Cannot resume from {path}. {error}") from None
             except Exception as error:  # A damaged file can raise almost any exception.
-                reason = (str(error) or type(error).__name__).splitlines()[0][:100]
+                reason = (str(error) or type(error).__name__).splitlines()[0][:200]
                 warnings.warn(f"Skipping the damaged snapshot {path}: {reason}", stacklevel=2)
                 damaged.append(path)
                 continue
-            try:
-                take(state)
-            except KitError as error:
-                if not isinstance(error, OtherRun) or folder not in attached:
-                    raise KitError(f"Cannot resume from {path}. {error}") from None
-                warnings.warn(f"Skipping {path}. {error}", stacklevel=2)
-                continue
-            if folder != self.folder and self._known is not None:
-                self._carry(folder, path, with_subfolders=folder in attached)
-            return path
+            yield folder, path, state
         if damaged:
             raise KitError(
                 f"No snapshot can be read: {damaged[0]} and all older ones are damaged, or were not written "
                 "by the kit. To start from the beginning, remove them or choose another folder."
             )
-        return None
 
-    def _carry(self, earlier: Path, newest: Path, with_subfolders: bool) -> None:
-        """Copy the newest checkpoint, and files such as the best model, from an earlier output.
+    def carry_from(self, earlier: Path, newest: Path, others: Iterable[Path]) -> None:
+        """Copy the newest checkpoint, and `others` such as the best model, from an earlier output.
 
         The next Kaggle version sees only this version's output, so this output must contain all of them.
         """
         checkpoints = {path for _, path in self.pattern.find(earlier)}
-        others = [
-            path for path in earlier.glob("**/*" if with_subfolders else "*") if path not in checkpoints
-        ]
         # If this folder has a file of the same name, that file was skipped as damaged.
         if (self.folder / newest.relative_to(earlier)).exists() and not self.folder.samefile(earlier):
             files.discard(self.folder / newest.relative_to(earlier))
         # The checkpoint is copied last, so that an interrupted copy is repeated in the next session.
-        carry(earlier, self.folder, [*others, newest])
+        carry(earlier, self.folder, [*(path for path in others if path not in checkpoints), newest])
         self._known = self._present()
 
     def prune(self, newest: Path, keep: int) -> None:
@@ -167,7 +144,8 @@ class Store:
         found = self.pattern.find(self.folder)
         older = [path for progress, path in found if progress <= reached and path != newest]
         # `newest` may not exist yet, if a snapshot writer is saving it in the background.
-        for path in older[keep - newest.is_file() :]:
+        kept = keep - 1 if newest.is_file() else keep
+        for path in older[kept:]:
             files.discard(path)
 
 

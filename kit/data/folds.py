@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -14,17 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from kit._atomic import atomic_path
-from kit.checkpoints import Checkpoints, places
+from kit.checkpoints import Checkpoints
 from kit.checkpoints.budget import watching_for_stops
-from kit.checkpoints.keeper import require_accepted
-from kit.checkpoints.settings import differences
-from kit.checkpoints.store import carry, expand
-from kit.data.npz import read_arrays
-from kit.errors import KitError
-
-FORMAT_VERSION = 1
-_PREDICTIONS = "predictions.npz"
+from kit.data.saved_folds import Predictions, SavedFolds
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +87,9 @@ def cross_validate(
     """Train a model on each fold and combine the predictions, with any framework.
 
     Each finished fold's predictions are saved in `folder`. When you call the function again, for example in a
-    new session, it skips the folds that are finished.
+    new session, it skips the folds that are finished. The code of `train_fold` and the values that it uses
+    are part of the experiment. If only the test set or the number of epochs has changed, `train_fold` is
+    called again, and a fold that uses `fold.checkpoints` continues from its trained model.
 
     Args:
         train_fold: A function that takes a `Fold` and trains a new model on the examples `fold.train`. It
@@ -118,8 +110,7 @@ def cross_validate(
         ValueError: The labels or folds are invalid, a fold trains on an example that it holds out, or the
             predictions have the wrong shape or are not finite numbers.
         TypeError: `splitter` is none of the above, or `train_fold` returns no predictions.
-        KitError: `folder` contains results that are damaged, or that were saved for other folds, labels or
-            settings.
+        KitError: `folder` contains results that are damaged, or that were saved for another experiment.
 
     Example:
         >>> import numpy as np
@@ -136,76 +127,40 @@ def cross_validate(
         Fold 3 of 3 is already finished.
     """
     checkpoints = folder if isinstance(folder, Checkpoints) else Checkpoints(Path(folder))
-    labels, root = np.asarray(labels), checkpoints.folder
+    labels = np.asarray(labels)
     if not labels.ndim or not len(labels):
         raise ValueError("`labels` should hold a label for each training row.")
-    folds = tuple(
-        Fold(number, *_check_pair(pair, len(labels), number), root / f"fold-{number}")
-        for number, pair in enumerate(_pairs(splitter, labels, groups), 1)
-    )
-    if not folds:
+    pairs = [_check_pair(pair, len(labels), n) for n, pair in enumerate(_pairs(splitter, labels, groups), 1)]
+    if not pairs:
         raise ValueError("The splitter gave no folds. If it is a generator, it may have been used up.")
-    split = _fingerprint(folds, labels)
-    folds = tuple(
-        replace(
-            fold,
-            checkpoints=checkpoints._inside(fold.folder.name, {"the split": split, "the fold": fold.number}),
+    with SavedFolds(checkpoints, train_fold, _fingerprint(pairs, labels), len(labels), len(pairs)) as saved:
+        children = [saved.child(number) for number in range(1, len(pairs) + 1)]
+        folds = tuple(
+            Fold(n, *pair, child.folder, child)
+            for n, (pair, child) in enumerate(zip(pairs, children, strict=True), 1)
         )
-        for fold in folds
-    )
-    places.warn_if_not_kept(root)
-    _carry_finished(checkpoints, split)
-    # Check all saved folds first, so that an error does not appear hours into the run.
-    saved = {path.parent: _load(path, split, checkpoints) for path in root.glob(f"fold-*/{_PREDICTIONS}")}
-
-    results: list[dict[str, np.ndarray]] = []
-    for fold in folds:
-        if fold.folder in saved:
-            print(f"Fold {fold.number} of {len(folds)} is already finished.")
-            results.append(saved[fold.folder])
-            continue
-        fold.folder.mkdir(parents=True, exist_ok=True)
-        with watching_for_stops() as was_cut_short:
-            # Pass copies, because the predictions would be misplaced if `train_fold` shuffled the indices in
-            # place.
-            returned = train_fold(replace(fold, train=fold.train.copy(), validation=fold.validation.copy()))
-            out_of_time = was_cut_short()
-        result = _check_predictions(returned, fold, next(iter(results or saved.values()), None))
-        if out_of_time:
-            print(f"Fold {fold.number} of {len(folds)} is out of time. Run this code again to resume it.")
-            return replace(_join(folds, [*results, result], len(labels)), out_of_time=True)
-        stored: dict[str, Any] = {
-            "version": FORMAT_VERSION,
-            "split": split,
-            "settings": json.dumps(checkpoints._settings),
-            "rows": fold.validation,
-            **result,
-        }
-        with atomic_path(fold.folder / _PREDICTIONS) as partial:
-            np.savez(partial, **stored)
-        results.append(result)
-    if len(saved) < len(folds):
-        places.flush(root)
+        results: list[Predictions] = []
+        for fold in folds:
+            if result := saved.finished.get(fold.number):
+                print(f"Fold {fold.number} of {len(folds)} is already finished.")
+                results.append(result)
+                continue
+            fold.folder.mkdir(parents=True, exist_ok=True)
+            with watching_for_stops() as was_cut_short:
+                # Pass copies, because the predictions would be misplaced if `train_fold` shuffled the indices
+                # in place.
+                returned = train_fold(
+                    replace(fold, train=fold.train.copy(), validation=fold.validation.copy())
+                )
+                out_of_time = was_cut_short()
+            results.append(
+                _check_predictions(returned, fold, next(iter(results or saved.finished.values()), None))
+            )
+            saved.add(fold.number, fold.validation, results[-1], is_finished=not out_of_time)
+            if out_of_time:
+                print(f"Fold {fold.number} of {len(folds)} is out of time. Run this code again to resume it.")
+                return replace(_join(folds, results, len(labels)), out_of_time=True)
     return _join(folds, results, len(labels))
-
-
-def _carry_finished(checkpoints: Checkpoints, split: str) -> None:
-    """Copy finished folds and their models from earlier outputs.
-
-    The predictions are copied last, because they mark a fold as finished.
-    """
-    root = checkpoints.folder
-    for earlier in (*expand(checkpoints._resume_from), *places.earlier_outputs(root)):
-        for path in sorted(earlier.glob(f"fold-*/{_PREDICTIONS}")):
-            if (root / path.relative_to(earlier)).exists():
-                continue
-            try:
-                _load(path, split, checkpoints)
-            except KitError as error:
-                warnings.warn(f"Skipping an earlier output. {error}", stacklevel=3)
-                continue
-            carry(earlier, root, [*(file for file in path.parent.rglob("*") if file != path), path])
-            print(f"Took {path.parent.name} from {earlier}.")
 
 
 def _pairs(splitter: Any, labels: np.ndarray, groups: Any) -> Any:
@@ -254,9 +209,9 @@ def _check_pair(pair: Any, rows: int, number: int) -> tuple[np.ndarray, np.ndarr
     return train.astype(np.int64), validation.astype(np.int64)
 
 
-def _fingerprint(folds: tuple[Fold, ...], labels: np.ndarray) -> str:
+def _fingerprint(pairs: list[tuple[np.ndarray, np.ndarray]], labels: np.ndarray) -> str:
     """Hash the folds' indices and the labels, regardless of dtype. Saved folds contain this hash."""
-    parts = [rows.astype("<i8").tobytes() for fold in folds for rows in (fold.train, fold.validation)]
+    parts = [rows.astype("<i8").tobytes() for pair in pairs for rows in pair]
     if labels.dtype.kind in "buif":
         parts.append(labels.astype("<f8").tobytes())
     else:
@@ -264,27 +219,7 @@ def _fingerprint(folds: tuple[Fold, ...], labels: np.ndarray) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
 
-def _load(path: Path, split: str, checkpoints: Checkpoints) -> dict[str, np.ndarray]:
-    stored = read_arrays(path, "Delete it to train that fold again.")
-    if str(stored.get("version")) != str(FORMAT_VERSION) or "validation" not in stored:
-        raise KitError(
-            f"{path} is not a fold of format {FORMAT_VERSION}. If a newer version of the kit saved it, "
-            "update the kit. Otherwise, use another folder."
-        )
-    if str(stored.get("split")) != split:
-        raise KitError(
-            f"{path.parent} was saved for another split or other labels. Mixing the folds would leak "
-            "validation data into training. Use another folder, or delete the saved folds. If the splitter "
-            "shuffles, give it a fixed random_state."
-        )
-    settings = json.loads(str(stored.get("settings", "{}")))
-    require_accepted(differences(settings, checkpoints._settings), checkpoints)
-    return {name: stored[name] for name in ("validation", "test") if name in stored}
-
-
-def _check_predictions(
-    returned: Any, fold: Fold, earlier: dict[str, np.ndarray] | None
-) -> dict[str, np.ndarray]:
+def _check_predictions(returned: Any, fold: Fold, earlier: Predictions | None) -> Predictions:
     parts = returned if isinstance(returned, tuple) else (returned, None)
     if len(parts) != 2 or parts[0] is None:
         raise TypeError(
@@ -319,11 +254,11 @@ def _check_predictions(
     return result
 
 
-def _shapes(result: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+def _shapes(result: Predictions) -> dict[str, tuple[int, ...]]:
     return {name: array.shape[name == "validation" :] for name, array in result.items()}
 
 
-def _join(folds: tuple[Fold, ...], results: list[dict[str, np.ndarray]], rows: int) -> CrossValidation:
+def _join(folds: tuple[Fold, ...], results: list[Predictions], rows: int) -> CrossValidation:
     first = results[0]["validation"]
     total = np.zeros((rows, *first.shape[1:]))
     count = np.zeros((rows, *[1] * (first.ndim - 1)))

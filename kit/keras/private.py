@@ -32,10 +32,12 @@ HOOKS = {
     "both": {
         "keras:Model": "_flatten_layers _compile_loss _loss_tracker _symbolic_build _initial_epoch "
         "_eval_epoch_iterator",
-        "keras:Layer": "_layers",
+        "keras:Function": "_nodes_by_depth",
         "keras:Optimizer": "_learning_rate",
         "keras:losses.SparseCategoricalCrossentropy": "fn _fn_kwargs",
         "keras:callbacks.ModelCheckpoint": "_save_model _batches_seen_since_last_saving _last_batch_seen",
+        "keras:callbacks.SwapEMAWeights": "_ema_weights_in_model",
+        "keras:callbacks.TensorBoard": "_global_train_batch _global_test_batch",
         "keras.src.trainers.compile_utils:CompileLoss": "metrics _user_loss_weights",
         _LOADER: "data_adapter _get_iterator _enumerate_iterator _interrupted_warning _steps_seen",
         f"{_ADAPTERS}.data_adapter": "DataAdapter",
@@ -88,6 +90,8 @@ def _names_in(owner: Any) -> set[str]:
 # Models and their parts
 
 SAVER_COUNTS = ("_batches_seen_since_last_saving", "_last_batch_seen")
+BOARD_COUNTS = ("_global_train_batch", "_global_test_batch")
+EMA_IS_SWAPPED = ("_ema_weights_in_model",)
 
 
 def layers_of(model: Any) -> list[Any]:
@@ -95,8 +99,33 @@ def layers_of(model: Any) -> list[Any]:
     return list(model._flatten_layers(include_self=False))
 
 
-def has_layers(layer: Any) -> bool:
-    return bool(layer._layers)
+def connections(model: Any) -> list[Any]:
+    """Return each call in a functional model: its operation and its arguments, with tensors as numbers."""
+    layers = {id(layer): f"layer {number}" for number, layer in enumerate(model.layers)}
+    numbers = {id(tensor): f"input {at}" for at, tensor in enumerate(keras.tree.flatten(model.inputs))}
+
+    def numbered(value: Any) -> Any:
+        return (
+            numbers.setdefault(id(value), f"tensor {len(numbers)}")
+            if isinstance(value, keras.KerasTensor)
+            else value
+        )
+
+    calls = []
+    for depth in sorted(model._nodes_by_depth, reverse=True):
+        for node in model._nodes_by_depth[depth]:
+            operation, arguments = node.operation, (node.arguments.args, node.arguments.kwargs)
+            options = {
+                k: v for k, v in vars(operation).items() if k != "name" and isinstance(v, int | float | str)
+            }
+            name = layers.get(id(operation)) or [
+                type(operation).__name__,
+                {k: v for k, v in options.items() if k[0] != "_"},
+            ]
+            # Keras adds `mask=None` to some calls, depending on its version.
+            given = [each for each in keras.tree.flatten(arguments) if each is not None]
+            calls.append(str([name, *map(numbered, [*given, *node.outputs])]))
+    return [*calls, *map(numbered, keras.tree.flatten(model.outputs))]
 
 
 def added_losses(model: Any) -> list[Any]:

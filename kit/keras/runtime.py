@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kit.checkpoints import Checkpoints
+from kit.checkpoints.identity import attributes_of
 from kit.errors import KitError
 from kit.keras.engine import Engine
 from kit.runtime.choice import PRECISIONS, require_precision
@@ -56,12 +57,12 @@ class Runtime:
         array([[6.]], dtype=float32)
     """
 
-    def __init__(self, backend: str, engine: Engine, precision: str) -> None:
+    def __init__(self, backend: str, engine: Engine, precision: str, asked: str) -> None:
         self.backend = backend
         self.device = engine.kind
         self.device_count = engine.count
         self.accelerated = engine.kind != "cpu"
-        self._precision = precision
+        self._precision, self._asked_precision = precision, asked
         self._engine = engine
 
     @property
@@ -78,7 +79,16 @@ class Runtime:
     @precision.setter
     def precision(self, precision: str) -> None:
         require_precision(precision, PRECISIONS)
-        self._precision = precision
+        self._precision = self._asked_precision = precision
+
+    def choices(self) -> dict[str, str]:
+        """Return what was asked of this runtime, without the devices, which differ between sessions.
+
+        :meta private:
+        """
+        from kit.keras.precision import users_choice
+
+        return {"precision": users_choice() or self._asked_precision}
 
     def __repr__(self) -> str:
         devices = f"{self.device_count} {self.device.upper()} device{'s' if self.device_count > 1 else ''}"
@@ -162,8 +172,8 @@ class Runtime:
             ValueError: If the data is empty, a batch size is not a positive integer, or `checkpoints` is
                 combined with `BackupAndRestore`. On JAX, also if a label is outside the model's classes.
             KitError: If the model comes from `tf_keras`, or is not on the runtime's devices because it was
-                built outside `scope`. With `checkpoints`, also if the saved run has another model or other
-                settings, or if the weights become NaN or infinite.
+                built outside `scope`. With `checkpoints`, also if the saved run is another
+                experiment, or if the weights become NaN or infinite.
         """
         from kit.keras.grouping import grouped, steps_for_fit
         from kit.keras.live import DashboardCallback
@@ -183,7 +193,8 @@ class Runtime:
                 return model.fit(x, y, **options)
             from kit.keras.resume.run import Run
 
-            return Run(model, self._engine, checkpoints, callbacks).fit(x, y, options)
+            precision = self.choices()["precision"]
+            return Run(model, self._engine, checkpoints, callbacks, precision).fit(x, y, options)
 
     def evaluate(
         self, model: Any, x: Any = None, y: Any = None, *arguments: Any, **options: Any
@@ -261,6 +272,9 @@ class Runtime:
             )
         with self._engine.running(model):
             yield
+
+
+attributes_of.register(Runtime, Runtime.choices)
 
 
 class _Scope(ContextDecorator):

@@ -90,13 +90,14 @@ def setup(
         )
     from kit.keras import augmentation, rehearsal  # noqa: F401  A saved model may hold that layer.
     from kit.keras.precision import choose, users_choice
+    from kit.keras.resume import describing  # noqa: F401  `cross_validate` may meet a model.
 
-    keeps_users = precision == "auto" and users_choice()
+    asked, keeps_users = precision, precision == "auto" and users_choice()
     precision = _fastest_precision(engine) if precision == "auto" else precision
     if not keeps_users:
         choose(precision)
     rehearsal.begin_if_asked(engine.kind)
-    return Runtime(backend, engine, precision)
+    return Runtime(backend, engine, precision, asked)
 
 
 def _require_hooks(version: str) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ContextDecorator, contextmanager, nullcontext
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from kit.checkpoints import Checkpoints
+from kit.checkpoints.identity import attributes_of
 from kit.errors import KitError
 from kit.pytorch import prediction, private, saving
 from kit.pytorch.backends import moving, start_backend
@@ -124,10 +125,13 @@ class Accelerator(Stepping):
         self.accelerated: bool = backend.accelerated
         self.precision: str = backend.best_precision() if precision == "auto" else precision
 
+        self._asked: dict[str, Any] = {"precision": precision, "seed": seed}
         self._dtype = _DTYPES[self.precision]
         self._channels_last = channels_last and backend.kind in ("cpu", "cuda")
         self._randomness = Randomness(backend, group, seed)
         self._optimizers: WeakSet[Optimizer] = WeakSet()
+        # What was passed to `prepare` and has a state, oldest first. A run saves what it changes of this.
+        self._prepared: WeakValueDictionary[int, Any] = WeakValueDictionary()
         super().__init__(Feed(backend, group, self._randomness), scales_loss=self.precision == "fp16")
         rehearsal.begin_if_asked(backend)
 
@@ -170,6 +174,9 @@ class Accelerator(Stepping):
                 half.make_trainable(model, self._dtype)
                 self._prepare_model(model, shard_weights)
         prepared = tuple(self._prepare_other(item, scale_images) for item in objects)
+        for item in objects:
+            if hasattr(item, "state_dict") and not isinstance(item, DataLoader | PreparedLoader):
+                self._prepared[id(item)] = item
         return prepared[0] if len(prepared) == 1 else prepared
 
     def _prepare_model(self, model: nn.Module, shard_weights: bool = False) -> None:
@@ -488,8 +495,9 @@ class Accelerator(Stepping):
 
         Args:
             checkpoints: A `kit.Checkpoints`, which says where and how often to save.
-            **parts: Every object that training changes, under names of your choice, such as `model=model,
+            **parts: The objects that training changes, under names of your choice, such as `model=model,
                 optimizer=optimizer, scheduler=scheduler`. Each needs `state_dict()` and `load_state_dict()`.
+                Anything else that was prepared before the loop, such as an EMA model, is saved too.
 
         Returns:
             A `Run` that continues from the checkpoint, or starts at epoch 0 if there is none.
@@ -497,8 +505,7 @@ class Accelerator(Stepping):
         Raises:
             TypeError: `checkpoints` is not a `kit.Checkpoints`, no part was given, or a part lacks one of the
                 two methods.
-            KitError: The checkpoint does not match the parts, a setting has changed without
-                `accept_changes=True`, or another run is using the folder.
+            KitError: The checkpoint is of another experiment, or another run is using the folder.
         """
         return Run(self, checkpoints, parts)
 
@@ -556,3 +563,7 @@ class Accelerator(Stepping):
             A `Profile`, which is both the context manager and the report.
         """
         return Profile(self._backend)
+
+
+# Its device and its counts differ between the sessions of a run.
+attributes_of.register(Accelerator, lambda acc: dict(acc._asked))

@@ -23,7 +23,7 @@ def split(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     Return None if `value` is a leaf, which means that it is not a container.
     """
     kind = type(value)
-    if kind is torch.Tensor or kind is PackedSequence:
+    if kind is torch.Tensor or kind is int or kind is PackedSequence:
         return None
     if kind is tuple or kind is list:
         return list(value), kind

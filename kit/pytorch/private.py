@@ -44,7 +44,7 @@ def missing() -> list[str]:
     with torch.inference_mode(False), torch.device("cpu"):
         table, index = torch.zeros(1, 1, requires_grad=True), torch.zeros(1, dtype=torch.long)
         owners = [
-            (nn.Module(), ("_parameters", "_buffers")),
+            (nn.Module(), ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")),
             (torch.utils.data.DataLoader([0]), ("_iterator",)),  # type: ignore[arg-type]
             (F.nll_loss(table, index).grad_fn, [f"_saved_{name}" for name in _SAVED_BY_LOSS]),
             (F.embedding(index, table).grad_fn, [f"_saved_{name}" for name in _SAVED_BY_EMBEDDING]),
@@ -87,6 +87,15 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """
     both = {**module._parameters, **module._buffers}
     return {name: tensor for name, tensor in both.items() if tensor is not None}
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Return the module's children by name. `named_children` skips a layer that is used twice."""
+    return dict(module._modules)
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def uncompiled(model: Any) -> Any:

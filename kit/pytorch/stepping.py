@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
 from torch import nn
@@ -62,6 +62,8 @@ class Stepping:
         self._last_stepped: Callable[[], Optimizer | None] | None = None
         self._updater = Updater(feed.backend.programs) if feed.backend.programs else None
         self._recording: Recording | None = None
+        # The steps that were passed to `compile`, by name. Their code is part of a run's identity.
+        self._compiled: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
     def backward(
         self, loss: torch.Tensor, *, weight: torch.Tensor | float | None = None, **options: Any
@@ -264,6 +266,8 @@ class Stepping:
         if self._backend.lazy and not self._backend.programs:
             # stacklevel=1 attributes every warning to this line, so Python shows it only once.
             warnings.warn(_UNKNOWN_XLA, stacklevel=1)
+        if inspect.isfunction(function):
+            self._compiled[function.__name__] = function
         return self._replayed(function, warns=True)
 
     def _replayed(self, function: Callable[..., T], warns: bool = False) -> Callable[..., T]:

@@ -4,4 +4,4 @@ assert tuple(reopened.config.id2label.values()) == data.class_names
 assert not any("lora" in name for name in reopened.state_dict())
 
 # A second run finds the first one finished.
-assert np.array_equal(launch(lambda acc: train(acc, checkpoints), device=acc)[1], guesses)
+assert np.array_equal(launch(train, device=acc)[1], guesses)

@@ -8,7 +8,9 @@ scores = acc.predict(reloaded, images[first.validation]).softmax(1)
 np.testing.assert_allclose(scores, result.out_of_fold[first.validation], atol=0.02)
 
 # A second call trains nothing.
-again = kit.data.cross_validate(None, labels, settings.folds, folder=checkpoints)
+written = {path: path.stat().st_mtime_ns for path in checkpoints.folder.glob("fold-*/*")}
+again = kit.data.cross_validate(train_fold, labels, settings.folds, folder=checkpoints)
+assert written == {path: path.stat().st_mtime_ns for path in checkpoints.folder.glob("fold-*/*")}
 assert np.array_equal(again.test, result.test)
 
 if not is_real:

@@ -23,7 +23,6 @@
 # %%
 import kit
 from kit.display import blend_slider, noise_slider, settings_form, show_images
-from kit.notebook import run_folder
 
 kit.setup("keras")
 choice = settings_form(accelerator=["auto", "cpu", "cuda", "tpu"], precision="auto")
@@ -48,13 +47,12 @@ from keras import layers
 # batch size is global, which means that the cores divide each batch among themselves. After you change a
 # field in a form, run the cells below it again.
 #
-# Checkpoints are saved under `CHECKPOINTS`, in a separate folder for each combination of settings. New
-# settings start a new run. If you keep the settings or only raise `epochs`, training resumes from the last
-# checkpoint. On Colab, choose a folder on your mounted Drive. On Kaggle, attach the previous version's
-# output.
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
+# experiment starts in its own folder. If you undo the edit, the earlier one comes back. Raising `epochs`
+# continues the run.
 
 # %%
-CHECKPOINTS = "runs/autoencoder_keras_tpu"  # @param {type:"string"}
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run." if FULL else "No accelerator: a quick run.")
 source = settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
@@ -213,8 +211,7 @@ def add_noise(images, noise):
 
 # %%
 def trained(build, title, noise=0.0):
-    recipe = {"batch": settings.batch_size, "rate": settings.learning_rate, "noise": noise, "code": code_size}
-    folder = run_folder(f"{CHECKPOINTS}/{title.replace(' ', '_')}", **recipe, data=x_train)
+    name = f"autoencoder_keras_tpu-{title.replace(' ', '_')}"
     keras.utils.set_random_seed(0)
     model, images = start(build, runtime, noise), whole_batches()
     runtime.fit(
@@ -225,7 +222,7 @@ def trained(build, title, noise=0.0):
         epochs=settings.epochs,
         validation_data=(255 * add_noise(x_val, noise), 255 * x_val),
         callbacks=[kit.keras.dashboard(title)],
-        checkpoints=kit.Checkpoints(folder, (1, "minute")),
+        checkpoints=kit.Checkpoints.named(name, every=(1, "minute")),
     )
     return model.layers[-1]
 

@@ -23,7 +23,6 @@
 # %%
 import kit
 from kit.display import Dashboard, blend_slider, noise_slider, settings_form, show_images
-from kit.notebook import run_folder
 
 kit.setup("torch")
 choice = settings_form(accelerator="auto", precision="auto", processes=["auto", 1, 2])
@@ -49,13 +48,12 @@ print(acc)
 # batch size is global, which means that the cores divide each batch among themselves. After you change a
 # field in a form, run the cells below it again.
 #
-# Checkpoints are saved under `CHECKPOINTS`, in a separate folder for each combination of settings. New
-# settings start a new run. If you keep the settings or only raise `epochs`, training resumes from the last
-# checkpoint. On Colab, choose a folder on your mounted Drive. On Kaggle, attach the previous version's
-# output.
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
+# experiment starts in its own folder. If you undo the edit, the earlier one comes back. Raising `epochs`
+# continues the run.
 
 # %%
-CHECKPOINTS = "runs/autoencoder_pytorch_xla"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run." if FULL else "No accelerator: a quick run.")
 source = settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
@@ -227,12 +225,12 @@ def train(acc, build, title, noise, checkpoints):
     acc.manual_seed(0)
     model, optimizer, train_step = start(build, acc, noise)
     run = acc.resume(checkpoints, model=model, optimizer=optimizer)
-    batches, log = run.batches(one_epoch(acc, x_train)), run.values.setdefault("log", [])
-    val_inputs = add_noise(x_val, noise)
+    batches, epochs = run.batches(one_epoch(acc, x_train)), run.epochs(settings.epochs)
+    log, val_inputs = run.values.setdefault("log", []), add_noise(x_val, noise)
     with Dashboard(settings.epochs * len(batches), title, initial_step=run.iteration) as board:
         for row in log:
             board.log(**row)
-        for epoch in run.epochs(settings.epochs):
+        for epoch in epochs:
             total = run.values["total"] = torch.zeros((), device=acc.device)
             for clean in batches:
                 total += acc.mean(train_step(clean))
@@ -247,9 +245,8 @@ def train(acc, build, title, noise, checkpoints):
 
 # %%
 def trained(build, title, noise=0.0):
-    recipe = {"batch": settings.batch_size, "rate": settings.learning_rate, "noise": noise, "code": code_size}
-    folder = run_folder(f"{CHECKPOINTS}/{title.replace(' ', '_')}", **recipe, data=x_train)
-    checkpoints, model = kit.Checkpoints(folder, (1, "minute")), build()
+    name = f"autoencoder_pytorch_xla-{title.replace(' ', '_')}"
+    checkpoints, model = kit.Checkpoints.named(name, every=(1, "minute")), build()
     weights = launch(lambda acc: train(acc, build, title, noise, checkpoints), choice.processes, device=acc)
     model.load_state_dict(weights)
     return acc.prepare(model)

@@ -41,7 +41,6 @@ import keras
 import numpy as np
 from keras import layers
 
-from kit.notebook import run_folder
 
 # %% [markdown]
 # ## Settings
@@ -53,13 +52,13 @@ from kit.notebook import run_folder
 # depend on the number of cores. Without an accelerator, the notebook runs the same code with smaller
 # settings. After you change a field in a form, run the cells below it again.
 #
-# Checkpoints are saved under `CHECKPOINTS`, in a separate folder for each combination of settings. New
-# settings start a new run. If you keep the settings or only raise `epochs`, training resumes from the last
-# checkpoint. On Colab, choose a folder on your mounted Drive. On Kaggle, attach the previous version's
-# output.
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
+# experiment starts in its own folder. If you undo the edit, the earlier one comes back. Raising `epochs`
+# continues the run.
 
 # %%
-CHECKPOINTS = "runs/cnn_keras_tpu"  # @param {type:"string"}
+checkpoints = kit.Checkpoints.named("cnn_keras_tpu", every=(1, "minute"))
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run." if FULL else "No accelerator: a quick run.")
 source = kit.display.settings_form(data="mnist", image_size=["auto", 32, 64, 96, 128])
@@ -129,7 +128,6 @@ keras.utils.set_random_seed(SEED)
 with runtime.scope():
     crop = kit.keras.crop_and_flip(padding=min(SHAPE[:2]) // 8, flip="flip" in settings.augment)
     model = make_classic(SHAPE, CLASSES, settings.learning_rate, [] if settings.augment == "no" else [crop])
-recipe = {"batch": settings.batch_size, "rate": settings.learning_rate, "augment": settings.augment}
 history = runtime.fit(
     model,
     x_train,
@@ -138,7 +136,7 @@ history = runtime.fit(
     epochs=settings.epochs,
     validation_data=(x_val, y_val),
     callbacks=[kit.keras.dashboard("Classic CNN")],
-    checkpoints=kit.Checkpoints(run_folder(CHECKPOINTS, **recipe, data=(x_train, y_train)), (1, "minute")),
+    checkpoints=checkpoints,
 )
 
 # %% [markdown]

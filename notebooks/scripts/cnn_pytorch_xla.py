@@ -38,7 +38,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from kit.display import Dashboard
-from kit.notebook import run_folder
 from kit.pytorch import Accelerator, crop_and_flip, launch
 
 SEED = 0
@@ -55,13 +54,13 @@ print(acc)
 # depend on the number of cores. Without an accelerator, the notebook runs the same code with smaller
 # settings. After you change a field in a form, run the cells below it again.
 #
-# Checkpoints are saved under `CHECKPOINTS`, in a separate folder for each combination of settings. New
-# settings start a new run. If you keep the settings or only raise `epochs`, training resumes from the last
-# checkpoint. On Colab, choose a folder on your mounted Drive. On Kaggle, attach the previous version's
-# output.
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
+# experiment starts in its own folder. If you undo the edit, the earlier one comes back. Raising `epochs`
+# continues the run.
 
 # %%
-CHECKPOINTS = "runs/cnn_pytorch_xla"  # @param {type:"string"}
+checkpoints = kit.Checkpoints.named("cnn_pytorch_xla", every=(1, "minute"))
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run." if FULL else "No accelerator: a quick run.")
 source = kit.display.settings_form(data="mnist", image_size=["auto", 32, 64, 96, 128])
@@ -169,7 +168,7 @@ def validate(acc, model):
 
 
 # %%
-def train_classic(acc, checkpoints):
+def train_classic(acc):
     acc.manual_seed(SEED)
     model, optimizer = acc.prepare(*make_classic(SHAPE, CLASSES, settings.learning_rate))
     padding = 0 if settings.augment == "no" else min(SHAPE[:2]) // 8
@@ -177,11 +176,12 @@ def train_classic(acc, checkpoints):
     run = acc.resume(checkpoints, model=model, optimizer=optimizer)
     batch_size = min(settings.batch_size, len(x_train))
     batches = run.batches((x_train, y_train), batch_size, shuffle=True, drop_last=True)
+    epochs = run.epochs(settings.epochs)
     log, rows, began = run.values.setdefault("log", []), len(batches) * batch_size, time.perf_counter()
     with Dashboard(settings.epochs * len(batches), "Classic CNN", initial_step=run.iteration) as board:
         for row in log:
             board.log(**row)
-        for epoch in run.epochs(settings.epochs):
+        for epoch in epochs:
             loss = train_epoch(acc, train_step, batches, board.advance, run.values) / rows
             if not run.out_of_time:
                 log.append({"epoch": epoch + 1, "loss": loss, **validate(acc, model)})
@@ -195,9 +195,7 @@ def train_classic(acc, checkpoints):
 # starts one worker process for each. It returns the function's result on the CPU.
 
 # %%
-recipe = {"batch": settings.batch_size, "rate": settings.learning_rate, "augment": settings.augment}
-checkpoints = kit.Checkpoints(run_folder(CHECKPOINTS, **recipe, data=(x_train, y_train)), (1, "minute"))
-model, classic_seconds = launch(lambda acc: train_classic(acc, checkpoints), choice.processes, device=acc)
+model, classic_seconds = launch(train_classic, choice.processes, device=acc)
 
 # %% [markdown]
 # The training loss can be higher than the validation loss, because dropout is active only during training.

@@ -36,7 +36,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from kit.display import Dashboard, browse_mistakes, settings_form, show_images
-from kit.notebook import run_folder
 from kit.pytorch import Accelerator, check_fit, crop_and_flip, launch
 
 SEED = 0
@@ -54,11 +53,11 @@ print(acc)
 #
 # After you change a field in a form, run the cells below it again.
 #
-# Checkpoints are saved under `CHECKPOINTS`, in a separate folder for each combination of settings. On Colab,
-# choose a folder on your mounted Drive. On Kaggle, attach the previous version's output.
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
+# experiment starts in its own folder. If you undo the edit, the earlier one comes back.
 
 # %%
-CHECKPOINTS = "runs/finetune_images"  # @param {type:"string"}
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 MAX_ROWS = None if FULL else 640
 print("Full run." if FULL else f"No accelerator: a quick run, on {MAX_ROWS} images of each split at most.")
@@ -172,11 +171,11 @@ def train(acc, make_model, title, checkpoints):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     run = acc.resume(checkpoints, model=model, optimizer=optimizer, schedule=schedule)
     batches = run.batches((x_train, y_train), rows, shuffle=True, drop_last=True)
-    log = run.values.setdefault("log", [])
+    epochs, log = run.epochs(settings.epochs), run.values.setdefault("log", [])
     with Dashboard(steps, title, initial_step=run.iteration) as board:
         for row in log:
             board.log(**row)
-        for epoch in run.epochs(settings.epochs):
+        for epoch in epochs:
             total = run.values["total"] = torch.zeros((), device=acc.device)
             for x, y in batches:
                 total += acc.mean(train_step(x, y))
@@ -197,9 +196,7 @@ def train(acc, make_model, title, checkpoints):
 
 # %%
 def trained(make_model, title):
-    recipe = {name: value for name, value in vars(settings).items() if name != "shard_weights"}
-    folder = run_folder(CHECKPOINTS, **recipe, side=SIDE, data=(x_train, y_train)) / make_model.__name__
-    checkpoints = kit.Checkpoints(folder, every=(10, "minute"))
+    checkpoints = kit.Checkpoints.named(f"finetune_images-{make_model.__name__}")
     return launch(lambda acc: train(acc, make_model, title, checkpoints), choice.processes, device=acc)
 
 

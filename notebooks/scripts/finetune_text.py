@@ -38,7 +38,6 @@ import torch
 import transformers
 
 from kit.display import Dashboard, settings_form
-from kit.notebook import run_folder
 from kit.pytorch import Accelerator, bucketed, check_fit, launch
 
 transformers.logging.set_verbosity_error()
@@ -58,11 +57,12 @@ print(acc)
 #
 # After you change a field in a form, run the cells below it again.
 #
-# Checkpoints are saved under `CHECKPOINTS`, in a separate folder for each combination of settings. On Colab,
-# choose a folder on your mounted Drive. On Kaggle, attach the previous version's output.
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
+# experiment starts in its own folder. If you undo the edit, the earlier one comes back.
 
 # %%
-CHECKPOINTS = "runs/finetune_text"  # @param {type:"string"}
+checkpoints = kit.Checkpoints.named("finetune_text")
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run." if FULL else "No accelerator: a quick run.")
 source = settings_form(data="example", text_column="auto", label_column="auto")
@@ -194,7 +194,7 @@ def guesses_for(acc, model, examples):
 
 
 # %%
-def train(acc, checkpoints):
+def train(acc):
     acc.manual_seed(SEED)
     model, optimizer = acc.prepare(*make_model(), shard_weights=settings.shard_weights)
     steps = settings.epochs * -(-len(train_examples) // settings.batch_size)
@@ -202,11 +202,11 @@ def train(acc, checkpoints):
     train_step = make_step(acc, model, optimizer)
     run = acc.resume(checkpoints, model=model, optimizer=optimizer, schedule=schedule)
     batches = run.batches(train_examples, settings.batch_size, shuffle=True, collate_fn=collate)
-    log = run.values.setdefault("log", [])
+    epochs, log = run.epochs(settings.epochs), run.values.setdefault("log", [])
     with Dashboard(steps, "Fine-tuning", initial_step=run.iteration) as board:
         for row in log:
             board.log(**row)
-        for epoch in run.epochs(settings.epochs):
+        for epoch in epochs:
             total = run.values["total"] = torch.zeros((), device=acc.device)
             for batch in batches:
                 total += acc.mean(train_step(batch)) * acc.batch_rows
@@ -228,10 +228,7 @@ def train(acc, checkpoints):
 # off and still resume the same run.
 
 # %%
-recipe = {name: value for name, value in vars(settings).items() if name != "shard_weights"}
-folder = run_folder(CHECKPOINTS, **recipe, data=(training.texts, training.labels))
-checkpoints = kit.Checkpoints(folder, every=(10, "minute"))
-weights, guesses = launch(lambda acc: train(acc, checkpoints), choice.processes, device=acc)
+weights, guesses = launch(train, choice.processes, device=acc)
 
 # %% [markdown]
 # ## Result

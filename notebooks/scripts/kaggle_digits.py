@@ -32,7 +32,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from kit.display import Dashboard, browse_mistakes, settings_form, show_images
-from kit.notebook import run_folder
 from kit.pytorch import Accelerator, crop_and_flip, launch
 
 acc = Accelerator(choice.accelerator, channels_last=True)
@@ -46,13 +45,13 @@ print(acc)
 # fold stops early when its validation loss has not improved for `patience` epochs. After you change a field
 # in a form, run the cells below it again.
 #
-# Checkpoints are saved under `CHECKPOINTS`, in a separate folder for each combination of settings. New
-# settings start a new run, and unchanged settings resume from the last checkpoint. If you change the model's
-# code, choose another folder yourself. On Colab, choose a folder on your mounted Drive. On Kaggle, attach the
-# previous version's output.
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
+# experiment starts in its own folder. If you undo the edit, the earlier one comes back. A new test set gets
+# new predictions without training again.
 
 # %%
-CHECKPOINTS = "runs/kaggle_digits"  # @param {type:"string"}
+checkpoints = kit.Checkpoints.named("kaggle_digits", every=(1, "minute"))
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 SEED, MAX_ROWS = 0, None if FULL else 3000
 print("Full run." if FULL else f"Quick run, on {MAX_ROWS:,} training images at most.")
@@ -200,8 +199,6 @@ def train_fold(fold):
     return launch(lambda acc: train(acc, fold), choice.processes, device=acc)
 
 
-folder = run_folder(CHECKPOINTS, **vars(settings), data=(images, labels, data.x_test))
-checkpoints = kit.Checkpoints(folder, every=(1, "minute"))
 result = kit.data.cross_validate(train_fold, labels, settings.folds, folder=checkpoints)
 if result.out_of_time:
     print("The time budget ended training, so the figures below are provisional. Run all again to go on.")

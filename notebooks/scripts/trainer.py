@@ -35,7 +35,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from kit.display import settings_form, show_images
-from kit.notebook import run_folder
 from kit.pytorch import Accelerator, launch
 from kit.trainer import iterators, report, training
 from kit.trainer.training import extensions, triggers
@@ -49,12 +48,11 @@ print(acc)
 # The batch size is global, which means that the cores divide each batch among themselves. After you change a
 # field in a form, run the cells below it again.
 #
-# Checkpoints are saved under `CHECKPOINTS`, in a separate folder for each combination of settings. New
-# settings start a new run, and unchanged settings resume from the last checkpoint. On Colab, choose a folder
-# on your mounted Drive. On Kaggle, attach the previous version's output.
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
+# experiment starts in its own folder. If you undo the edit, the earlier one comes back.
 
 # %%
-CHECKPOINTS = "runs/trainer"  # @param {type:"string"}
 OUT = Path("result/trainer")  # for the runs that are cut off on purpose
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
 print("Full run on MNIST." if FULL else "No accelerator: a quick run on the MNIST sample.")
@@ -148,18 +146,18 @@ def run(trainer):
 # ## An uninterrupted run
 #
 # If you pass a `kit.Checkpoints` as `out`, the trainer saves at regular intervals and resumes from its newest
-# snapshot. We include the devices in the folder's name, because results are bit for bit the same only on the
+# snapshot. We add the hardware to its `settings`, because results are bit for bit the same only on the
 # same devices. `launch` runs the function on all devices. With torch_xla it uses this process, and on
 # Kaggle's two GPUs it starts one worker process for each.
 
 # %%
 KEYS = ["main/loss", "validation/main/loss", "main/accuracy", "validation/main/accuracy"]
+hardware = {"hardware": f"{acc}, processes={choice.processes}"}
+checkpoints = kit.Checkpoints.named("trainer", every=(1, "minute"), settings=hardware)
 
 
 def left_alone(acc):
-    devices = f"{acc.device.type}-{acc.device_count}"
-    folder = run_folder(CHECKPOINTS, **vars(settings), rows=len(train_set), on=devices)
-    trainer = build_trainer(acc, kit.Checkpoints(folder, every=(1, "minute")), seed=0)
+    trainer = build_trainer(acc, checkpoints, seed=0)
     trainer.extend(extensions.PrintReport(["epoch", *KEYS]))
     trainer.extend(extensions.PlotReport(KEYS, "epoch"))
     return run(trainer)
@@ -200,7 +198,7 @@ def cut_off(acc):
 snapshot_every = math.ceil(settings.epochs * len(train_set) / settings.batch_size / 5.7)
 shutil.rmtree(OUT / "cut", ignore_errors=True)  # So that this cell can be run again.
 print(f"Cut off after {launch(cut_off, choice.processes, device=acc):.2f} epochs. Left behind:")
-print(*sorted(path.name for path in (OUT / "cut").iterdir()))
+print(*sorted(path.name for path in (OUT / "cut").glob("snapshot*")))
 snapshot = torch.load(OUT / "cut" / f"snapshot_iter_{3 * snapshot_every}")  # the last of them
 
 # %% [markdown]
@@ -223,12 +221,13 @@ resumed = {"by hand": launch(by_hand, choice.processes, device=acc)}
 # ## Resume with `autoload`
 #
 # With `autoload=True`, you can run the same cell in every session. It starts a new run if the folder is
-# empty, and otherwise resumes from the newest snapshot that it can read.
+# empty, and otherwise resumes from the newest snapshot that it can read. It first checks that the snapshot
+# is of the same experiment, so here the seed has to be the same.
 
 
 # %%
 def autoloaded(acc):
-    trainer = build_trainer(acc, OUT / "cut", seed=2)
+    trainer = build_trainer(acc, OUT / "cut", seed=0)
     trainer.extend(extensions.snapshot(n_retains=2, autoload=True), trigger=(snapshot_every, "iteration"))
     return run(trainer)
 

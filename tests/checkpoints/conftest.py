@@ -1,3 +1,4 @@
+import tempfile
 import time
 
 import pytest
@@ -29,6 +30,7 @@ def kaggle(tmp_path, monkeypatch):
         if working.exists():
             working.rename(attached)
         working.mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
         monkeypatch.chdir(working)
         return attached
 

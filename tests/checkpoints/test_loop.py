@@ -1,6 +1,7 @@
 """What happens to a plain loop's run between two sessions."""
 
 import math
+import re
 import signal
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def test_more_epochs_continue_and_a_finished_run_trains_nothing(tmp_path, capsys
     assert_same(train(tmp_path / "a", seed=9), train(tmp_path / "b"))
     assert "checkpoint-5.pt: after epoch 1, at iteration 5." in capsys.readouterr().out
     assert_same(train(tmp_path / "a", hook=cut(15), seed=9), train(tmp_path / "b"))
-    assert "already finished after epoch 3" in capsys.readouterr().out
+    assert "already finished, after epoch 3" in capsys.readouterr().out
 
 
 def test_fp16_resumes_with_its_loss_scale(tmp_path):
@@ -62,14 +63,14 @@ def test_workers_load_no_skipped_row(tmp_path):
         ({"lr": 0.01}, "optimizer's lr was 0.05 and is now 0.01"),
         ({"gamma": 0.5}, "scheduler's gamma was 0.8 and is now 0.5"),
         ({"source": (DATA.tensors, 4, True)}, "the batch size was 5 and is now 4"),
-        ({"source": (points(24).tensors, 5, True)}, "the data had 23 rows and now has 24"),
-        ({"source": (points(23, 1).tensors, 5, True)}, "the data has other rows"),
+        ({"source": (points(24).tensors, 5, True)}, "the data.0. had 23 rows and now has 24"),
+        ({"source": (points(23, 1).tensors, 5, True)}, "the data.0. has other contents"),
         ({"settings": {"fold": 2}}, "fold was 1 and is now 2"),
     ],
 )
 def test_a_change_is_named_with_both_ways_on(tmp_path, change, message, at, capsys):
     cut_off(tmp_path, "arrays", at, every=(1, "iteration"), settings={"fold": 1})
-    before = files(tmp_path)
+    before, change = files(tmp_path), {"settings": {"fold": 1}, **change}
     with pytest.raises(KitError, match=f"{message}.*accept_changes=True.*another folder"):
         train(tmp_path, **change)
     assert files(tmp_path) == before
@@ -77,13 +78,13 @@ def test_a_change_is_named_with_both_ways_on(tmp_path, change, message, at, caps
     assert run.optimizer.param_groups[0]["lr"] == pytest.approx(
         change.get("lr", 0.05) * change.get("gamma", 0.8) ** 2
     )
-    assert message in capsys.readouterr().out
+    assert re.search(message, capsys.readouterr().out)
     assert train(tmp_path, **change, epochs=4).epoch == 4
 
 
 def test_another_fold_of_one_data_set_is_told_apart(tmp_path):
     cut_off(tmp_path, (DataLoader(Subset(DATA, range(20)), 5),), 3)
-    with pytest.raises(KitError, match="as another fold or split would"):
+    with pytest.raises(KitError, match=r"indices was range\(0, 20\) and is now range\(3, 23\)"):
         train(tmp_path, (DataLoader(Subset(DATA, range(3, 23)), 5),))
 
 
@@ -108,7 +109,7 @@ def small(folder, model=None, scheduler=None, every=(1, "iteration"), **parts):
         (lambda o, n: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, n), "total_steps was 20 and is now 40"),
         (
             lambda o, n: torch.optim.lr_scheduler.LambdaLR(o, lambda step: 1 - step / n),
-            "factor at step 1 was",
+            "n was 20 and is now 40",
         ),
     ],
 )
@@ -121,10 +122,14 @@ def test_another_length_of_the_schedule_is_named(tmp_path, schedule, message):
 def test_another_model_is_refused_before_it_is_changed(tmp_path):
     list(small(tmp_path)[3].epochs(1))
     model = Classifier(width=9)
-    with pytest.raises(KitError, match=r"Cannot resume from .*another model: its net.0.weight"):
+    with pytest.raises(KitError, match=r"Cannot resume from .*model's net.0.out_features was 8 and is now 9"):
         small(tmp_path, model)
-    with pytest.raises(KitError, match=r"lacks \['average'\]"):
+    with pytest.raises(KitError, match="parts was model, optimizer and is now average, model, optimizer"):
         small(tmp_path, average=Classifier())
+    with pytest.raises(KitError, match=r"Cannot resume from .*another model: its net.0.weight"):
+        Accelerator().resume(
+            kit.Checkpoints(tmp_path, accept_changes=True), model=model, optimizer=small(tmp_path)[2]
+        )
 
 
 @pytest.mark.parametrize(("at", "every"), [(3, (1, "iteration")), (7, (1, "iteration")), (5, (1, "epoch"))])
@@ -256,10 +261,10 @@ def test_fused_adam_resumes_in_another_memory_layout(tmp_path):
         )
 
 
-def test_what_was_not_named_gets_a_warning(tmp_path):
+def test_a_scheduler_that_would_not_be_saved_is_an_error(tmp_path):
     *_, optimizer, run, step = small(tmp_path)
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    with pytest.warns(UserWarning, match="scheduler was not given"):
+    with pytest.raises(KitError, match="scheduler was not given"):
         list(map(step, run.batches(DATA, 12)))
 
 

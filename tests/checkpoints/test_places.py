@@ -1,7 +1,10 @@
 """Drive and Kaggle, as replicas of their folders."""
 
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 import kit
 from kit._atomic import write_text
 from kit.checkpoints import files as checkpoint_files
+from kit.checkpoints import places
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.runtime import platforms
@@ -60,6 +64,62 @@ def test_drive_is_flushed_at_the_end_unless_files_on_it_are_open(drive, monkeypa
     assert "may still be uploading" in capsys.readouterr().out
 
 
+@pytest.fixture
+def colab(drive, tmp_path, monkeypatch):
+    """Colab's `drive` module, whose `mount` is left for the test to supply."""
+    monkeypatch.setattr(platforms, "has_colab_marks", lambda: True)
+    monkeypatch.setattr(Path, "is_mount", lambda path: drive.is_dir())
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setitem(
+        sys.modules, "google.colab.drive", module := SimpleNamespace(flush_and_unmount=lambda: None)
+    )
+    monkeypatch.chdir(tmp_path)
+    places._ask_for_drive.cache_clear()
+    return module
+
+
+def train_named(epochs):
+    run = Accelerator().resume(kit.Checkpoints.named("a"), model=Classifier())
+    return list(run.epochs(epochs))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_named_run_on_colab_mounts_drive_and_saves_there(colab, drive):
+    colab.mount = lambda path: Path(path, "MyDrive").mkdir(parents=True, exist_ok=True)
+    assert train_named(1) == [0]
+    assert files(drive / "runs/a/run-1") == ["checkpoint-0.pt"]
+    assert not Path("runs").exists()
+
+
+@pytest.mark.filterwarnings("error")
+def test_without_drive_a_named_run_says_so_once_and_moves_there_later(colab, drive, capsys):
+    colab.mount = mock.Mock(side_effect=ValueError("mount failed"))
+    assert (train_named(1), train_named(2)) == ([0], [1])
+    assert (colab.mount.call_count, capsys.readouterr().out.count("Drive is not mounted")) == (1, 1)
+    drive.mkdir(parents=True)
+    colab.mount = lambda path: None
+    assert train_named(3) == [2]
+    assert files(drive / "runs/a/run-1") == ["checkpoint-0.pt"]
+
+
+@pytest.mark.parametrize("name", ["", "a/b", "..", "a\\b", " ", None, "a" * 300])
+def test_a_name_must_be_that_of_one_folder(name):
+    with pytest.raises(ValueError, match="one folder"):
+        kit.Checkpoints.named(name)
+
+
+def test_a_file_that_the_run_wrote_is_carried_but_never_code(kaggle):
+    def write(run):
+        for name in ("notes.txt", "helper.py"):
+            Path(name).write_text("")
+
+    kaggle()
+    train(".", hook=write, epochs=1)
+    kaggle()
+    train(".", epochs=1)
+    assert files(".") == ["best.json", "best.pt", "checkpoint-5.pt", "notes.txt"]
+
+
 def test_a_removed_checkpoint_reaches_the_trash_empty(tmp_path):
     (tmp_path / "old").write_text("weights")
     with (tmp_path / "old").open() as still_there:
@@ -78,14 +138,6 @@ def test_a_folder_that_ends_with_the_session_gets_a_warning(tmp_path, kaggle, mo
     monkeypatch.setattr(platforms, "has_colab_marks", lambda: True)
     with pytest.warns(UserWarning, match="Mount Drive"):
         train("run", epochs=1)
-
-
-def test_an_attached_output_of_another_model_is_passed_over(kaggle):
-    kaggle()
-    train("run", plain=True, epochs=1)
-    kaggle()
-    with pytest.warns(UserWarning, match="Skipping .*another model"):
-        assert train("run", epochs=1).resumed_from is None
 
 
 def test_data_in_an_attached_output_is_found(kaggle):
@@ -117,7 +169,7 @@ def test_folds_go_on_over_kaggle_versions(kaggle, clock):
         results.append(kit.data.cross_validate(train_fold, y, 3, folder=kit.Checkpoints("folds", hours=1)))
     assert ([result.out_of_time for result in results], len(steps)) == ([True, True, False, False], 24)
     assert np.isnan(results[0].out_of_fold).any()
-    assert "checkpoint-8.pt" in files("folds/fold-1")
+    assert files("folds/fold-1") == ["checkpoint-8.pt", "predictions.npz"]
     whole = kit.data.cross_validate(train_fold, y, 3, folder="whole")
     np.testing.assert_array_equal(results[-1].out_of_fold, whole.out_of_fold)
     np.testing.assert_array_equal(results[-1].test, whole.test)

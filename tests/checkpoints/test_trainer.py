@@ -1,5 +1,6 @@
 """What happens to a Trainer's run between two sessions."""
 
+import functools
 import math
 import signal
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import kit
+from kit.checkpoints import lifecycle
 from kit.errors import KitError
 from kit.trainer import iterators, training
 from kit.trainer.training import extensions, triggers
@@ -62,8 +64,8 @@ def test_checkpoints_as_the_folder_save_resume_and_keep_the_end(tmp_path):
 )
 def test_a_change_is_named_and_can_be_accepted(tmp_path, change, message):
     run(build(tmp_path, 1))
-    with pytest.warns(UserWarning, match=f"{message}.*accept_changes=True.*start afresh"):
-        assert rate(run(build(tmp_path, 1, **change))) == pytest.approx(0.075)
+    with pytest.raises(KitError, match=f"{message}.*accept_changes=True.*start afresh"):
+        run(build(tmp_path, 1, **change))
     with pytest.raises(KitError, match=message):
         run(build(kit.Checkpoints(tmp_path), 1, **change))
     accepted = run(build(kit.Checkpoints(tmp_path, accept_changes=True), 1, **change))
@@ -75,19 +77,22 @@ def test_a_change_is_named_and_can_be_accepted(tmp_path, change, message):
 def test_more_epochs_just_continue_also_with_the_same_objects(tmp_path):
     first = run(build(tmp_path, 1))
     again = training.Trainer(first.updater, (2, "epoch"), tmp_path, [extensions.snapshot(autoload=True)])
+    again.extend(first.get_extension("CosineAnnealingLR").scheduler)
     assert run(again).updater.iteration == 8
 
 
 def test_another_folds_snapshot_is_refused(tmp_path):
     run(build(tmp_path))
-    with pytest.raises(KitError, match="another run: the data has other rows"):
+    with pytest.raises(KitError, match=r"the data's tensors\[0\] has other contents"):
         run(build(tmp_path, data=1))
 
 
 def test_nan_keeps_the_last_good_snapshot(tmp_path):
     trainer = build(tmp_path)
     weight = trainer.updater.get_all_models()["main"].net[0].weight
-    trainer.extend(lambda _: weight.detach().fill_(math.nan), trigger=(6, "iteration"))
+    trainer.extend(
+        functools.partial(lambda values, _: values.fill_(math.nan), weight.detach()), trigger=(6, "iteration")
+    )
     trainer.extend(extensions.snapshot(snapshot_on_error=True), trigger=(99, "epoch"))
     with pytest.raises(KitError, match=r"diverged: main/net.0.weight"):
         trainer.run()
@@ -173,6 +178,6 @@ def test_a_pattern_for_kaggles_older_layout_finds_an_attached_notebook(kaggle):
 
 def test_a_rehearsal_takes_no_checkpoint_up(tmp_path, monkeypatch):
     run(build(kit.Checkpoints(tmp_path), 1))
-    monkeypatch.setattr(training.trainer, "is_rehearsal", lambda: True)
+    monkeypatch.setattr(lifecycle, "is_rehearsal", lambda: True)
     assert run(build(kit.Checkpoints(tmp_path), 2, lr=0.5)).updater.iteration == 8
     assert files(tmp_path) == ["snapshot_iter_4"]

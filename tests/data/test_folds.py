@@ -65,7 +65,7 @@ def test_a_restart_trains_only_what_is_missing(tmp_path):
 def test_folds_of_another_split_are_refused_before_any_training(tmp_path, labels, count):
     cross_validate(row_numbers, LABELS, 3, folder=tmp_path)
     (tmp_path / "fold-1/predictions.npz").unlink()
-    with pytest.raises(KitError, match="another split"):
+    with pytest.raises(KitError, match=r"the split or the labels.*random_state"):
         cross_validate(never, labels, count, folder=tmp_path)
 
 

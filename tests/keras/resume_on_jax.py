@@ -30,7 +30,7 @@ def case_a_run_moves_from_eight_devices_to_one_and_back(folder):
             fit(seeded("adam"), folder, callbacks=[At(epoch, 3, cut_off)])
     resume_cases.runtime = eight
     history, said = fit(model := seeded("adam"), folder)
-    assert "at step 4 of epoch 2" in said
+    assert "in epoch 2, at iteration 10" in said
     assert len(model.weights[0].value.devices()) == 8
     np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], atol=1e-6)
     np.testing.assert_allclose(history.history["loss"], whole.history["loss"], atol=1e-6)

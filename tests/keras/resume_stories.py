@@ -48,7 +48,7 @@ def case_a_finished_run_trains_nothing_and_more_epochs_continue(folder):
     first, _ = fit(trained := seeded(SGD(0.1, use_ema=True)), folder, epochs=2)
     model, at = small(SGD(0.1, use_ema=True)), At()
     again, said = fit(model, folder, epochs=2, callbacks=[at, kit.keras.dashboard()])
-    assert "already finished epoch 2" in said
+    assert "already finished, after epoch 2" in said
     assert said.count("loss") == 2
     assert (at.steps, again.history, again.seconds) == ([], first.history, first.seconds)
     assert values(model) == values(trained)
@@ -68,7 +68,7 @@ def case_an_early_stopped_run_stays_stopped_also_when_its_cell_is_run_again(fold
     for each, options in [(model, same), (small(), watchers(1))]:
         history, said = fit(each, folder, epochs=9, **options)
         assert (history.epoch, values(each)) == ([0, 1], left)
-        assert "stopped early, after epoch 2" in said
+        assert "already finished, after epoch 2" in said
     assert fit(model, folder, epochs=9, accept_changes=True, **watchers(3))[0].epoch == [0, 1, 2, 3]
 
 
@@ -77,11 +77,11 @@ def case_changes_are_named_and_once_accepted_they_win(folder):
     with pytest.raises(Cut):
         fit(small(), folder, callbacks=[At(1, 3, cut_off)])
     for model, data, options, message in [
-        (small(SGD(0.5)), (), {}, "learning rate was 0.1 and is now 0.5"),
-        (small(SGD(schedules.CosineDecay(0.1, 9))), (), {}, "is now a schedule"),
-        (small(SGD(0.1, momentum=0.5)), (), {}, "momentum of the optimizer was 0.0"),
+        (small(SGD(0.5)), (), {}, "learning_rate was 0.1 and is now 0.5"),
+        (small(SGD(schedules.CosineDecay(0.1, 9))), (), {}, "is now CosineDecay"),
+        (small(SGD(0.1, momentum=0.5)), (), {}, "optimizer's momentum was 0.0"),
         (small(), (), {"batch_size": 4}, "batch_size was 8 and is now 4"),
-        (small(), (X[::-1], Y), {"batch_size": 8}, "x has other rows"),
+        (small(), (X[::-1], Y), {"batch_size": 8}, "x has other contents"),
         (small(units=4), (), {"accept_changes": True}, r"another model.*\(5, 3\).*\(5, 4\)"),
     ]:
         before = model.get_weights()
@@ -106,12 +106,12 @@ def case_changed_schedules_are_named(folder):
         return small(SGD(Rising()))
 
     fit(rising(0.01), folder / "steps", epochs=1)
-    with pytest.raises(KitError, match="learning rate at steps"):
+    with pytest.raises(KitError, match=r"top was 0\.01 and is now 0\.02"):
         fit(rising(0.02), folder / "steps")
     with pytest.raises(Cut):
         fit(small(), folder, callbacks=[callbacks.LearningRateScheduler(lambda _: 0.5), At(0, 3, cut_off)])
     options = {"epochs": 1, "callbacks": [callbacks.LearningRateScheduler(lambda _: 0.25)]}
-    with pytest.raises(KitError, match=r"rate of epoch 1 was 0\.5 and is now 0\.25"):
+    with pytest.raises(KitError, match=r"LearningRateScheduler\[0\] has other code"):
         fit(small(), folder, **options)
     assert fit(small(), folder, accept_changes=True, **options)[0].history["learning_rate"] == [0.25]
 
@@ -154,7 +154,7 @@ def case_nan_stops_the_run_and_is_not_saved(folder):
     for every in [(1, "iteration"), (1, "hour")]:
         with pytest.raises(KitError, match=r"diverged.*kernel"):
             fit(small(), folder, x, Y, batch_size=8, shuffle=False, every=every)
-        assert sorted(path.name for path in folder.iterdir()) == ["checkpoint-2.npz", "checkpoint-3.npz"]
+        assert sorted(path.name for path in folder.glob("*.npz")) == ["checkpoint-2.npz", "checkpoint-3.npz"]
 
 
 @in_a_folder
@@ -173,7 +173,7 @@ def case_the_budget_and_an_interrupt_save_within_an_epoch(folder):
     with mock.patch.object(kit.display.Dashboard, "advance", autospec=True) as advance:
         history, said = fit(model := small(), folder, callbacks=[kit.keras.dashboard()], **rarely)
     assert (history.history, history.out_of_time, values(model)) == (whole.history, False, values(expected))
-    assert "at step 5 of epoch 3" in said
+    assert "in epoch 3, at iteration 18" in said
     assert "at 18 of 21 steps, of which 0 since the resume" in said  # Counting is mocked.
     assert [(call.args[1], call.kwargs["steps"]) for call in advance.mock_calls] == [(8, 1), (8, 1), (5, 1)]
 
@@ -203,7 +203,7 @@ def case_the_kit_still_groups_steps(folder):
     with mock.patch.object(grouping, "_FEWEST_STEPS", 50):
         fit(model := small(), folder, batch_size=1, epochs=1, callbacks=[note])
     assert (groups, int(model.optimizer.iterations)) == ([32], 53)
-    assert sorted(path.name for path in folder.iterdir()) == ["checkpoint-32.npz", "checkpoint-53.npz"]
+    assert sorted(path.name for path in folder.glob("*.npz")) == ["checkpoint-32.npz", "checkpoint-53.npz"]
 
 
 @in_a_folder
@@ -255,6 +255,6 @@ def case_bad_input_is_named(folder):
         fit(small(), folder, callbacks=[callbacks.BackupAndRestore(str(folder))])
     with pytest.raises(TypeError, match=r"kit\.Checkpoints"):
         resume_cases.runtime.fit(small(), X, Y, checkpoints=str(folder))
-    np.savez(folder / "checkpoint-1.npz", index=np.frombuffer(json.dumps({"version": 2}).encode(), np.uint8))
-    with pytest.raises(KitError, match="version 2, from a newer kit"):
+    np.savez(folder / "checkpoint-1.npz", index=np.frombuffer(json.dumps({"version": 3}).encode(), np.uint8))
+    with pytest.raises(KitError, match="version 3, from a newer kit"):
         fit(small(), folder)

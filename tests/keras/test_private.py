@@ -8,7 +8,7 @@ import pytest
 from tests.isolated import ROOT
 
 FOLDER = ROOT / "kit" / "keras"
-NOT_OF_KERAS = {"_settings", "_getframe", "_steps", "_step", "_function", "_on_batch"}
+NOT_OF_KERAS = {"_experiments", "_getframe", "_steps", "_step", "_function", "_on_batch"}
 # Only some versions have it, and the code asks first.
 OPTIONAL = {"_epoch"}
 

@@ -18,7 +18,7 @@ def session(backend, cores, folder, *then):
 
 def assert_went_on(result):
     assert result["first"] == [2, 4]
-    assert "checkpoint-16.npz, at step 5 of epoch 3" in result["said"]
+    assert "checkpoint-16.npz: in epoch 3, at iteration 16" in result["said"]
     assert result["resumed"]["epochs"] == [0, 1, 2, 3, 4]
 
 

@@ -1,6 +1,6 @@
 """Filling in a notebook's forms from the command line, and the folder that each choice trains in."""
 
-import sys
+import argparse
 
 import numpy as np
 import pytest
@@ -28,9 +28,7 @@ def test_fields_are_set_and_a_last_cell_decides_the_status(tmp_path, monkeypatch
 def test_each_choice_has_its_own_folder_which_later_releases_find_again():
     images = np.arange(240, dtype=np.uint8).reshape(60, 2, 2)
     folder = run_folder("runs", batch=64, rate=1e-05, data=images)
-    # Python 3.12 changed how `sum` rounds, and users have folders with both names.
-    checksum = "3831c87b" if sys.version_info < (3, 12) else "c0ca687f"
-    assert folder.as_posix() == f"runs/batch-64_rate-1e-05_data-{checksum}"
+    assert folder.as_posix() == "runs/batch-64_rate-1e-05_data-c0ca687f"
     others = [
         images[1:],
         images[::-1],
@@ -47,3 +45,17 @@ def test_each_choice_has_its_own_folder_which_later_releases_find_again():
     assert all(len(each.parts) == 2 and len(each.name) == len(folder.name) for each in folders)
     with pytest.raises(ValueError, match="Name a folder"):
         run_folder("", batch=64)
+
+
+def test_a_folder_that_python_3_11_named_is_found_by_any_python(tmp_path):
+    (old := tmp_path / "data-3831c87b").mkdir()
+    assert run_folder(tmp_path, data=np.arange(240, dtype=np.uint8).reshape(60, 2, 2)) == old
+
+
+def test_a_config_object_names_its_folder_and_the_first_one_keeps_a_released_name(tmp_path):
+    def folder(lr):
+        return run_folder(tmp_path, cfg=argparse.Namespace(lr=lr)).name
+
+    assert folder(0.1) == folder(0.1) != folder(0.5)
+    (tmp_path / "cfg-Namespace").mkdir()
+    assert [folder(lr) == "cfg-Namespace" for lr in (0.1, 0.5, 0.1)] == [True, False, True]

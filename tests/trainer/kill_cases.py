@@ -113,7 +113,10 @@ def terminate_within_an_iteration(out, source):
             for worker in workers:
                 multiprocessing.connection.wait([worker.sentinel], 60)
 
-    model.register_forward_hook(terminate_own_group)
+    # A hook on the model itself would make it another model.
+    torch.nn.modules.module.register_module_forward_hook(
+        lambda layer, *_: terminate_own_group() if layer is model else None
+    )
     trainer.run()
 
 

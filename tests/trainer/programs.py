@@ -52,9 +52,12 @@ class Augmented:
 
 
 def seed_all(seed):
+    """Give each generator a state that depends on `seed`. A resumed run must not depend on it."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    # torch's seed is part of a run's identity, so its generator is moved to another state instead.
+    torch.manual_seed(0)
+    torch.rand(seed)
 
 
 def auc(scores, labels):
@@ -185,4 +188,5 @@ def assert_same(first, second):
 
 
 def files(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
+    """The names in a folder, apart from the record that every run keeps."""
+    return sorted(path.name for path in Path(folder).iterdir() if path.name != "kit-run.json")

@@ -101,7 +101,7 @@ def test_early_stopping_stops_where_it_would_have(tmp_path, cut):
 
 def test_a_finished_run_stays_finished_and_can_be_lengthened(tmp_path):
     run(rich(tmp_path, epochs=2, every=1))
-    assert run(rich(tmp_path, epochs=1, seed=99)).updater.iteration == 10
+    assert run(rich(tmp_path, epochs=2, seed=99)).updater.iteration == 10
     assert_same(outcome(run(rich(tmp_path, seed=99))), uncut())
 
 

@@ -185,8 +185,8 @@ def test_a_place_to_resume_from_that_holds_nothing_gets_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": Classifier(width=9)}, r"another model: its net.0.weight has the shape \(8, 4\)"),
-        ({"model": Classifier(norm=True)}, r"another model: it lacks \['net.1.weight'"),
+        ({"model": Classifier(width=9)}, "net.0.out_features was 8 and is now 9"),
+        ({"model": Classifier(norm=True)}, "net.1 was Identity and is now BatchNorm1d"),
         ({"rows": 21}, "had 20 rows and now has 21"),
     ],
 )
@@ -205,8 +205,12 @@ def test_other_states_are_refused(tmp_path):
     state = trainer.state_dict()
     with pytest.raises(KitError, match="not a snapshot of a kit Trainer"):
         trainer.load_state_dict(weights(trainer))
-    with pytest.raises(KitError, match=r"version 2.*Update the kit"):
-        trainer.load_state_dict({**state, "version": 2})
+    with pytest.raises(KitError, match=r"version 3.*Update the kit"):
+        trainer.load_state_dict({**state, "version": 3})
+    with pytest.raises(KitError, match=r"another model: its net.0.weight has the shape \(8, 4\)"):
+        simple(tmp_path, model=Classifier(width=9)).load_state_dict(state)
+    with pytest.raises(KitError, match=r"another model: it lacks \['net.1.weight'"):
+        simple(tmp_path, model=Classifier(norm=True)).load_state_dict(state)
     state["updater"]["optimizer_types"]["main"] = "Adam"
     with pytest.raises(KitError, match="its type is Adam, but the program now uses SGD"):
         trainer.load_state_dict(state)

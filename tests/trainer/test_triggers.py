@@ -2,8 +2,10 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 from fractions import Fraction
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -156,7 +158,7 @@ def test_the_time_budget_leaves_room_for_an_iteration_and_the_margin(tmp_path, c
     assert "time budget is used up" in capsys.readouterr().out
 
 
-def test_the_default_budget_is_the_platforms_from_the_start_of_the_kernel(tmp_path, monkeypatch):
+def test_the_default_budget_is_the_platforms_from_the_start_of_the_session(tmp_path, monkeypatch):
     local = triggers.TimeBudgetTrigger((100, "iteration"))
     assert run(with_ten_minute_iterations(simple(tmp_path, local))).updater.iteration == 100
     assert (local.out_of_time, local.get_training_length(), files(tmp_path)) == (
@@ -165,10 +167,11 @@ def test_the_default_budget_is_the_platforms_from_the_start_of_the_kernel(tmp_pa
         [],
     )
     monkeypatch.setattr(time_budget, "detect_platform", lambda: Platform("kaggle", True, 9.0))
-    monkeypatch.setattr(time_budget, "process_age", lambda pid: 8 * 3600)
-    assert (
-        run(with_ten_minute_iterations(simple(tmp_path, triggers.TimeBudgetTrigger()))).updater.iteration == 4
-    )
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for kernel_age in (8 * 3600, 5):  # The second kernel has just been restarted.
+        monkeypatch.setattr(time_budget, "process_age", mock.Mock(return_value=kernel_age))
+        trainer = with_ten_minute_iterations(simple(tmp_path, triggers.TimeBudgetTrigger()))
+        assert run(trainer).updater.iteration == 4
 
 
 def test_a_new_process_is_seconds_old_and_younger_than_its_parent():

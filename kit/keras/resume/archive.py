@@ -5,25 +5,32 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import keras
 import numpy as np
 
-ENDING, VERSION = ".npz", 1
+from kit.checkpoints import files
+from kit.errors import KitError
+
+ENDING, VERSION = ".npz", 2
 
 
-def write(file: BinaryIO, state: Mapping[str, Any]) -> None:
+def write(state: Mapping[str, Any], path: Path) -> None:
     arrays: dict[str, Any] = {}
     index = {"format": "kit.keras", "version": VERSION, "state": encode(state, arrays)}
-    np.savez(file, index=np.frombuffer(json.dumps(index).encode(), np.uint8), **arrays)
+    with files.writing(path) as partial, partial.open("wb") as file:
+        np.savez(file, index=np.frombuffer(json.dumps(index).encode(), np.uint8), **arrays)
 
 
-def read(path: Path) -> tuple[int, Any]:
-    """Return the file's format version and its state. The state is None if the version is unknown."""
+def read(path: Path) -> Any:
     with np.load(path, allow_pickle=False) as arrays:
         index = json.loads(arrays["index"].tobytes())
-        return index["version"], _decode(index["state"], arrays) if index["version"] == VERSION else None
+        if index["version"] not in (1, VERSION):
+            raise KitError(
+                f"The checkpoint has format version {index['version']}, from a newer kit. Update the kit."
+            )
+        return _decode(index["state"], arrays)
 
 
 def encode(value: Any, arrays: dict[str, Any]) -> Any:

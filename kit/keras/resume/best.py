@@ -42,7 +42,10 @@ class BestModels:
                 "model, because a worse one may replace it. Then delete the damaged file, and run again."
             ) from None
         for name, callback in self._callbacks.items():
-            true = [note for note in notes.get(name, []) if _digest(Path(note["file"])) == note["sha256"]]
+            # The folder may have moved, so look where the callback saves now.
+            folder, noted = Path(callback.filepath).parent, notes.get(name, [])
+            places = [(note, (folder / Path(note["file"]).name, Path(note["file"]))) for note in noted]
+            true = [note for note, paths in places if note["sha256"] in map(_digest, paths)]
             self._notes[name] = true[-1:]
             if true:
                 callback.best = true[-1]["best"]
@@ -83,8 +86,5 @@ class BestModels:
 def _digest(path: Path) -> str | None:
     if not path.is_file():
         return None
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -7,17 +7,27 @@ from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
-from keras.callbacks import CSVLogger, EarlyStopping, History, ModelCheckpoint, ReduceLROnPlateau
+from keras.callbacks import (
+    CSVLogger,
+    EarlyStopping,
+    History,
+    ModelCheckpoint,
+    ReduceLROnPlateau,
+    SwapEMAWeights,
+    TensorBoard,
+)
 
+from kit.checkpoints.identity import Options
 from kit.keras import private
 from kit.keras.patches import shadowed
 from kit.keras.resume import archive
-from kit.keras.resume.recipe import plain
 
 _STATE = {
-    EarlyStopping: ("wait", "best", "best_epoch", "best_weights"),
+    EarlyStopping: ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
     ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     ModelCheckpoint: ("best", *private.SAVER_COUNTS),
+    SwapEMAWeights: private.EMA_IS_SWAPPED,
+    TensorBoard: private.BOARD_COUNTS,
     CSVLogger: ("keys",),
     History: ("epoch", "history"),
 }
@@ -67,7 +77,7 @@ class Memories:
             # https://github.com/keras-team/keras/blob/v3.13.2/keras/src/callbacks/monitor_callback.py
             if values:
                 values["min_delta"] = abs(values["min_delta"])
-            found |= plain(values, name)
+                found[name] = Options(values)
         return found
 
     def fetch(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kit.checkpoints.settings import as_setting, sketch
+from kit.checkpoints.identity import Data
 from kit.keras import private
 from kit.keras.rows import Rows, split_off
 
@@ -60,28 +60,24 @@ class Feed:
 def feed_for(x: Any, y: Any, options: dict[str, Any]) -> Feed:
     settings = {
         "shuffle": options.get("shuffle", True),
-        "steps_per_epoch": as_setting(options.get("steps_per_epoch")),
-        "class_weight": as_setting(options.get("class_weight")),
-        "validation_split": as_setting(options.get("validation_split") or 0.0),
-        "validation_data": _described(options.get("validation_data")),
-        "x": _described(x),
+        "steps_per_epoch": options.get("steps_per_epoch"),
+        "class_weight": options.get("class_weight"),
+        "validation_split": options.get("validation_split") or 0.0,
+        "validation_data": Data(options.get("validation_data")),
+        "x": Data(x),
     }
     if private.are_arrays((x, y, options.get("sample_weight"))):
         return _ArrayFeed(x, y, options, settings)
-    settings["batch_size"] = as_setting(getattr(x, "batch_size", None))
+    settings["batch_size"] = getattr(x, "batch_size", None)
     kind = _PyDatasetFeed if isinstance(x, keras.utils.PyDataset) else _StreamFeed
     return kind(x, {**options, "y": y}, settings)
-
-
-def _described(data: Any) -> Any:
-    return None if data is None else sketch(data)
 
 
 class _ArrayFeed(Feed):
     def __init__(self, x: Any, y: Any, options: dict[str, Any], settings: dict[str, Any]) -> None:
         options = {**options}
         weights, split = options.pop("sample_weight", None), options.pop("validation_split", None)
-        settings = {**settings, "y": _described(y), "sample_weight": _described(weights)}
+        settings = {**settings, "y": Data(y), "sample_weight": Data(weights)}
         if split and options.get("validation_data") is None:
             (x, y, weights), options["validation_data"] = split_off((x, y, weights), split)
         sizes = options.get("batch_size"), options.get("steps_per_epoch")

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kit.checkpoints.store import OtherRun, diverged
+from kit.checkpoints.store import diverged
+from kit.errors import KitError
 from kit.keras import private
 from kit.keras.engine import optimizers
 
@@ -77,7 +78,7 @@ def outline(model: Any) -> list[str]:
 def require_same_model(saved: list[str], model: Any) -> None:
     for theirs, mine in zip_longest(saved, outline(model), fillvalue="nothing"):
         if theirs != mine:
-            raise OtherRun(
+            raise KitError(
                 f"The checkpoint is from another model, which has {theirs} where this model has {mine}. Use "
                 "a separate checkpoint folder for each model."
             )

@@ -80,6 +80,7 @@ class Columns:
         if all(isinstance(column, list) for column in self.columns):
             raise _not_numeric("it contains no numeric array")
         self._rows, self._takers = lengths[0], list(map(_taker, self.columns))
+        self.originals = self.columns  # `move_if_room` converts the columns only on some devices.
         self.has_images = any(map(is_image, self.columns))
 
     def _take_apart(self, data: Any, is_outermost: bool = True) -> Callable[[list[Any]], Any]:

@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    default_collate,
+)
 
 from kit.pytorch.batching import order
 from kit.pytorch.batching.columns import can_slice, slice_rows
@@ -29,6 +36,13 @@ from kit.pytorch.randomness import (
 def source_of_loader(loader: DataLoader[Any]) -> LoaderSource | StreamSource:
     is_indexed = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
     return LoaderSource(loader) if is_indexed and _iterates_plainly(loader) else StreamSource(loader)
+
+
+def loader_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    batches = order.global_batches(loader)
+    is_plain = batches is None or type(batches) is BatchSampler
+    sampler = getattr(batches, "sampler", loader.sampler) if is_plain else batches
+    return {"sampler": sampler, "drop_last": loader.drop_last, "collate_fn": loader.collate_fn}
 
 
 def _iterates_plainly(loader: DataLoader[Any]) -> bool:
@@ -52,13 +66,19 @@ class _NextEpoch:
 class LoaderSource(Source):
     """A DataLoader with a batch sampler. It draws the same random numbers as a plain loop over the loader."""
 
+    # 4dcb11f trained only on a DistributedSampler's share. An epoch that it began is finished in that way.
+    keeps_share = False
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
         self.generators = order.generators_of(loader)
         self._with_workers: DataLoader[Any] | None = None
 
     def __len__(self) -> int:
-        return len(order.global_batches(self.loader))
+        return len(self.loader if self.keeps_share else order.global_batches(self.loader))
+
+    def options(self) -> dict[str, Any]:
+        return {**loader_options(self.loader), "scale_images": self.scales_images}
 
     @property
     def described(self) -> Any:
@@ -71,7 +91,7 @@ class LoaderSource(Source):
 
     def open(self, epoch: int, skip: int, sharers: Group) -> Iterator[Batch]:
         loader, group = self.loader, current_group()
-        sampler = order.global_batches(loader, epoch)
+        sampler: Any = loader.batch_sampler if self.keeps_share else order.global_batches(loader, epoch)
         seeds_batches = self.is_checkpointed and loader.num_workers > 0
         batches, seeder, seed = iter(sampler), torch.Generator(), 0
         if self._with_workers is None or seeds_batches:
@@ -139,6 +159,9 @@ class StreamSource(Source):
 
     def __len__(self) -> int:
         return len(self.loader)
+
+    def options(self) -> dict[str, Any]:
+        return {**loader_options(self.loader), "scale_images": self.scales_images}
 
     def open(self, epoch: int, skip: int, sharers: Group) -> Iterator[Batch]:
         loader, group = self.loader, current_group()

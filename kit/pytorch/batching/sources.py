@@ -54,8 +54,12 @@ class Source:
 
     @property
     def described(self) -> Any:
-        """The data that a checkpoint fingerprints, to detect that a resumed run uses different data."""
-        return self.dataset.columns if isinstance(self.dataset, Columns) else self.dataset
+        """The data, as a checkpoint compares it."""
+        return self.dataset.originals if isinstance(self.dataset, Columns) else self.dataset
+
+    def options(self) -> dict[str, Any]:
+        """Return what else decides the batches, apart from their size."""
+        raise NotImplementedError
 
     def stated_length(self) -> int | None:
         try:
@@ -77,6 +81,10 @@ class IndexedSource(Source):
         self.dataset, self.batch_size, self._drop_last = data, batch_size, drop_last
         self.generators = [] if shuffler is None else [shuffler]
         self._index_device = torch.device("cpu")
+
+    def options(self) -> dict[str, Any]:
+        order = {"shuffle": bool(self.generators), "drop_last": self._drop_last}
+        return {**order, "collate_fn": self.loading.collate_fn, "scale_images": self.scales_images}
 
     def settle(self, backend: Backend) -> None:
         if isinstance(columns := self.dataset, Columns):

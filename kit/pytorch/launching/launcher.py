@@ -101,8 +101,8 @@ def launch(
                 "The Accelerator that you passed as `device` already has its options. Remove the argument "
                 f"{min(options)}, or pass it to the Accelerator."
             )
-        options = {"precision": given.precision, "channels_last": given._channels_last}
-        options["seed"] = given._randomness.shuffler.initial_seed() % 2**32
+        options = {"precision": given._asked["precision"], "channels_last": given._channels_last}
+        options["seed"] = given._randomness.shuffler.initial_seed() % 2**62
         if name == "tpu" and count > 1:
             print(
                 f"This process has already opened the TPU, so training uses only 1 of its {count} chips. To "

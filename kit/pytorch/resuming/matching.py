@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kit.checkpoints.store import OtherRun
+from kit.errors import KitError
 from kit.pytorch import private
 from kit.pytorch.backends.moving import match_layout
 from kit.pytorch.launching import replicas
@@ -17,8 +17,8 @@ from kit.pytorch.launching import replicas
 DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 
 
-def mismatch(what: str, detail: str) -> OtherRun:
-    return OtherRun(
+def mismatch(what: str, detail: str) -> KitError:
+    return KitError(
         f"The checkpoint was saved from another {what}: {detail}. Build the {what} as it was when the "
         "checkpoint was saved, or use another folder to start a new run."
     )

@@ -1,85 +1,165 @@
-"""Save and load the models, optimizers, schedulers and other objects that `acc.resume` was given."""
+"""The models, optimizers and other objects of a run: those that were named, and those only prepared."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from kit.checkpoints.identity import Describer, Difference, Tree
 from kit.checkpoints.store import diverged
+from kit.errors import KitError
 from kit.pytorch import private
-from kit.pytorch.backends.moving import parameters_of
-from kit.pytorch.nested import map_tensors, tensors_in
-from kit.pytorch.resuming import hyperparameters, matching
+from kit.pytorch.backends.moving import follow_model, parameters_of
+from kit.pytorch.resuming import hyperparameters, matching, structure
+from kit.pytorch.resuming.describing import chosen_seed
 from kit.pytorch.resuming.hyperparameters import is_optimizer, is_scheduler
-from kit.pytorch.resuming.plain import without_functions
-from kit.pytorch.sharding import Sharding
+from kit.pytorch.resuming.plain import to_plain, without_functions
+
+
+def _state_of(part: Any) -> Any:
+    return without_functions(part.state_dict()) if is_scheduler(part) else part.state_dict()
+
+
+def _load(part: Any, state: Any) -> None:
+    matching.load_optimizer(part, state) if is_optimizer(part) else part.load_state_dict(state)
+
+
+def _fingerprint(state: Any) -> Tree:
+    return Describer().describe(to_plain(state))
 
 
 class Parts:
-    def __init__(self, named: Mapping[str, Any], folder: Path) -> None:
-        if not named:
-            raise TypeError(
-                "`acc.resume` was given nothing to save. Pass the objects by name, as in "
-                "`acc.resume(checkpoints, model=model, optimizer=optimizer)`."
-            )
-        for name, part in named.items():
-            if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
-                raise TypeError(
-                    f"{name} cannot be saved, because a {type(part).__name__} has no state_dict() and "
-                    "load_state_dict(). Put values that change during training in `run.values`, and fixed "
-                    "settings in `kit.Checkpoints(settings=...)`."
-                )
-        # Remove the `torch.compile` wrapper, so that the checkpoint loads with or without compiling.
-        self._named = {name: private.uncompiled(part) for name, part in named.items()}
-        self.types = {name: type(part).__name__ for name, part in self._named.items()}
-        self.settings = hyperparameters.settings_of(self._named, folder)
+    """An Accelerator outlives its runs, so a prepared object belongs to a run only once that changes it."""
 
-    def warn_of_unsaved(self, optimizer: Any) -> None:
-        """Warn if the optimizer that has just stepped, or its scheduler, is not among the saved parts."""
-        parts = self._named.values()
+    def __init__(self, acc: Any, named: Mapping[str, Any]) -> None:
+        self._acc = acc
+        # Remove the `torch.compile` wrapper, so that the checkpoint loads with or without compiling.
+        self.named = {name: private.uncompiled(part) for name, part in named.items()}
+        self.types = {name: type(part).__name__ for name, part in self.named.items()}
+        self.prepared: dict[str, Any] = {}
+        self.untouched: dict[str, Tree] = {}  # The first state of each prepared object that still has it.
+        for part in self.named.values():
+            if isinstance(part, torch.optim.Optimizer):
+                follow_model(part, acc.device, acc._models)
+
+    def find_prepared(self) -> None:
+        """Look for prepared objects that were not named. The newest of each class gets the plain name."""
+        self.prepared, owned = {}, self.known()
+        counts: Counter[str] = Counter()
+        for part in map(private.uncompiled, reversed(list(self._acc._prepared.values()))):
+            if id(part) not in owned:
+                counts[name := f"the prepared {type(part).__name__.removeprefix('FSDP')}"] += 1
+                self.prepared[name if counts[name] == 1 else f"{name} {counts[name]}"] = part
+        self.untouched = {name: _fingerprint(_state_of(part)) for name, part in self.prepared.items()}
+
+    def known(self) -> dict[int, str]:
+        return {id(each): name for name, each in structure.names_of(self.named).items()}
+
+    def describe(self) -> dict[str, Any]:
+        asked = {
+            "the seed": chosen_seed(torch.initial_seed()),
+            "the precision": self._acc._asked["precision"],
+        }
+        return {**self.named, "the list of parts": ", ".join(sorted(self.named)), **asked}
+
+    def compiled_steps(self) -> dict[str, Any]:
+        """Return the functions that were passed to `acc.compile` and that use one of the parts."""
+        known, steps = self.known(), {}
+        for name, function in list(self._acc._compiled.items()):
+            describer = Describer(known)
+            describer.describe(function)
+            if not describer.reached.isdisjoint(known.values()):
+                steps[f"the step {name}"] = function
+        return steps
+
+    def schedules(self) -> list[str]:
+        return [name for name, part in (self.named | self.prepared).items() if is_scheduler(part)]
+
+    def require_saved(self, optimizer: Any) -> None:
+        """Raise if the optimizer that has just stepped, or its scheduler, would not be saved."""
+        parts = [*self.named.values(), *self.prepared.values()]
         if not any(part is optimizer for part in parts):
             forgotten = "The optimizer"
         elif "initial_lr" in optimizer.param_groups[0] and not any(map(is_scheduler, parts)):
             forgotten = "The optimizer's scheduler"
         else:
             return
-        warnings.warn(
+        raise KitError(
             f"{forgotten} was not given to `acc.resume`, so its state would be lost when the run resumes. "
-            "Pass it to `acc.resume` as a keyword argument.",
-            stacklevel=3,
+            "Create it before the loop, and pass it to `acc.resume` as a keyword argument."
         )
 
     def state(self) -> dict[str, Any]:
-        return {
-            name: without_functions(part.state_dict()) if is_scheduler(part) else part.state_dict()
-            for name, part in self._named.items()
+        return {name: _state_of(part) for name, part in self.named.items()}
+
+    def details(self) -> dict[str, Any]:
+        """Return the state that `state` lacks."""
+        states = {name: _state_of(part) for name, part in self.prepared.items()}
+        self.untouched = {
+            name: was for name, was in self.untouched.items() if _fingerprint(states[name]) == was
         }
+        changed = {name: state for name, state in states.items() if name not in self.untouched}
+        return {**structure.capture(self._members(changed)), "prepared": changed}
+
+    def _members(self, prepared: Collection[str]) -> dict[str, Any]:
+        others = {name: part for name, part in self.prepared.items() if name in prepared}
+        return structure.names_of(others | self.named)
+
+    def regroup(self, details: Mapping[str, Any], may_shrink: Collection[str] = ()) -> None:
+        """Give the optimizers the groups that they had. Call this before their state is loaded."""
+        members = self._members(details["prepared"])
+        for name in details["groups"].keys() & members.keys():
+            structure.regroup(members[name], details["groups"][name], members, name in may_shrink)
+
+    def load_details(self, details: Mapping[str, Any], changes: Collection[Difference] = ()) -> None:
+        for name in details["prepared"].keys() & self.prepared.keys():
+            _load(self.prepared[name], details["prepared"][name])
+            self.untouched.pop(name, None)
+        edited = {change.root + change.place for change in changes}
+        structure.restore(details, self._members(details["prepared"]), edited)
+
+    def require_prepared(self, details: Mapping[str, Any]) -> None:
+        if lacking := details["prepared"].keys() - self.prepared.keys():
+            raise KitError(
+                f"The checkpoint holds {min(lacking)}, which this program lacks. Create and prepare it "
+                "before training begins, or use another folder to start a new run."
+            )
+
+    @staticmethod
+    def frozen(part: Any, state: Mapping[str, Any]) -> Iterator[str]:
+        """Yield the keys of the frozen weights in a part's state."""
+        if isinstance(part, nn.Module):
+            weights = part.named_parameters(remove_duplicate=False)
+            yield from (
+                key for key, each in weights if not each.requires_grad and torch.is_tensor(state.get(key))
+            )
 
     def _trained(self) -> list[torch.Tensor]:
-        return [p for part in self._named.values() if is_optimizer(part) for p in parameters_of(part)]
+        return [p for part in self.named.values() if is_optimizer(part) for p in parameters_of(part)]
 
     def gradients(self) -> list[torch.Tensor | None]:
-        return [parameter.grad for parameter in self._trained()]
+        return [self._acc._sharding.whole(parameter.grad) for parameter in self._trained()]
 
-    def load_gradients(self, gradients: list[torch.Tensor | None] | None, sharding: Sharding) -> None:
+    def load_gradients(self, gradients: list[torch.Tensor | None] | None) -> None:
         """Restore accumulated gradients. None clears the gradients, which belong to a discarded step."""
         trained = self._trained()
         for parameter, gradient in zip(trained, gradients or [None] * len(trained), strict=True):
-            parameter.grad = None if gradient is None else sharding.placed_like(parameter, gradient)
+            parameter.grad = (
+                None if gradient is None else self._acc._sharding.placed_like(parameter, gradient)
+            )
 
     def require_finite(self, state: Mapping[str, Any], iteration: int) -> None:
-        for name, part in self._named.items():
+        for name, part in self.named.items():
             if isinstance(part, nn.Module) and (found := matching.non_finite(state[name], part)):
                 raise diverged(f"{name}.{found}", iteration)
 
     def require_same(self, state: Mapping[str, Any], types: Mapping[str, str]) -> None:
-        matching.require_same_names("set of parts", state, self._named)
-        for name, part in self._named.items():
+        matching.require_same_names("set of parts", state, self.named)
+        for name, part in self.named.items():
             if isinstance(part, nn.Module):
                 matching.require_same_model(state[name], part)
             elif is_optimizer(part):
@@ -89,34 +169,7 @@ class Parts:
                     name, f"its type is {types[name]}, but the program now uses {self.types[name]}"
                 )
 
-    def load(self, state: Mapping[str, Any], changed: Iterable[str] = ()) -> None:
-        with hyperparameters.keeping_new(self._named, changed):
-            for name, part in self._named.items():
-                if is_optimizer(part):
-                    matching.load_optimizer(part, state[name])
-                else:
-                    part.load_state_dict(state[name])
-
-
-def keys_on_device(values: Mapping[str, Any]) -> list[str]:
-    return [key for key, value in values.items() if not all(t.is_cpu for t in tensors_in(value))]
-
-
-def refill(
-    values: dict[str, Any], saved: Mapping[str, Any], on_device: list[str], device: torch.device
-) -> None:
-    """Load the saved values in place, because the loop may hold its own reference to a list or a tensor."""
-    for key, value in saved.items():
-        value, held = (
-            map_tensors(lambda t: t.to(device), value) if key in on_device else value,
-            values.get(key),
-        )
-        if isinstance(held, list) and isinstance(value, list):
-            held[:] = value
-        elif isinstance(held, dict) and isinstance(value, dict):
-            held.clear()
-            held.update(value)
-        elif torch.is_tensor(held) and torch.is_tensor(value) and held.shape == value.shape:
-            held.detach().copy_(value)
-        else:
-            values[key] = value
+    def load(self, state: Mapping[str, Any], changed: Collection[str] = ()) -> None:
+        with hyperparameters.keeping_new(self.named, changed):
+            for name, part in self.named.items():
+                _load(part, state[name])

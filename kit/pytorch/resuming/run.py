@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+from weakref import WeakValueDictionary
 
-import torch
 from torch.utils.data import DataLoader
 
 from kit._atomic import write_text
 from kit._signals import HeldSignals
 from kit.checkpoints import Checkpoints
-from kit.checkpoints.budget import note_stop
-from kit.checkpoints.keeper import Keeper
-from kit.display.frontend import print_line
+from kit.checkpoints.lifecycle import LifeCycle
+from kit.checkpoints.record import Progress
 from kit.errors import KitError
 from kit.pytorch.batching.batches import Batches, PreparedLoader
-from kit.pytorch.resuming.parts import Parts, keys_on_device, refill
-from kit.pytorch.resuming.passes import Passes
-from kit.pytorch.resuming.plain import from_plain, read_plain, to_plain
+from kit.pytorch.resuming.describing import DATA, of_source
+from kit.pytorch.resuming.loop_source import LOOP, describe_loop
+from kit.pytorch.resuming.state import LoopState, loop_suffix
 
-FORMAT, FORMAT_VERSION = "kit.run", 1
 _BEST, _BEST_SCORE = "best.pt", "best.json"
+_UNSEEN = "the data (call `run.batches` before `run.epochs`, or list the data in `settings`)"
+
+
+def _require_parts(named: Mapping[str, Any]) -> None:
+    if not named:
+        raise TypeError(
+            "`acc.resume` was given nothing to save. Pass the objects by name, as in "
+            "`acc.resume(checkpoints, model=model, optimizer=optimizer)`."
+        )
+    for name, part in named.items():
+        if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+            raise TypeError(
+                f"{name} cannot be saved, because a {type(part).__name__} has no state_dict() and "
+                "load_state_dict(). Put values that change during training in `run.values`, and fixed "
+                "settings in `kit.Checkpoints(settings=...)`."
+            )
 
 
 class Run:
@@ -36,14 +51,10 @@ class Run:
     checkpoint. Under `launch`, every process must make the same calls.
 
     Attributes:
-        epoch: The number of completed epochs.
-        iteration: The number of completed training steps, over all epochs.
         batch: The index of the current batch in its loop, from 0. Use it in place of `enumerate`, which
             starts at 0 again in a resumed epoch.
         values: A dict that is saved in every checkpoint. Put your own numbers, lists and tensors in it, such
             as a history of scores.
-        out_of_time: Whether the time budget of the `kit.Checkpoints` ended the loop early.
-        resumed_from: The path of the checkpoint that was loaded, or None for a new run.
 
     Example:
         >>> import torch
@@ -68,65 +79,55 @@ class Run:
     """
 
     def __init__(self, acc: Any, checkpoints: Checkpoints, named: Mapping[str, Any]) -> None:
-        self._acc, self._group, self._keeper = acc, acc._group, Keeper(checkpoints, ".pt")
-        self._parts = Parts(named, checkpoints.folder)
-        self._settings = {**self._parts.settings, **checkpoints._settings}
-        self.epoch = self.iteration = self.batch = 0
-        self.values: dict[str, Any] = {}
-        self.out_of_time = self._is_stopped = self._has_checked_parts = False
-        self._best = -math.inf
+        _require_parts(named)
+        self._acc, self._state = acc, LoopState(acc, named, bool(getattr(checkpoints, "_experiments", None)))
+        self._cycle = LifeCycle(checkpoints, self._state)
+        self.values: dict[str, Any] = self._state.values
+        self.batch = 0
+        self._best: float | None = None
         self._loaders: dict[DataLoader[Any], Batches] = {}
-        self._open()
+        # The results of `batches` from outside the loop over epochs, and how many there are in this epoch.
+        self._made_before: WeakValueDictionary[int, Epoch] = WeakValueDictionary()
+        self._made, self._described_in = 0, -1
+        # The data that is in use, and the names in it that have been compared and that have changed.
+        self._data: dict[str, Any] = {}
+        self._compared: set[str] = set()
+        self._changed: set[str] = set()
+        self._prepared_before = set(acc._prepared)
+        self._has_begun = self._is_looping = self._has_checked_parts = False
+        self._cycle.open()
+        self._read_best()
 
-    def _open(self) -> None:
-        self._passes = Passes(self._keeper)
-        # A checkpoint that was saved in the middle of an epoch is kept here until the loop reaches that
-        # point.
-        self._unfinished: dict[str, Any] | None = None
-        self._changes: Mapping[str, str] = {}
-        path = self._keeper.open(read_plain, self._take) if self._acc.is_main else None
-        self.resumed_from: Path | None = self._group.broadcast(path)
-        if self.resumed_from:
-            if not self._acc.is_main:
-                self._take(read_plain(self.resumed_from))
-            place = f"in epoch {self.epoch + 1}" if self._unfinished else f"after epoch {self.epoch}"
-            self._say(f"Resumed from {self.resumed_from}: {place}, at iteration {self.iteration:,}.")
-            self._announce(self._changes)
-            if (score := self._keeper.folder / _BEST_SCORE).exists():
-                self._best = json.loads(score.read_text())["score"]
-        self._keeper.begin(self.iteration, self.epoch)
+    @property
+    def epoch(self) -> int:
+        """The number of completed epochs."""
+        return self._state.epoch
 
-    def _say(self, text: str) -> None:
-        if self._acc.is_main:
-            print_line(text)
+    @property
+    def iteration(self) -> int:
+        """The number of completed training steps, over all epochs."""
+        return self._state.iteration
 
-    def _announce(self, changes: Mapping[str, str]) -> None:
-        if changes:
-            self._say(f"Continuing with the new settings: {'; '.join(changes.values())}.")
+    @property
+    def out_of_time(self) -> bool:
+        """Whether the time budget of the `kit.Checkpoints` ended the loop early."""
+        return self._cycle.out_of_time
 
-    def _take(self, state: Any) -> None:
-        if not isinstance(state, dict) or (state.get("format"), state.get("version")) != (
-            FORMAT,
-            FORMAT_VERSION,
-        ):
+    @property
+    def resumed_from(self) -> Path | None:
+        """The path of the checkpoint that was loaded, or None for a new run."""
+        return self._cycle.resumed_from
+
+    def _read_best(self) -> None:
+        path, self._best = self._cycle.folder / _BEST_SCORE, None
+        try:
+            if self.resumed_from and path.exists():
+                self._best = float(json.loads(path.read_bytes())["score"])
+        except (ValueError, KeyError, TypeError):
             raise KitError(
-                f"The file is not an `acc.resume` checkpoint in format version {FORMAT_VERSION}. If a newer "
-                "version of the kit wrote it, update the kit. Otherwise choose another folder."
-            )
-        self._parts.require_same(state["parts"], state["types"])
-        self._changes = self._keeper.changes(state["settings"], self._settings)
-        self.epoch, self.iteration, self._is_stopped = state["epoch"], state["iteration"], state["stopped"]
-        self._passes = Passes(self._keeper, state["data"])
-        self._restore(state, self._changes)
-        if state["position"]:
-            self._unfinished = {**state, "parts": to_plain(self._parts.state())} if self._changes else state
-
-    def _restore(self, state: Mapping[str, Any], changes: Mapping[str, str]) -> None:
-        self._parts.load(from_plain(state["parts"]), changes)
-        self._parts.load_gradients(state["gradients"], self._acc._sharding)
-        values = state["values"][self._group.rank if len(state["values"]) == self._group.size else 0]
-        refill(self.values, from_plain(values), state["values_on_device"], self._acc.device)
-        self._acc.load_state_dict(state["accelerator"])
+                f"{path} is damaged, so the score of the best model is unknown. Make a copy of {_BEST}, "
+                "because a worse model may replace it. Then delete the damaged file, and run again."
+            ) from None
 
     def epochs(self, count: int) -> Iterator[int]:
         """Iterate over the epochs that are not yet complete.
@@ -135,53 +136,103 @@ class Run:
         budget is used up. If an earlier loop was left in the middle of an epoch, for example by an interrupt,
         the run first goes back to its last checkpoint.
 
+        This call compares the data and the count with those of the saved run. With `Checkpoints.named` it may
+        therefore move to another experiment, so call it before you read `iteration` or `values`.
+
         Args:
             count: The total number of epochs, including those already completed. A larger count continues a
                 finished run.
 
-        Yields:
-            The index of each remaining epoch, counted from 0.
+        Returns:
+            An iterator over the index of each remaining epoch, counted from 0.
 
         Raises:
             ValueError: `count` is negative or not an integer.
-            KitError: An interrupted epoch has no checkpoint to go back to, or the checkpoint was saved in a
-                `run.batches` loop that the program no longer reaches. It is also raised instead of saving
-                weights that have diverged to NaN or infinity.
+            KitError: The saved run has other data or more epochs, an interrupted epoch has no checkpoint to
+                go back to, or the checkpoint was saved in a `run.batches` loop that the program no longer
+                reaches. It is also raised instead of saving weights that have diverged to NaN or infinity.
         """
         if not hasattr(count, "__index__") or count < 0:
             raise ValueError(f"count must be the run's total number of epochs, such as 12, not {count!r}.")
-        if self._passes.begun:
-            self._say(
+        state, cycle = self._state, self._cycle
+        if state.passes:
+            self._go_back()
+        caller = (frame := inspect.currentframe()) and frame.f_back
+        things = self._loop_things(caller)
+        is_next_stage = self._has_begun and self.epoch >= state.count < count
+        state.count = int(count)
+        if is_next_stage:
+            cycle.extend(state.count)
+            cycle.observe(things)
+        else:
+            self._settle(things)
+        is_finished = state.is_stopped or 0 < self.epoch >= count
+        is_unseen = is_finished and DATA in cycle.record.identity and not {DATA, LOOP} & things.keys()
+        self._begin(is_finished, _UNSEEN if is_unseen else "")
+        return self._epochs(count)
+
+    def _go_back(self) -> None:
+        if self._acc.is_main:
+            self._state.say(
                 f"Epoch {self.epoch + 1} was left unfinished, so the run goes back to its last checkpoint."
             )
-            self._open()
-            if not self.resumed_from:
-                raise KitError(
-                    "Training was interrupted before the first checkpoint, so the run cannot go back to "
-                    "one. Create the model and the optimizer again, and then call `acc.resume` again."
-                )
-        self._keeper.begin(self.iteration, self.epoch)
-        self.out_of_time, first = False, self.epoch
-        if self._is_stopped or 0 < self.epoch >= count:
-            self._say(
-                f"This run already finished after epoch {self.epoch}. To train from the start, choose "
-                "another folder."
+        self._cycle.reopen()
+        if not self.resumed_from:
+            raise KitError(
+                "Training was interrupted before the first checkpoint, so the run cannot go back to "
+                "one. Create the model and the optimizer again, and then call `acc.resume` again."
             )
-        has_ended = False
+
+    def _loop_things(self, caller: Any) -> dict[str, Any]:
+        parts, self._data = self._state.parts, {}
+        if not self._has_begun:
+            parts.find_prepared()
+        for number, made in enumerate(self._made_before.values()):
+            made.suffix = loop_suffix(number)
+            self._data |= of_source(made.batches._source, made.suffix)
+        self._compared.update(self._data)
+        if not self._cycle.is_active:
+            return {}
+        loop = describe_loop(caller, self._cycle.identity, self, bool(self._data))
+        return {**parts.prepared, **parts.compiled_steps(), **self._data, **loop}
+
+    def _settle(self, things: Mapping[str, Any]) -> None:
+        """Compare what only the loop reveals. A named run moves to the experiment that fits."""
+        state, cycle = self._state, self._cycle
+        # The program may have copied loaded values, or made an EMA model from the loaded weights.
+        has_copies = state.loaded and (
+            state.values.was_read or set(self._acc._prepared) - self._prepared_before
+        )
+        if cycle.would_move(things, state.count) and not has_copies:
+            state.unload()
+            cycle.move()
+            self._read_best()
+        self._changed |= {change.root for change in cycle.confirm()}
+
+    def _begin(self, is_finished: bool = False, unknown: str = "") -> None:
+        self._state.begin()
+        at = Progress(self.iteration, self.epoch + (0.5 if self._state.loaded else 0))
+        self._cycle.begin(at, is_finished=is_finished, unknown=unknown)
+        self._has_begun = True
+
+    def _epochs(self, count: int) -> Iterator[int]:
+        state, is_finished = self._state, False
         try:
-            while self.epoch < count and not (self.out_of_time or self._is_stopped):
+            while self.epoch < count and not (self.out_of_time or state.is_stopped):
+                self._is_looping, self._made = True, len(self._made_before)
                 yield self.epoch
-                if self._unfinished:
+                if state.loaded:
                     raise KitError(
                         "The checkpoint was saved inside a loop over `run.batches` that this program no "
                         "longer reaches. Restore that loop, or choose another folder to start a new run."
                     )
                 if not self.out_of_time:
-                    self.epoch, self._passes.begun = self.epoch + 1, 0
-                    self._pause(None, is_last=self._is_stopped or self.epoch == count)
-            has_ended = self.out_of_time or self.epoch > first
+                    state.epoch, state.passes = state.epoch + 1, 0
+                    self._pause(is_last=state.is_stopped or self.epoch == count)
+            is_finished = not self.out_of_time
         finally:
-            self._keeper.close(flush=has_ended)
+            self._is_looping = False
+            self._cycle.close(is_finished=is_finished)
 
     def stop(self) -> None:
         """End the run after the current epoch, for early stopping.
@@ -189,13 +240,13 @@ class Run:
         The checkpoint records that the run is finished. After a `break`, in contrast, running the program
         again would continue training.
         """
-        self._is_stopped = True
+        self._state.is_stopped = True
 
     def save_best(self, value: Any, score: float) -> bool:
         """Save a value to `best_path` if its score is the highest of the run so far.
 
-        Scores from before the run was resumed count too. Nothing is saved for an epoch that the time budget
-        cut short.
+        Scores from before the run was resumed count too. An epoch that the time budget cut short gets no
+        score, and is saved only if there is no best value yet, so that `best_path` exists after the loop.
 
         Args:
             value: What to save, usually `model.state_dict()`. It is written with `acc.save`.
@@ -205,14 +256,16 @@ class Run:
         Returns:
             Whether the value was saved.
         """
-        score, folder = self._acc.broadcast(float(score)), self._keeper.folder
-        # If the time budget cut this epoch short, the resumed run will complete it and score it then.
-        if self.out_of_time or not score > self._best:
+        score, path = self._acc.broadcast(float(score)), self._cycle.folder / _BEST_SCORE
+        is_best = not self.out_of_time and score > (-math.inf if self._best is None else self._best)
+        if not is_best and self._best is not None:
             return False
         self._acc.save(value, self.best_path)
-        if self._acc.is_main and not self._keeper.is_rehearsal:
-            write_text(folder / _BEST_SCORE, json.dumps({"version": 1, "score": score, "epoch": self.epoch}))
-        self._best = score
+        if self._cycle.is_active and is_best:
+            write_text(path, json.dumps({"version": 1, "score": score, "epoch": self.epoch}))
+        elif self._cycle.is_active:
+            path.unlink(missing_ok=True)
+        self._best = score if is_best else None
         return True
 
     @property
@@ -221,7 +274,7 @@ class Run:
 
         A rehearsal with `kit run --max-steps` uses `rehearsal-best.pt`, so it cannot overwrite a real result.
         """
-        return self._keeper.folder / (f"rehearsal-{_BEST}" if self._keeper.is_rehearsal else _BEST)
+        return self._cycle.folder / (f"rehearsal-{_BEST}" if self._cycle.is_rehearsal else _BEST)
 
     def batches(
         self, data: Any, batch_size: int | None = None, shuffle: bool = False, **options: Any
@@ -250,36 +303,44 @@ class Run:
                 `accept_changes=True`, or the weights have diverged to NaN or infinity.
         """
         if not isinstance(data, Batches | DataLoader):
-            return Epoch(self, self._acc.batches(data, batch_size, shuffle, **options))
+            return self._numbered(self._acc.batches(data, batch_size, shuffle, **options))
         if batch_size is not None or shuffle or options:
             raise TypeError(
                 "A DataLoader has its own batch size and order. Pass it alone, as in `run.batches(loader)`."
             )
         if type(data) is Batches:
-            return Epoch(self, data)
+            return self._numbered(data)
         loader: Any = data.original if isinstance(data, PreparedLoader) else data
         if (batches := self._loaders.get(loader)) is None:
             batches = self._acc.prepare(data)
             batches._source.is_checkpointed = True
             if loader.persistent_workers:
                 self._loaders = {loader: batches}
-        return Epoch(self, batches)
+        return self._numbered(batches)
 
-    def _serve(self, batches: Batches) -> Iterator[Any]:
-        self._passes.begun += 1
-        state, acc = self._unfinished, self._acc
-        if self.out_of_time or (state and self._passes.begun < state["position"]["pass"]):
+    def _numbered(self, batches: Batches) -> Epoch:
+        made = Epoch(self, batches, loop_suffix(self._made))
+        if self._is_looping:
+            self._made += 1
+        else:
+            self._made_before[id(made)] = made
+        return made
+
+    def _serve(self, batches: Batches, suffix: str) -> Iterator[Any]:
+        state, acc = self._state, self._acc
+        if not self._has_begun:
+            self._begin()
+        state.passes += 1
+        if self.out_of_time or (state.loaded and state.passes < state.loaded["position"]["pass"]):
             return
-        changes = self._passes.compare(batches._source, state and state["position"]["data"])
-        self._announce(changes)
+        data = of_source(batches._source, suffix)
+        self._data |= data
+        if not self._compared.issuperset(data):
+            self._compared.update(data)
+            self._changed |= {change.root for change in self._cycle.observe(data)}
         batches._begin_epoch(self.epoch)
-        if state:
-            # Restore the state a second time. The code between `run.epochs` and this loop has just run again,
-            # but the checkpoint already includes its effects.
-            self._restore(state, {})
-            self._unfinished = None
-            if not changes:
-                batches.load_state_dict(state["position"]["batches"])
+        if state.loaded:
+            state.reach_position(batches, is_other_data=not self._changed.isdisjoint(data))
         with HeldSignals() as signals, closing(iter(batches)) as served:
             for batch in served:
                 self.batch, steps = batches._position.served - 1, acc._steps
@@ -288,79 +349,37 @@ class Run:
                 finally:
                     # If the loop uses neither `acc.backward` nor `acc.step`, count every batch as a step.
                     has_stepped = acc._steps > steps or (acc._steps, acc._backward_passes) == (0, 0)
-                    self.iteration += has_stepped
+                    state.iteration += has_stepped
                 if has_stepped and self._pause(batches, signals):
                     return
 
     def _pause(
-        self, batches: Batches | None, signals: HeldSignals | None = None, is_last: bool = False
+        self, batches: Batches | None = None, signals: HeldSignals | None = None, is_last: bool = False
     ) -> bool:
         """Save a checkpoint between two steps if one is due, and return whether the loop should stop."""
-        keeper, received = self._keeper, signals.received if signals else 0
-        if not self._has_checked_parts and self._acc._last_stepped:
+        state, cycle = self._state, self._cycle
+        if batches is not None and not self._has_checked_parts and self._acc._last_stepped:
             self._has_checked_parts = True
-            self._parts.warn_of_unsaved(self._acc._last_stepped())
-        everyones = self._group.gather_objects(
-            (keeper.is_due(self.iteration, self.epoch), keeper.is_out_of_time(), received)
-        )
-        (is_due, is_late, _), received = everyones[0], max(verdict[2] for verdict in everyones)
-        self.out_of_time = is_late and not is_last
-        if not (is_due or is_late or received or is_last):
+            state.parts.require_saved(self._acc._last_stepped())
+        at = Progress(state.iteration, state.epoch + (0 if batches is None else 0.5))
+        if not cycle.is_due(at, signals, is_last):
             return False
-        path = self._save(batches)
-        if signals and received:
-            signals.received = received
-            self._say(f"Stopped at iteration {self.iteration:,}. Saved {path}.")
-        elif self.out_of_time:
-            note_stop()
-            self._say(f"The time budget is used up. Saved {path}. Run the same program again to continue.")
-        return bool(self.out_of_time or received)
-
-    def _save(self, batches: Batches | None) -> Path:
-        passes = self._passes
-        self._acc.sync()
-        state = {
-            "format": FORMAT,
-            "version": FORMAT_VERSION,
-            "epoch": self.epoch,
-            "iteration": self.iteration,
-            "stopped": self._is_stopped and batches is None,
-            "position": None
-            if batches is None
-            else {"pass": passes.begun, "batches": batches.state_dict(), "data": passes.current},
-            "data": passes.known,
-            "settings": self._settings,
-            "types": self._parts.types,
-            "values": self._group.gather_objects(to_plain(self.values)),
-            "values_on_device": keys_on_device(self.values),
-            "accelerator": self._acc.state_dict(),
-        }
-
-        # Every process collects the state, because sharded parts must be gathered. The gradients are saved
-        # too if an epoch ends in the middle of gradient accumulation.
-        is_accumulating = self._acc._backward_passes > self._acc._passes_at_step
-        gradients = list(map(self._acc._sharding.whole, self._parts.gradients())) if is_accumulating else None
-        state.update(parts=self._parts.state(), gradients=gradients)
-
-        def write(file: BinaryIO) -> None:
-            plain = to_plain(state)
-            self._parts.require_finite(plain["parts"], self.iteration)
-            torch.save(plain, file)
-
-        # The broadcast makes the other processes wait until the file is written. If one of them exited first,
-        # `launch` would stop the main process in the middle of writing.
-        path: Path = self._group.broadcast(self._keeper.save(self.iteration, self.epoch, write))
-        return path
+        # Describe the data again, at most once an epoch, to learn what of it changes during training.
+        if self._described_in != (epoch := state.epoch - (0 if state.passes else 1)):
+            self._described_in = epoch
+            cycle.observe(self._data)
+        state.batches = batches
+        return cycle.pause(at)
 
 
 class Epoch:
     """The result of `run.batches`. Its length is that of a complete epoch, even in a resumed one."""
 
-    def __init__(self, run: Run, batches: Batches) -> None:
-        self._run, self._batches = run, batches
+    def __init__(self, run: Run, batches: Batches, suffix: str) -> None:
+        self._run, self.batches, self.suffix = run, batches, suffix
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._run._serve(self._batches)
+        return self._run._serve(self.batches, self.suffix)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from kit.errors import KitError
 from kit.pytorch.batching.batches import Batches, PreparedLoader
 from kit.pytorch.batching.convert import scale_image
-from kit.pytorch.batching.loaders import source_of_loader
+from kit.pytorch.batching.loaders import LoaderSource, source_of_loader
 from kit.pytorch.batching.order import changed, samplers_of
 from kit.pytorch.batching.position import Position
 from kit.pytorch.batching.rows import Batch
@@ -32,10 +32,10 @@ class _Examples(list[Any]):
 
 class _NotingExamples:
     def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
-        self._collate = collate_fn
+        self.__wrapped__ = collate_fn
 
     def __call__(self, examples: Any) -> Any:
-        batch = self._collate(examples)
+        batch = self.__wrapped__(examples)
         is_untouched = type(batch) in (list, tuple) and set(map(id, batch)) <= set(map(id, examples))
         return _Examples(batch) if is_untouched and type(examples) is list else batch
 
@@ -147,6 +147,8 @@ class LoaderIterator(Iterator):
             # Exhaust the loader, so that it stops its workers and its sampler draws the same random numbers
             # as in a plain loop.
             next(self._batches, None)
+            if isinstance(self.source, LoaderSource):
+                self.source.keeps_share = False
             self._length = position.served if self._is_stream else self.source.stated_length()
             position.end_epoch()
             self._batches = None
@@ -165,6 +167,8 @@ class LoaderIterator(Iterator):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if isinstance(self.source, LoaderSource) and state.get("current_position"):
+            self.source.keeps_share = state.get("stated_batches") == len(self.source.loader)
         mine = self.source.stated_length()
         if "stated_batches" not in state or not self._position.fits(state):
             raise KitError(

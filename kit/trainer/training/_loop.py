@@ -14,9 +14,13 @@ from typing import Any
 import torch
 
 from kit._signals import HeldSignals
+from kit.checkpoints import frozen
+from kit.checkpoints.identity import Identity
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.pytorch.launching.group import current_group
+from kit.pytorch.resuming.hyperparameters import is_scheduler
+from kit.pytorch.resuming.parts import Parts
 from kit.pytorch.resuming.plain import from_plain, restore, state_of, to_plain
 from kit.runtime import rehearsal
 from kit.runtime.platforms import require_mounted
@@ -36,6 +40,7 @@ from kit.trainer.training.trigger import (
 from kit.trainer.training.updater import Updater
 
 FORMAT, FORMAT_VERSION = "kit.trainer", 1
+SPLIT_VERSION = 2  # The same, but with the frozen weights in a second file.
 
 
 class Loop:
@@ -63,7 +68,8 @@ class Loop:
         self._elapsed = 0.0
         self._clock_started: float | None = None
         self._agreed_elapsed: float | None = None
-        self._done = False
+        self._done = self._out_of_time = False
+        self._own_parts: Parts | None = None
         # In a rehearsal's last iteration every interval trigger fires, so that evaluation and logging run.
         self._ends_rehearsal = False
         self._first_iteration = 0  # The iteration at which this call of `run` started.
@@ -77,6 +83,11 @@ class Loop:
     def is_before_training(self) -> bool:
         """True until the first iteration has finished."""
         return self.updater.iteration == 0
+
+    @property
+    def out_of_time(self) -> bool:
+        """True if a time budget has ended training before the stop trigger did."""
+        return self._out_of_time or bool(getattr(self.stop_trigger, "out_of_time", False))
 
     @property
     def elapsed_time(self) -> float:
@@ -119,6 +130,8 @@ class Loop:
         extension = self._as_extension(extension, name)
         entry = make_entry(extension, name, trigger, priority, call_before_training, self._entries)
         self._entries[entry.name] = entry
+        if self._own_parts and is_scheduler(scheduler := getattr(extension, "scheduler", None)):
+            self._own_parts.named[entry.name] = scheduler
         restore(entry, self._unclaimed_states.pop(entry.name, None))
 
     def _as_extension(self, given: Any, name: str | None) -> Any:
@@ -162,6 +175,7 @@ class Loop:
         require_mounted(folder)
         folder.mkdir(parents=True, exist_ok=True)
         entries = in_running_order(self._entries.values())
+        self._parts()  # This notes the prepared objects before training changes them.
         with HeldSignals() as signals, ExitStack() as endings:
             # These callbacks run in reverse order. Each one runs even if an earlier one fails.
             endings.callback(self._stop_clock)
@@ -183,7 +197,10 @@ class Loop:
         # An uninterrupted run would not initialize extensions at this point. To get the same results, a
         # resumed run restores the random generators afterwards.
         randomness = None if self._waiting is None else self.accelerator.state_dict()
-        for entry in entries:
+        # The others may need `out`, which a named run chooses only now.
+        for entry in sorted(
+            entries, key=lambda each: getattr(each.extension, "_chooses_folder", False) is not True
+        ):
             if getattr(entry.trigger, "finished", False):
                 continue
             # The restored optimizers already have the right settings, so undo any changes that a restored
@@ -227,6 +244,9 @@ class Loop:
                     print(f"Stopped at iteration {updater.iteration}. Saved {path}.", file=sys.stderr)
                 return
             if has_ended(self.stop_trigger, self):
+                self._out_of_time = False
+                break
+            if self._out_of_time:
                 break
             self.observation = reporter.observation = {}
             updater.update()
@@ -273,6 +293,24 @@ class Loop:
     def save_snapshot(self) -> Path:
         raise NotImplementedError
 
+    def _parts(self) -> Parts:
+        if self._own_parts is None:
+            named: dict[str, Any] = {}
+            for kind, parts in (
+                ("model", self.updater.get_all_models()),
+                ("optimizer", self.updater.get_all_optimizers()),
+            ):
+                named |= {
+                    f"the {kind}" if name == "main" else f"{kind} {name}": each
+                    for name, each in parts.items()
+                }
+            for name, entry in self._entries.items():
+                if is_scheduler(scheduler := getattr(entry.extension, "scheduler", None)):
+                    named[name] = scheduler
+            self._own_parts = Parts(self.accelerator, named)
+            self._own_parts.find_prepared()
+        return self._own_parts
+
     def _stop_rule(self) -> TriggerFunction:
         # A time budget applies to one session only. Snapshots store the trigger that it wraps instead.
         return getattr(self.stop_trigger, "_lasting_rule", self.stop_trigger)
@@ -288,6 +326,7 @@ class Loop:
                 "format": FORMAT,
                 "version": FORMAT_VERSION,
                 "updater": state_of(self.updater),
+                "details": self._parts().details(),
                 "stop_trigger": trigger_state(self._stop_rule()),
                 "extensions": {name: entry.state_dict() for name, entry in self._entries.items()},
                 "waiting": self._still_waiting(),
@@ -301,8 +340,7 @@ class Loop:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the trainer from a snapshot. Call it before `run`.
 
-        Unlike `snapshot(autoload=True)`, this does not check whether settings such as the learning rate have
-        changed.
+        Unlike `snapshot(autoload=True)`, this does not check whether the snapshot is of the same experiment.
 
         Args:
             state: A dict from `state_dict`, or the result of `torch.load` on a snapshot file.
@@ -311,10 +349,23 @@ class Loop:
             KitError: If `state` is not a trainer snapshot, comes from a newer kit, or does not match the
                 models, optimizers or data.
         """
-        _require_known_format(state)
-        state = from_plain(state)
+        require_known_format(state)
+        if frozen.KEY in state:
+            raise KitError(
+                f"This snapshot keeps its frozen weights in {state[frozen.KEY]['file']}. To load both, pass "
+                "their folder to the Trainer as out=kit.Checkpoints(folder)."
+            )
+        state, parts = from_plain(state), self._parts()
+        # What the snapshot changes in these objects must not count as an edit of the program.
+        identity = Identity(parts.known(), Path(self.out))
+        identity.describe(parts.named)
         self._loads += 1
+        if details := state.get("details"):
+            parts.require_prepared(details)
+            parts.regroup(details)
         restore(self.updater, state["updater"])
+        if details:
+            parts.load_details(details)
         restore_trigger(self._stop_rule(), state["stop_trigger"])
         self._unclaimed_states = state["extensions"]
         for name, entry in self._entries.items():
@@ -324,17 +375,18 @@ class Loop:
         if self._clock_started is not None:
             self._clock_started = time.perf_counter()
         self.accelerator.load_state_dict(state["accelerator"])
+        identity.note_drift()
 
 
-def _require_known_format(state: Any) -> None:
+def require_known_format(state: Any) -> None:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise KitError(
             "This is not a snapshot of a kit Trainer. Pass the result of `torch.load(path)` for a file "
             "that `snapshot()` wrote. For a file from `snapshot_object(model, ...)`, use "
             "`model.load_state_dict` instead."
         )
-    if state.get("version") != FORMAT_VERSION:
+    if state.get("version") not in (FORMAT_VERSION, SPLIT_VERSION):
         raise KitError(
             f"The snapshot has format version {state.get('version')}, but this kit reads versions up to "
-            f"{FORMAT_VERSION}. Update the kit."
+            f"{SPLIT_VERSION}. Update the kit."
         )

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kit.checkpoints import Checkpoints
-from kit.checkpoints.keeper import is_rehearsal
+from kit.checkpoints.identity import Describer
 from kit.errors import KitError
-from kit.pytorch.resuming.hyperparameters import is_scheduler, of_scheduler
+from kit.pytorch.resuming.hyperparameters import is_scheduler
 from kit.runtime.platforms import ipython_shell
 from kit.trainer.training._loop import Loop
 from kit.trainer.training.extensions._kept import KeptSnapshots
@@ -75,7 +75,7 @@ class Trainer(Loop):
         # For each scheduler: the scheduler, the notebook cell that added it, and its settings at that time.
         self._schedules: list[tuple[Any, Any, dict[str, Any]]] = []
         if isinstance(out, Checkpoints):
-            extensions = extensions if is_rehearsal() else [KeptSnapshots(out), *(extensions or ())]
+            extensions = [KeptSnapshots(out), *(extensions or ())]
             out = out.folder
         super().__init__(updater, stop_trigger, out, extensions)
 
@@ -92,7 +92,7 @@ class Trainer(Loop):
 
     def _require_new(self, scheduler: Any, name: str | None) -> None:
         """Reject a duplicate scheduler from a cell that ran twice. It would lower the rate twice as fast."""
-        cell, settings = getattr(ipython_shell(), "execution_count", None), of_scheduler(scheduler)
+        cell, settings = getattr(ipython_shell(), "execution_count", None), Describer().describe(scheduler)
         for other, other_cell, other_settings in self._schedules:
             is_like = type(other) is type(scheduler) and other.optimizer is scheduler.optimizer
             if is_like and name is None and (other_cell != cell or other_settings == settings):

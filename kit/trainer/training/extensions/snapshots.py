@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -12,36 +12,32 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from kit.checkpoints import places
-from kit.checkpoints.keeper import is_rehearsal
+from kit.checkpoints import Checkpoints, places
+from kit.checkpoints.lifecycle import LifeCycle, is_rehearsal
 from kit.checkpoints.names import NamePattern
-from kit.checkpoints.settings import differences, sketch
-from kit.checkpoints.store import Folder, OtherRun, Store, as_folders, diverged
+from kit.checkpoints.store import Folder, Store, as_folders, diverged, expand
 from kit.display.frontend import print_line
-from kit.pytorch.resuming import hyperparameters
-from kit.pytorch.resuming.matching import non_finite, require_same_model
+from kit.pytorch.resuming.matching import require_same_model
 from kit.pytorch.resuming.plain import from_plain, read_plain, to_plain
 from kit.trainer._checks import require_count
-from kit.trainer.iterators.loader import LoaderIterator
 from kit.trainer.training.extension import EACH_EPOCH, Extension
 from kit.trainer.training.extensions._files import output_path
+from kit.trainer.training.extensions._resuming import TrainerState, non_finite_weight, progress_of
 from kit.trainer.training.extensions.snapshot_writers import SimpleWriter, ThreadWriter
+from kit.trainer.training.trigger import training_length
 from kit.trainer.training.triggers import BestValueTrigger
 
 if TYPE_CHECKING:
     from kit.trainer.training._entries import Entry
     from kit.trainer.training._loop import Loop
 
-_DATA, _BATCH_SIZE = "the data", "the batch size"
-
 
 class Snapshot(Extension):
     """An extension that saves a checkpoint of the whole trainer, by default after each epoch.
 
     It runs after the other extensions, and writes into `trainer.out`. The file contains only CPU tensors and
-    plain values, so `torch.load` opens it on any machine. When `autoload` finds that the optimizer's
-    settings, a schedule or the batch size have changed, it warns and continues with the saved optimizer and
-    schedule.
+    plain values, so `torch.load` opens it on any machine. `autoload` resumes only the same experiment,
+    by the same rules as `kit.Checkpoints`.
 
     Args:
         savefun: A function `(state, path)` that writes the file. None uses `torch.save`.
@@ -56,6 +52,7 @@ class Snapshot(Extension):
         autoload: Whether to resume from the newest readable snapshot when training starts.
         resume_from: One or more other folders to search for snapshots, which may contain wildcards. They are
             never written to. This turns `autoload` on.
+        accept_changes: Whether `autoload` continues a run whose settings, code or data have changed.
 
     Attributes:
         loaded_from: The path of the snapshot that was loaded, or None.
@@ -66,7 +63,7 @@ class Snapshot(Extension):
         ValueError: If `n_retains` is below -1, or `filename` is a function and `autoload` or `n_retains` is
             used.
         KitError: During training, if the snapshots to resume from are all unreadable or belong to another
-            model or dataset, another run is writing to the folder, or the weights contain NaN or infinity.
+            experiment, another run is writing to the folder, or the weights contain NaN or infinity.
         OSError: During training, if the disk is full.
 
     Example:
@@ -82,7 +79,7 @@ class Snapshot(Extension):
         >>> second = training.Trainer(training.StandardUpdater(iterator, optimizer, model), (3, "epoch"))
         >>> second.extend(training.extensions.snapshot(autoload=True))
         >>> second.run()
-        Resumed from result/snapshot_iter_4
+        Resumed from result/snapshot_iter_4: after epoch 1, at iteration 4.
         >>> second.updater.iteration
         12
     """
@@ -103,6 +100,7 @@ class Snapshot(Extension):
         n_retains: int = -1,
         autoload: bool = False,
         resume_from: Folder | Iterable[Folder] | None = None,
+        accept_changes: bool = False,
     ) -> None:
         if savefun is not None and not callable(savefun):
             raise TypeError(
@@ -130,11 +128,10 @@ class Snapshot(Extension):
         self.writer = SimpleWriter(savefun or torch.save) if writer is None else writer
         self.loaded_from: Path | None = None
         self._target, self._snapshot_on_error = target, snapshot_on_error
-        self._resume_from = as_folders(resume_from)
-        self._store: Store | None = None
+        self._resume_from, self._accept_changes = as_folders(resume_from), accept_changes
+        self._checkpoints: Checkpoints | None = None
+        self._cycle: LifeCycle | None = None
         self._trainer: Loop | None = None
-        self._settings: dict[str, Any] = {}
-        self._own_settings: dict[str, Any] = {}
 
     def saves(self, trainer: Loop) -> bool:
         """Return whether this extension saves the whole trainer.
@@ -149,69 +146,47 @@ class Snapshot(Extension):
     def initialize(self, trainer: Loop) -> None:
         self.loaded_from, self._trainer = None, trainer
         if self.saves(trainer):
-            self._settings = {**_settings_of(trainer), **self._own_settings}
-        if callable(self.filename):
-            return
-        self._store = store = Store(
-            output_path(trainer), NamePattern(self.filename, trainer), self._resume_from
+            self._open(trainer)
+        elif not callable(self.filename):
+            store = self._store(trainer)
+            if trainer.accelerator.is_main:
+                store.clear_partial_files(output_path(trainer, self.filename).parent)
+            if self.autoload and not is_rehearsal():
+                self._load_target(store, trainer)
+
+    def _store(self, trainer: Loop) -> Store:
+        return Store(
+            output_path(trainer), NamePattern("" if callable(self.filename) else self.filename, trainer)
         )
-        if trainer.accelerator.is_main:
-            if self.saves(trainer):
-                store.claim()
-            store.clear_partial_files(output_path(trainer, self.filename).parent)
-        if self.autoload:
-            self.loaded_from = store.load_newest(
-                lambda path: self._read(path, trainer), lambda state: self._load(state, trainer)
-            )
-        if self.loaded_from and trainer.accelerator.is_main:
-            print_line(f"Resumed from {self.loaded_from}")
 
-    def _read(self, path: Path, trainer: Loop) -> Any:
-        state = read_plain(path)
-        if spoilt := self._spoilt(state, trainer):
-            raise ValueError(f"{spoilt} holds NaN or infinity")
-        return state
+    def _open(self, trainer: Loop) -> None:
+        checkpoints = self._checkpoints or Checkpoints(
+            output_path(trainer),
+            keep=max(1, self.n_retains),
+            resume_from=self._resume_from,
+            accept_changes=self._accept_changes,
+        )
+        driver = TrainerState(trainer, self.filename, self.writer, splits=self._checkpoints is not None)
+        cycle, (length, unit) = (
+            LifeCycle(checkpoints, driver),
+            training_length(trainer.stop_trigger) or (None, "epoch"),
+        )
+        cycle.open(length, unit, resume=self.autoload)
+        self._cycle, self.loaded_from, at = cycle, cycle.resumed_from, progress_of(trainer)
+        if cycle.is_named:
+            trainer.out = cycle.folder
+        cycle.begin(at, is_finished=length is not None and getattr(at, unit) >= length)
 
-    def _spoilt(self, state: Any, trainer: Loop) -> str | None:
-        if not self.saves(trainer):
-            return None
-        saved = (state.get("updater") or {}).get("models", {}) if isinstance(state, Mapping) else {}
-        for name, model in trainer.updater.get_all_models().items():
-            if isinstance(model, nn.Module) and (found := non_finite(saved.get(name) or {}, model)):
-                return f"{name}/{found}"
-        return None
-
-    def _load(self, state: Any, trainer: Loop) -> None:
-        if not self.saves(trainer):
-            state = from_plain(state)
+    def _load_target(self, store: Store, trainer: Loop) -> None:
+        others = [*expand(self._resume_from), *places.earlier_outputs(store.folder)]
+        for _, path, state in store.readable(read_plain, others):
             if isinstance(self._target, nn.Module):
                 require_same_model(state, self._target)
-            self._target.load_state_dict(state)
+            self._target.load_state_dict(from_plain(state))
+            self.loaded_from = path
+            if trainer.accelerator.is_main:
+                print_line(f"Resumed from {path}")
             return
-        saved = state.get("settings", {}) if isinstance(state, Mapping) else {}
-        changes = differences(saved, self._settings)
-        accepted = self._accepted(changes, trainer) if changes else {}
-        with hyperparameters.keeping_new(_owners(trainer), accepted):
-            trainer.load_state_dict(state)
-        self._settings |= {name: saved[name] for name in changes.keys() - {*accepted, _BATCH_SIZE}}
-
-    def _accepted(self, changes: Mapping[str, str], trainer: Loop) -> Mapping[str, str]:
-        """Return the changed settings that take effect.
-
-        Here none do. Programs that use `autoload` expect the saved settings to be restored.
-        """
-        advice = (
-            f"To continue with the new settings, pass out=kit.Checkpoints({str(trainer.out)!r}, "
-            "accept_changes=True) to the Trainer. To start afresh, choose another `out` folder."
-        )
-        if _DATA in changes:
-            raise OtherRun(f"The snapshot is from another run: {changes[_DATA]}. {advice}")
-        warnings.warn(
-            f"The settings have changed since the snapshot was saved: {'; '.join(changes.values())}. "
-            f"Training continues with the stored optimizer and schedule. {advice}",
-            stacklevel=2,
-        )
-        return {}
 
     def __call__(self, trainer: Loop) -> None:
         # A later, real run would resume from a rehearsal's snapshot.
@@ -224,84 +199,56 @@ class Snapshot(Extension):
     def on_error(self, trainer: Loop, exc: Exception, tb: TracebackType | None) -> None:
         # Saving the whole trainer needs all processes, and those that have not failed would never take part.
         if self._snapshot_on_error and not (self.saves(trainer) and trainer.accelerator.process_count > 1):
-            self.save(trainer, as_evidence=True)
+            # NaN weights may be what the user wants to look at, but they never replace a good snapshot.
+            if self.saves(trainer) and non_finite_weight(state := trainer.state_dict(), trainer):
+                if not output_path(trainer, name := self._name(trainer)).exists():
+                    self.writer(name, str(output_path(trainer)), state)
+            else:
+                self.save(trainer)
 
-    def save(self, trainer: Loop, *, wait: bool = False, as_evidence: bool = False) -> Path:
+    def _name(self, trainer: Loop) -> str:
+        return self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
+
+    def save(self, trainer: Loop, *, wait: bool = False) -> Path:
         """Save now, and return the file's path.
-
-        A state with NaN or infinite weights is written only if `as_evidence` is set, and never replaces an
-        existing file.
 
         :meta private:
         """
-        name = self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
-        path, folder = output_path(trainer, name), output_path(trainer)
-        state = trainer.state_dict() if self.saves(trainer) else to_plain(self._target.state_dict())
-        if not trainer.accelerator.is_main:
-            return path
-        if (spoilt := self._spoilt(state, trainer)) and not as_evidence:
-            raise diverged(spoilt, trainer.updater.iteration)
-        if spoilt and path.exists():
-            return path
-        store = self._store or Store(
-            folder, NamePattern("" if callable(self.filename) else self.filename, trainer)
-        )
-        if self.saves(trainer):
-            state["settings"] = self._settings
-            others = [e.extension for e in trainer._entries.values() if isinstance(e.extension, Snapshot)]
-            for other in others:
-                # This state records the best model as saved, so wait until that file is complete.
-                if isinstance(other.writer, ThreadWriter):
-                    other.writer.wait()
-            if [other.filename for other in others].count(self.filename) == 1:
-                store.require_alone(path)
-        self.writer(name, str(folder), state)
-        if self.n_retains > 0 and not spoilt:
-            if isinstance(self.writer, ThreadWriter):
-                self.writer.then(lambda: store.prune(path, self.n_retains))
-            else:
-                store.prune(path, self.n_retains)
+        if self._cycle:
+            names = [
+                e.extension.filename for e in trainer._entries.values() if isinstance(e.extension, Snapshot)
+            ]
+            path = self._cycle.save(
+                progress_of(trainer), prune=self.n_retains > 0, is_alone=names.count(self.filename) == 1
+            )
+        else:
+            path = self._save_plainly(trainer)
         if wait and isinstance(self.writer, ThreadWriter):
             self.writer.wait()
         return path
 
+    def _save_plainly(self, trainer: Loop) -> Path:
+        """Save an object, or a trainer that has no snapshot extension and so no record of its run."""
+        path = output_path(trainer, name := self._name(trainer))
+        state = trainer.state_dict() if self.saves(trainer) else to_plain(self._target.state_dict())
+        if self.saves(trainer) and (spoilt := non_finite_weight(state, trainer)):
+            raise diverged(spoilt, trainer.updater.iteration)
+        if trainer.accelerator.is_main:
+            self.writer(name, str(output_path(trainer)), state)
+            if self.n_retains > 0:
+                prune = partial(self._store(trainer).prune, path, self.n_retains)
+                self.writer.then(prune) if isinstance(self.writer, ThreadWriter) else prune()
+        return path
+
     def finalize(self) -> None:
-        store, trainer, self._store, self._trainer = self._store, self._trainer, None, None
+        cycle, trainer, self._cycle, self._trainer = self._cycle, self._trainer, None, None
         try:
             if hasattr(self.writer, "finalize"):
                 self.writer.finalize()
         finally:
-            if store:
-                store.release()
-        is_last = (
-            trainer and trainer._done and self is snapshot_for_resuming(trainer, trainer._entries.values())
-        )
-        if trainer and is_last and trainer.accelerator.is_main:
-            places.flush(output_path(trainer))
-
-
-def _owners(trainer: Loop) -> dict[str, Any]:
-    optimizers = trainer.updater.get_all_optimizers()
-    owners = {
-        "the optimizer" if name == "main" else f"optimizer {name}": each for name, each in optimizers.items()
-    }
-    return owners | {
-        name: getattr(entry.extension, "scheduler", None) for name, entry in trainer._entries.items()
-    }
-
-
-def _settings_of(trainer: Loop) -> dict[str, Any]:
-    iterator = getattr(trainer.updater, "_iterators", {}).get("main")
-    data = (
-        iterator.source.described
-        if isinstance(iterator, LoaderIterator)
-        else getattr(iterator, "dataset", None)
-    )
-    return {
-        **hyperparameters.settings_of(_owners(trainer), output_path(trainer)),
-        _BATCH_SIZE: getattr(iterator, "batch_size", None),
-        _DATA: sketch(data),
-    }
+            if cycle and trainer:
+                cycle.out_of_time = trainer.out_of_time
+                cycle.close(is_finished=trainer._done and not trainer.out_of_time)
 
 
 snapshot = Snapshot

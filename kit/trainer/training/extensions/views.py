@@ -340,4 +340,4 @@ class ProgressBar(Extension):
         board, trainer, self._board, self._trainer = self._board, self._trainer, None, None
         if board and trainer:
             board.advance(steps=trainer.updater.iteration - self._iteration)
-            board.close(finished=trainer._done and not getattr(trainer.stop_trigger, "out_of_time", False))
+            board.close(finished=trainer._done and not trainer.out_of_time)

@@ -22,7 +22,7 @@ class TimeBudgetTrigger:
     Args:
         max_trigger: When to stop if there is enough time, such as `(90, "epoch")`. None sets no such limit.
         hours: The time budget, counted from now. None uses the session limit of Colab or Kaggle, counted from
-            the start of the kernel. On other machines, None sets no time limit.
+            the start of the session. On other machines, None sets no time limit.
         margin_minutes: The safety margin at the end of the budget. None uses 5% of the budget, up to 15
             minutes.
 
@@ -71,10 +71,7 @@ class TimeBudgetTrigger:
         path = trainer.save_snapshot()
         self.out_of_time = not has_ended(self.max_trigger, trainer)
         if self.out_of_time and trainer.accelerator.is_main:
-            note_stop()
-            print_line(
-                f"The time budget is used up. Saved {path}. Resume from this snapshot to continue training."
-            )
+            print_line(note_stop(path))
         return True
 
     @property

@@ -1,0 +1,392 @@
+"""The life cycle of a run, for every way of training: open it, pause it between steps, and close it."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kit._signals import HeldSignals
+from kit.checkpoints import experiments, files, places, record, version_1
+from kit.checkpoints.budget import note_stop
+from kit.checkpoints.driver import Driver
+from kit.checkpoints.experiments import Choice, listed
+from kit.checkpoints.frozen import FrozenWeights
+from kit.checkpoints.identity import Difference, Identity, Tree
+from kit.checkpoints.identity.comparing import differences, steady_part, unknowns
+from kit.checkpoints.identity.describing import is_about_the_machine
+from kit.checkpoints.policy import Checkpoints
+from kit.checkpoints.record import Progress, Record
+from kit.checkpoints.schedule import Schedule
+from kit.checkpoints.store import Store, expand
+from kit.errors import KitError
+from kit.runtime.rehearsal import max_steps
+
+KEY = "run"  # The key under which a checkpoint holds its record.
+_OLD = "the model's code, the seed and most of the data (the checkpoint does not record them)"
+
+
+def is_rehearsal() -> bool:
+    return max_steps() is not None
+
+
+class _Found(NamedTuple):
+    path: Path
+    folder: Path
+    record: Record
+    old_settings: Mapping[str, Any] | None  # Only for a checkpoint without a record.
+
+
+class LifeCycle:
+    """One run under its `Checkpoints`. Under `launch`, every process makes the same calls.
+
+    Only the main process describes the run and touches the folder. A rehearsal (`kit run --max-steps`)
+    neither reads nor writes checkpoints.
+    """
+
+    def __init__(self, checkpoints: Checkpoints, driver: Driver) -> None:
+        if not isinstance(checkpoints, Checkpoints):
+            raise TypeError(f'Pass `kit.Checkpoints.named("NAME")` as the checkpoints, not {checkpoints!r}.')
+        self.checkpoints, self._driver, self._group = checkpoints, driver, driver.group
+        self.is_rehearsal, self.is_named = is_rehearsal(), checkpoints._experiments is not None
+        self.folder = (
+            checkpoints._experiments / "rehearsal" if checkpoints._experiments else checkpoints.folder
+        )
+        self.resumed_from: Path | None = None
+        self.newest: Path | None = None
+        self.earlier: list[Path] = []  # The folders of this run in earlier outputs.
+        self.out_of_time = False
+        self.record = Record()
+        self.is_active = self._group.rank == 0 and not self.is_rehearsal
+        self._schedule, self._frozen = Schedule(checkpoints.every), FrozenWeights(driver.ending)
+        self.identity = Identity(driver.known(), checkpoints._experiments or checkpoints.folder)
+        self._things: dict[str, Any] = {}
+        self._mine: dict[str, Tree] = {}
+        self._found: _Found | None = None
+        self._store: Store | None = None
+        self._news: list[str] = []
+        self._accepted: list[Difference] = []
+        self.length: float | None = None
+        self._unit, self._received = "epoch", 0
+        self._is_announced = self._is_last = self._has_saved = False
+
+    def open(self, length: float | None = None, unit: str = "epoch", *, resume: bool = True) -> None:
+        """Lock the run's folder, and restore its newest checkpoint if that is of the same experiment."""
+        self.length, self._unit = length, unit
+        if self.is_active:
+            settings = self.checkpoints._settings.items()
+            named = {f"the setting {k}": v for k, v in settings if not is_about_the_machine(k, v)}
+            names = ", ".join(sorted(name.removeprefix("the setting ") for name in named)) or "empty"
+            self._describe({**self._driver.describe(), **named, "the list of settings": names})
+        self._load(resume)
+
+    def reopen(self) -> None:
+        """Go back to the newest checkpoint, after a loop was left in the middle of an epoch."""
+        self._mine, self._is_announced = dict(self.record.identity), False
+        self._load(resume=True, folder=Choice(self.folder, self.earlier))
+
+    def would_move(self, things: Mapping[str, Any], length: float) -> bool:
+        """Add what a plain loop reveals just before it trains. Return whether another folder fits that."""
+        self.length = length
+        if self.is_active:
+            self._describe(things)
+        is_open = self.is_active and self.is_named and not self._is_announced
+        return bool(self._group.broadcast(is_open and self._choose().folder != self.folder))
+
+    def extend(self, length: float) -> None:
+        """Note that the program goes on to a further stage, so that it may ask for this one again."""
+        if self.length is not None and self.length not in self.record.stages:
+            self.record.stages = [*self.record.stages, self.length]
+        self.length = length
+
+    def move(self) -> None:
+        self._release()
+        self._load(resume=True)
+
+    def _describe(self, things: Mapping[str, Any]) -> None:
+        self._things |= things
+        self._mine |= self.identity.describe(things)
+
+    def _load(self, resume: bool, folder: Choice | None = None) -> None:
+        state = None
+        changes: list[Difference] = []
+        try:
+            if self.is_active:
+                state, changes = self._find(folder or self._choose(), resume)
+            path = self._found.path if self._found else None
+            self.folder, self.resumed_from, changes = self._group.broadcast((self.folder, path, changes))
+            self.checkpoints.folder, self.newest = self.folder, self.resumed_from
+            if self.resumed_from:
+                self._restore(state or self._read(self.resumed_from), changes)
+            if self.is_active:
+                self._carry()
+        except BaseException:
+            self._release()
+            raise
+
+    def _restore(self, state: dict[str, Any], changes: list[Difference]) -> None:
+        try:
+            self._driver.restore(state, changes)
+        except KitError as error:
+            raise KitError(f"Cannot resume from {self.resumed_from}. {error}") from None
+        self.identity.note_drift()
+
+    def _choose(self) -> Choice:
+        checkpoints = self.checkpoints
+        others = expand(checkpoints._resume_from)
+        if root := checkpoints._experiments:
+            # Experiments stay on the session's disk until Drive is mounted.
+            local = (
+                [places.LOCAL / root.name] if root.resolve() != (places.LOCAL / root.name).resolve() else []
+            )
+            return experiments.choose(root, [*others, *local], self.changes_from, checkpoints.accept_changes)
+        attached = [] if checkpoints._is_child else places.earlier_outputs(checkpoints.folder)
+        return Choice(checkpoints.folder, list(dict.fromkeys([*others, *attached])))
+
+    def differences_from(self, saved: Record) -> list[Difference]:
+        return differences(saved.identity, self._mine)
+
+    def changes_from(self, saved: Record, old_settings: Mapping[str, Any] | None = None) -> list[Difference]:
+        """Return what makes this program another experiment than the saved one."""
+        found = self.differences_from(saved)
+        found += version_1.changes(old_settings or {}, self._things, self._mine)
+        found = [change for change in found if not self._driver.allows(change, saved)]
+        return found + saved.overshoot(self.length, self._unit)
+
+    def _read(self, path: Path) -> Any:
+        state = self._driver.read_file(path)
+        self._frozen.put_back(state, path.parent, self._driver.read_file)
+        self._driver.verify(state)
+        return state
+
+    def _find(self, choice: Choice, resume: bool) -> tuple[Any, list[Difference]]:
+        self.folder, self.earlier, self._news = choice.folder, list(choice.earlier), [choice.message]
+        self._store = store = Store(self.folder, self._driver.pattern)
+        store.claim()
+        if self._driver.shares_folder:
+            store.clear_partial_files((self.folder / self._driver.pattern.wildcard).parent)
+        else:
+            files.remove_partial_files(self.folder, lambda name: True)
+        self._before, self._found = record.listing(self.folder), None
+        self.record = Record(dict(self._mine), length=self.length, unit=self._unit)
+        attached, refusal = places.earlier_outputs(self.folder), None
+        for folder, path, state in store.readable(self._read, choice.earlier) if resume else ():
+            if state is None or (folder != self.folder and folder not in self.earlier):
+                continue
+            found = self._as_found(path, folder, state)
+            changes = self.changes_from(found.record, found.old_settings)
+            if changes and folder in attached and not self.checkpoints.accept_changes:
+                self.earlier.remove(folder)
+                if (newest := record.read(folder)) and newest.finished:
+                    self._news.append(
+                        f"Starting anew, because the finished run in {folder} differs: {listed(changes)}."
+                    )
+                else:
+                    refusal = experiments.unfinished_error(folder, changes)
+                continue
+            self._found, self._news = found, []
+            self.record = replace(found.record)
+            return state, self.accept(changes, path)
+        if refusal:
+            raise refusal
+        if resume and self.checkpoints._resume_from and not (self.is_named or self.checkpoints._is_child):
+            asked = ", ".join(map(str, self.checkpoints._resume_from))
+            warnings.warn(
+                f"There is no snapshot in {asked}, so training starts from the beginning.", stacklevel=2
+            )
+        return None, []
+
+    def _as_found(self, path: Path, folder: Path, state: Mapping[str, Any]) -> _Found:
+        if KEY in state:
+            return _Found(path, folder, Record.from_json(state[KEY]), None)
+        return _Found(
+            path, folder, Record({}, *self._driver.progress(state)), self._driver.old_settings(state)
+        )
+
+    def accept(self, changes: list[Difference], path: Path | None = None) -> list[Difference]:
+        """Raise unless the changes are accepted, and then make them part of the record."""
+        changes = [change for change in changes if change not in self._accepted]
+        if changes and not self.checkpoints.accept_changes:
+            anew = "give it another name" if self.is_named else "choose another folder"
+            raise KitError(
+                f"Cannot resume from {path or self.resumed_from or self.folder}, because that run "
+                f"differs from this program: {listed(changes)}. To resume it, undo the change, or pass "
+                f"accept_changes=True to continue with the new settings. To start afresh, {anew}."
+            )
+        if changes:
+            self._accepted += changes
+            self._news.append(f"Continuing with the new settings: {listed(changes)}.")
+        saved = self.record.identity
+        differing = differences(saved, self._mine)
+        if rounded := [change for change in differing if change.is_rounding]:
+            self._news.append(f"The run continues, although {listed(rounded)}.")
+        # The saved description stays where it still holds, so that files added to a folder never join it.
+        self.record.identity = (
+            self._mine | saved | {change.root: self._mine[change.root] for change in differing}
+        )
+        return changes
+
+    def confirm(self) -> list[Difference]:
+        """Compare again after `would_move`, and return the accepted changes."""
+        changes = self.accept(self._changes()) if self.is_active else []
+        return list(self._group.broadcast(changes))
+
+    def _changes(self) -> list[Difference]:
+        return self.changes_from(self.record, self._found.old_settings if self._found else None)
+
+    def observe(self, things: Mapping[str, Any]) -> list[Difference]:
+        """Describe things that appear during training. Return the accepted changes.
+
+        Each is compared with the checkpoint the first time. What differs after that changes by design.
+        """
+        changes: list[Difference] = []
+        if self.is_active:
+            again = {name: thing for name, thing in things.items() if name in self._mine}
+            for name, tree in self.identity.describe(again).items():
+                self.record.identity[name] = self._mine[name] = steady_part(self.record.identity[name], tree)
+            if new := {name: thing for name, thing in things.items() if name not in again}:
+                self._describe(new)
+                changes = self.accept([change for change in self._changes() if change.root in new])
+                self._tell()
+        return list(self._group.broadcast(changes))
+
+    def _carry(self) -> None:
+        assert self._store
+        if (found := self._found) and found.folder != self.folder:
+            self._store.carry_from(found.folder, found.path, record.own_files(found.folder))
+        if found and (newest := record.read(found.folder)):
+            self.record.files, self.record.finished = newest.files, newest.finished
+        elif found:
+            self.record.files = [
+                path.relative_to(found.folder).as_posix() for path in record.own_files(found.folder)
+            ]
+        if found and found.folder != self.folder:
+            self._write_record(replace(found.record, finished=self.record.finished))
+
+    def begin(
+        self, at: Progress, *, is_finished: bool = False, unknown: str = "", is_quiet: bool = False
+    ) -> None:
+        """Mark the start of training, and say once where it starts. `unknown` is what was not compared."""
+        self.out_of_time = False
+        self._schedule.begin(at.iteration, int(at.epoch))
+        budget = self.checkpoints._budget
+        budget.begin(time.time(), budget.seconds_left())
+        if self._store:
+            self._store.hold()
+            if not self._is_announced:
+                places.warn_if_not_kept(self.folder, self.is_named or self.checkpoints._is_child)
+                self._announce(at, is_finished, unknown, is_quiet)
+                if self.is_named and not self._found:
+                    self._write_record(self.record)  # It says whose the files are, before any checkpoint.
+            self._tell()
+        self._is_announced = True
+
+    def _announce(self, at: Progress, is_finished: bool, unknown: str, is_quiet: bool) -> None:
+        if not (found := self._found):
+            return
+        start = (
+            f"The run in {self.folder} has already finished, {at}."
+            if is_finished
+            else f"Resumed from {found.path}: {at}."
+        )
+        missed = [each for name, tree in self.record.identity.items() for each in unknowns(tree, name)]
+        missed = [*filter(None, [unknown, _OLD if found.old_settings is not None else ""]), *missed]
+        self._news = ["" if is_quiet else start, *self._news]
+        if missed:
+            self._news.append(f"Not compared with the saved run: {listed(missed)}.")
+
+    def _tell(self) -> None:
+        while self._news:
+            if text := self._news.pop(0):
+                self._driver.say(text)
+
+    def is_due(self, at: Progress, signals: HeldSignals | None = None, is_last: bool = False) -> bool:
+        """Between two steps, return whether to call `pause`: by the schedule, the time budget or a signal."""
+        is_late = self.checkpoints._budget.is_spent(time.time())
+        mine = self._schedule.is_due(at.iteration, int(at.epoch)), is_late, signals.received if signals else 0
+        verdicts = self._group.gather_objects(mine)
+        (is_scheduled, is_late, _), self._received = verdicts[0], max(verdict[2] for verdict in verdicts)
+        if signals and self._received:
+            signals.received = self._received
+        self.out_of_time, self._is_last = is_late and not is_last, is_last
+        return bool(is_scheduled or is_late or self._received or is_last)
+
+    def pause(self, at: Progress) -> bool:
+        """Save after `is_due`, and return whether training must stop."""
+        self.save(at)
+        return self.report_stop(at)
+
+    def report_stop(self, at: Progress) -> bool:
+        if self.newest and self.is_active and self._received:
+            self._driver.say(f"Stopped at iteration {at.iteration:,}. Saved {self.newest}.")
+        elif self.newest and self.is_active and self.out_of_time:
+            self._driver.say(note_stop(self.newest))
+        return bool(self._received or self.out_of_time)
+
+    @property
+    def saved_at(self) -> int:
+        """The iteration of the last save, or else the one at which training began."""
+        return self._schedule.iteration
+
+    def save(self, at: Progress, *, prune: bool = True, is_alone: bool = True) -> Path:
+        """Write a checkpoint, and delete old ones once it is complete.
+
+        `is_alone` says that nothing else in this program writes checkpoints with such names.
+        """
+        driver, store = self._driver, self._store
+        path = self.folder / driver.file_name(at)
+        with self._schedule.saving(at.iteration, int(at.epoch)):
+            state = driver.capture()
+            if store:
+                if is_alone:
+                    store.require_alone(path)
+                self.record.iteration, self.record.epoch, self.record.finished = *at, self._is_last
+                self.record.length, self.record.unit = self.length, self._unit
+                kept = {k: v for k, v in self.record.identity.items() if k not in driver.omitted()}
+                saved = replace(self.record, identity=kept, files=[])
+                state[KEY] = saved.to_json()
+                self._frozen.take_out(state, driver.frozen(state), self.folder, driver.write_file)
+
+                def finish() -> None:
+                    if prune:
+                        store.prune(path, self.checkpoints.keep)
+                    self._write_record(saved)
+
+                driver.write(state, path, finish)
+        # The other processes wait here. If one of them exited first, `launch` would stop the writing one.
+        self.newest, self._has_saved = self._group.broadcast(path), True
+        return path
+
+    def _write_record(self, saved: Record) -> None:
+        present = record.listing(self.folder)
+        written = {name for name, version in present.items() if self._before.get(name) != version}
+        self.record.files = sorted(present.keys() & {*written, *self.record.files} - {record.FILE})
+        replace(saved, files=self.record.files).write(self.folder)
+
+    def close(self, *, is_finished: bool = False) -> None:
+        """Unlock the folder. If the run has finished or is out of time, the session may end next."""
+        if not self._store:
+            return
+        has_saved, self._has_saved = self._has_saved, False
+        try:
+            if has_saved and (newest := record.read(self.folder)):
+                self._write_record(replace(newest, finished=is_finished))
+            # A finished fold needs one checkpoint, to predict a new test set or to train further.
+            if is_finished and self.checkpoints._is_child and self.newest:
+                self._store.prune(self.newest, 1)
+            self.identity.note_drift()
+        finally:
+            self._release()
+        if has_saved and (is_finished or self.out_of_time):
+            places.flush(self.folder)
+
+    def _release(self) -> None:
+        if self._store:
+            self._store.release()
+
+    def child(self, name: str, settings: Mapping[str, Any]) -> Checkpoints:
+        """Return the checkpoints of a part of this run, such as a fold."""
+        return self.checkpoints._child(name, settings, self.earlier)

@@ -1,0 +1,120 @@
+"""Tell `kit.checkpoints.identity` which attributes define Keras's objects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from kit.checkpoints.identity import Options, attributes_of, describe_hook, objects
+from kit.keras import private
+from kit.keras.engine import optimizers
+from kit.keras.resume.variables import unscaled
+
+SCHEDULER = "the LearningRateScheduler"
+# Keras numbers the names anew each time that a model is built, and the dtype follows the device.
+_IGNORED = ("name", "dtype", "built")
+
+
+def _config(value: Any) -> dict[str, Any]:
+    """Return the configuration that the library's own class gives. The user's classes are read as code."""
+    return _cleaned(_library_class(value).get_config(value))
+
+
+def _cleaned(config: Any) -> Any:
+    if isinstance(config, dict):
+        return Options(
+            {key: _cleaned(each) for key, each in config.items() if key not in (*_IGNORED, "module")}
+        )
+    return list(map(_cleaned, config)) if isinstance(config, list | tuple) else config
+
+
+def _of_layer(layer: Any) -> dict[str, Any]:
+    is_own = objects.is_users_class(type(layer))
+    if isinstance(layer, keras.layers.Lambda):
+        found = {"function": layer.function, "arguments": layer.arguments}
+    elif isinstance(layer, keras.Model) or (is_own and _library_class(layer) is keras.Layer):
+        found = {}
+    else:
+        found = _config(layer)
+    # The configuration has only the names of the user's activations, regularizers and constraints.
+    own = {
+        k: v for k, v in objects.public_attributes(layer).items() if k in found and objects.is_users_code(v)
+    }
+    if isinstance(layer, keras.Function):
+        found["connections"] = private.connections(layer)
+    return {**found, **own, "trainable": layer.trainable}
+
+
+def _library_class(value: Any) -> Any:
+    return next(kind for kind in type(value).__mro__ if not objects.is_users_class(kind))
+
+
+@attributes_of.register(keras.Layer)
+def _(layer: Any) -> dict[str, Any]:
+    inner = private.layers_of(layer) if isinstance(layer, keras.Model) else []
+    inner = [each for each in inner if not isinstance(each, keras.layers.InputLayer)]
+    named = {f"layer {number} ({type(each).__name__})": each for number, each in enumerate(inner, 1)}
+    if not named:
+        return _of_layer(layer)
+    shapes = [str(tuple(weight.shape)) for weight in layer.weights]
+    return {**named, **_of_layer(layer), "layers": ", ".join(named), "weights": ", ".join(shapes)}
+
+
+@attributes_of.register(keras.Variable)
+def _(variable: Any) -> dict[str, Any]:
+    return {"shape": str(tuple(variable.shape))}
+
+
+@attributes_of.register(keras.Optimizer)
+def _(optimizer: Any) -> dict[str, Any]:
+    rate = private.rate_or_schedule(optimizer)
+    if isinstance(rate, keras.Variable):
+        # Convert through text, so that messages show a float32 as 0.001 and not as 0.0010000000474974513.
+        rate = float(str(np.float32(keras.ops.convert_to_numpy(rate))))
+    plain = {
+        k: v
+        for k, v in objects.public_attributes(optimizer).items()
+        if isinstance(v, int | float | str | None)
+    }
+    return {**_cleaned(plain), "learning_rate": rate}
+
+
+@attributes_of.register(keras.Loss)
+def _(loss: Any) -> dict[str, Any]:
+    return {**_cleaned(objects.public_attributes(loss)), **private.loss_options(loss)}
+
+
+@attributes_of.register(keras.Metric)
+@attributes_of.register(keras.callbacks.Callback)
+@attributes_of.register(keras.random.SeedGenerator)
+def _(value: Any) -> dict[str, Any]:
+    """Only the attributes that the user's own code uses count."""
+    return {}
+
+
+def describe(model: Any, callbacks: list[Any], known: dict[int, str]) -> dict[str, Any]:
+    things = {
+        "the model": model,
+        "the loss function": model.loss,
+        "loss_weights": private.loss_weights(model),
+        "the seed": private.session_value("global_random_seed"),
+        **{f"the {name}": unscaled(optimizer) for name, optimizer in optimizers(model).items()},
+    }
+    schedulers = [each for each in callbacks if isinstance(each, keras.callbacks.LearningRateScheduler)]
+    things[SCHEDULER] = [each.schedule for each in schedulers] or None
+    acting = [
+        type(each).__name__ for each in callbacks if isinstance(each, keras.callbacks.ReduceLROnPlateau)
+    ]
+    for callback in callbacks:
+        is_lambda = isinstance(callback, keras.callbacks.LambdaCallback)
+        hooks = (
+            [each for name, each in vars(callback).items() if name.startswith("on_")]
+            if is_lambda
+            else [callback]
+        )
+        for described in filter(None, (describe_hook(hook, known, [".model"]) for hook in hooks)):
+            acting.append(name := type(callback).__name__)
+            things[f"the callback {name} {acting.count(name)}".removesuffix(" 1")] = described
+    return things | {"the list of callbacks that act on training": ", ".join(sorted(acting)) or "empty"}

@@ -1,0 +1,148 @@
+"""Capture and restore the state of a plain loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from kit.checkpoints.frozen import Place
+from kit.checkpoints.identity import Difference
+from kit.checkpoints.names import NamePattern
+from kit.checkpoints.record import Progress, Record
+from kit.errors import KitError
+from kit.pytorch.batching.batches import Batches
+from kit.pytorch.resuming.driver import TorchDriver
+from kit.pytorch.resuming.loop_source import LOOP, VARIABLE
+from kit.pytorch.resuming.parts import Parts
+from kit.pytorch.resuming.plain import from_plain, to_plain
+from kit.pytorch.resuming.values import Values
+
+FORMAT, FORMAT_VERSION = "kit.run", 2
+
+
+def loop_suffix(number: int) -> str:
+    return f" of loop {number + 1}" if number else ""
+
+
+class LoopState(TorchDriver):
+    pattern = NamePattern("checkpoint-{.iteration}.pt", SimpleNamespace(iteration=0))
+
+    def __init__(self, acc: Any, named: Mapping[str, Any], may_move: bool) -> None:
+        self._acc, self.group, self.parts = acc, acc._group, Parts(acc, named)
+        self.values, self.epoch, self.iteration, self.count = Values(), 0, 0, 0
+        self.is_stopped, self.may_move = False, may_move
+        self.passes = 0  # The number of loops over `run.batches` that this epoch has begun.
+        self.batches: Batches | None = None  # The loop that is running.
+        # The checkpoint is kept until the run reaches it: the start of the loop, or the middle of an epoch.
+        self.loaded: dict[str, Any] | None = None
+        self._changes: list[Difference] = []
+        self._pristine: dict[str, Any] | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return self.parts.describe() | self.parts.compiled_steps()
+
+    def allows(self, change: Difference, saved: Record) -> bool:
+        if change.root == LOOP or (change.root.startswith(VARIABLE) and not self.may_move):
+            is_stopped = saved.finished and saved.epoch < (saved.length or 0)
+            return not (is_stopped or saved.epoch >= self.count) or change.is_rounding
+        return super().allows(change, saved)
+
+    def capture(self) -> dict[str, Any]:
+        acc, batches = self._acc, self.batches
+        acc.sync()
+        # The gradients are saved too if an epoch ends in the middle of gradient accumulation.
+        is_accumulating = acc._backward_passes > acc._passes_at_step
+        state = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "epoch": self.epoch,
+            "iteration": self.iteration,
+            "stopped": self.is_stopped and batches is None,
+            "position": None if batches is None else {"pass": self.passes, "batches": batches.state_dict()},
+            "types": self.parts.types,
+            "values": self.group.gather_objects(to_plain(self.values)),
+            "values_on_device": self.values.keys_on_device(),
+            "accelerator": acc.state_dict(),
+            "gradients": self.parts.gradients() if is_accumulating else None,
+            "parts": self.parts.state(),
+            "details": self.parts.details(),
+        }
+        # Every process takes part in gathering sharded weights, but only the main one needs a copy.
+        if self.group.rank == 0:
+            state = to_plain(state)
+            self.parts.require_finite(state["parts"], self.iteration)
+        return state
+
+    def frozen(self, state: Mapping[str, Any]) -> Iterable[Place]:
+        named = self.parts.named.items()
+        return [
+            ("parts", name, key) for name, part in named for key in Parts.frozen(part, state["parts"][name])
+        ]
+
+    def verify(self, state: Any) -> None:
+        if not isinstance(state, dict) or state.get("format") != FORMAT or state.get("version") not in (1, 2):
+            raise KitError(
+                f"The file is not an `acc.resume` checkpoint of format version {FORMAT_VERSION} or earlier. "
+                "If a newer version of the kit wrote it, update the kit. Otherwise choose another folder."
+            )
+
+    def progress(self, state: Mapping[str, Any]) -> Progress:
+        return Progress(state["iteration"], state["epoch"] + (0.5 if state["position"] else 0))
+
+    def old_settings(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        passes = dict(state["data"])
+        if position := state["position"]:
+            passes[position["pass"] - 1] = position["data"]
+        data = {
+            name + loop_suffix(at): was for at, each in passes.items() for name, was in (each or {}).items()
+        }
+        return {**state["settings"], **data}
+
+    def restore(self, state: dict[str, Any], changes: list[Difference]) -> None:
+        if self.may_move and self._pristine is None:
+            self._pristine = to_plain(self.capture())
+        self._changes, changed = changes, {change.root for change in changes}
+        self.epoch, self.iteration, self.is_stopped = state["epoch"], state["iteration"], state["stopped"]
+        self.passes = 0
+        self._apply(state, changed)
+        self.loaded = {**state, "parts": to_plain(self.parts.state())} if changed else state
+
+    def _apply(self, state: Mapping[str, Any], changed: set[str]) -> None:
+        if details := from_plain(state.get("details")):
+            self.parts.regroup(details, may_shrink=details["groups"].keys() - changed)
+        self.parts.require_same(state["parts"], state["types"])
+        self.parts.load(from_plain(state["parts"]), changed)
+        if details:
+            self.parts.load_details(details, self._changes)
+        self.parts.load_gradients(state["gradients"])
+        values = state["values"][self.group.rank if len(state["values"]) == self.group.size else 0]
+        self.values.refill(from_plain(values), state["values_on_device"], self._acc.device)
+        self._acc.load_state_dict(state["accelerator"])
+
+    def unload(self) -> None:
+        """Undo `restore`, because the checkpoint has turned out to be of another experiment."""
+        if self._pristine and self.loaded:
+            self.values.unload(self.loaded["values"][0])
+            self.restore(self._pristine, [])
+        self.loaded = None
+
+    def begin(self) -> None:
+        """Restore the prepared objects, which are known only now that the loop begins."""
+        self.may_move, self._pristine = False, None
+        if self.loaded and (details := self.loaded.get("details")) and details["prepared"]:
+            self.parts.require_prepared(details)
+            self.parts.regroup(details)
+            self.parts.load_details(from_plain(details), self._changes)
+        if self.loaded and not self.loaded["position"]:
+            self.loaded = None
+
+    def reach_position(self, batches: Batches, is_other_data: bool) -> None:
+        """Continue a loop over batches from the checkpoint, or from its start if the data has changed."""
+        state, self.loaded = self.loaded, None
+        assert state
+        # Restore the state a second time. The code between `run.epochs` and this loop has just run again, but
+        # the checkpoint already includes its effects.
+        self._apply(state, set())
+        if not is_other_data:
+            batches.load_state_dict(state["position"]["batches"])
