@@ -1,22 +1,39 @@
-"""Measure the cost of saving a 500 MB checkpoint at the default interval of ten minutes."""
+"""Measure the cost of saving a 500 MB checkpoint at the default interval, and of hashing the data."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import statistics
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import kit
 from benchmarks.timing import interleave, print_ratio
+from kit.checkpoints.identity import Describer
 from kit.pytorch import Accelerator
 
 ROUNDS = 5
 
 
+def compare_hashing(array: np.ndarray) -> None:
+    seconds = interleave(
+        {"kit": lambda: Describer().describe(array), "plain": lambda: hashlib.sha256(array.data).digest()},
+        ROUNDS,
+    )
+    detail = f"{array.nbytes / 1e6:.0f} MB in {statistics.median(seconds['kit']):.2f} s"
+    print_ratio(
+        f"Time to describe {array.dtype} data against SHA-256", seconds["kit"], seconds["plain"], detail
+    )
+
+
 def main() -> None:
+    images = np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8)
+    compare_hashing(images)
+    compare_hashing(images[:20_000] / np.float32(255))
     acc = Accelerator(precision="fp32")
     # Adam keeps two more numbers for each weight.
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(10)))

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kit._signals import HeldSignals
-from kit.checkpoints import experiments, files, places, record, version_1
+from kit.checkpoints import experiments, files, places, record
 from kit.checkpoints.budget import note_stop
+from kit.checkpoints.comparison import Comparison
 from kit.checkpoints.driver import Driver
 from kit.checkpoints.experiments import Choice, listed
 from kit.checkpoints.frozen import FrozenWeights
-from kit.checkpoints.identity import Difference, Identity, Tree
-from kit.checkpoints.identity.comparing import differences, steady_part, unknowns
-from kit.checkpoints.identity.describing import is_about_the_machine
+from kit.checkpoints.identity import Difference
+from kit.checkpoints.identity.comparing import steady_part, unknowns
 from kit.checkpoints.policy import Checkpoints
 from kit.checkpoints.record import Progress, Record
 from kit.checkpoints.schedule import Schedule
@@ -62,53 +62,42 @@ class LifeCycle:
         self.record = Record()
         self.is_active = self._group.rank == 0 and not self.is_rehearsal
         self._schedule, self._frozen = Schedule(checkpoints.every), FrozenWeights(driver.ending)
-        self.identity = Identity(driver.known(), checkpoints._experiments or checkpoints.folder)
-        self._things: dict[str, Any] = {}
-        self._mine: dict[str, Tree] = {}
+        self.comparison = Comparison(checkpoints, driver)
         self._found: _Found | None = None
         self._store: Store | None = None
         self._news: list[str] = []
-        self._accepted: list[Difference] = []
-        self.length: float | None = None
-        self._unit, self._received = "epoch", 0
+        self._received, self._newest_record = 0, ""
         self._is_announced = self._is_last = self._has_saved = False
 
     def open(self, length: float | None = None, unit: str = "epoch", *, resume: bool = True) -> None:
         """Lock the run's folder, and restore its newest checkpoint if that is of the same experiment."""
-        self.length, self._unit = length, unit
+        self.comparison.length, self.comparison.unit = length, unit
         if self.is_active:
-            settings = self.checkpoints._settings.items()
-            named = {f"the setting {k}": v for k, v in settings if not is_about_the_machine(k, v)}
-            names = ", ".join(sorted(name.removeprefix("the setting ") for name in named)) or "empty"
-            self._describe({**self._driver.describe(), **named, "the list of settings": names})
+            self.comparison.describe_program()
         self._load(resume)
 
     def reopen(self) -> None:
         """Go back to the newest checkpoint, after a loop was left in the middle of an epoch."""
-        self._mine, self._is_announced = dict(self.record.identity), False
+        self.comparison.mine, self._is_announced = dict(self.record.identity), False
         self._load(resume=True, folder=Choice(self.folder, self.earlier))
 
     def would_move(self, things: Mapping[str, Any], length: float) -> bool:
         """Add what a plain loop reveals just before it trains. Return whether another folder fits that."""
-        self.length = length
+        self.comparison.length = length
         if self.is_active:
-            self._describe(things)
+            self.comparison.add(things)
         is_open = self.is_active and self.is_named and not self._is_announced
         return bool(self._group.broadcast(is_open and self._choose().folder != self.folder))
 
     def extend(self, length: float) -> None:
         """Note that the program goes on to a further stage, so that it may ask for this one again."""
-        if self.length is not None and self.length not in self.record.stages:
-            self.record.stages = [*self.record.stages, self.length]
-        self.length = length
+        if self.comparison.length is not None and self.comparison.length not in self.record.stages:
+            self.record.stages = [*self.record.stages, self.comparison.length]
+        self.comparison.length = length
 
     def move(self) -> None:
         self._release()
         self._load(resume=True)
-
-    def _describe(self, things: Mapping[str, Any]) -> None:
-        self._things |= things
-        self._mine |= self.identity.describe(things)
 
     def _load(self, resume: bool, folder: Choice | None = None) -> None:
         state = None
@@ -132,7 +121,7 @@ class LifeCycle:
             self._driver.restore(state, changes)
         except KitError as error:
             raise KitError(f"Cannot resume from {self.resumed_from}. {error}") from None
-        self.identity.note_drift()
+        self.comparison.identity.note_drift()
 
     def _choose(self) -> Choice:
         checkpoints = self.checkpoints
@@ -142,19 +131,11 @@ class LifeCycle:
             local = (
                 [places.LOCAL / root.name] if root.resolve() != (places.LOCAL / root.name).resolve() else []
             )
-            return experiments.choose(root, [*others, *local], self.changes_from, checkpoints.accept_changes)
+            return experiments.choose(
+                root, [*others, *local], self.comparison.changes_from, checkpoints.accept_changes
+            )
         attached = [] if checkpoints._is_child else places.earlier_outputs(checkpoints.folder)
         return Choice(checkpoints.folder, list(dict.fromkeys([*others, *attached])))
-
-    def differences_from(self, saved: Record) -> list[Difference]:
-        return differences(saved.identity, self._mine)
-
-    def changes_from(self, saved: Record, old_settings: Mapping[str, Any] | None = None) -> list[Difference]:
-        """Return what makes this program another experiment than the saved one."""
-        found = self.differences_from(saved)
-        found += version_1.changes(old_settings or {}, self._things, self._mine)
-        found = [change for change in found if not self._driver.allows(change, saved)]
-        return found + saved.overshoot(self.length, self._unit)
 
     def _read(self, path: Path) -> Any:
         state = self._driver.read_file(path)
@@ -170,14 +151,16 @@ class LifeCycle:
             store.clear_partial_files((self.folder / self._driver.pattern.wildcard).parent)
         else:
             files.remove_partial_files(self.folder, lambda name: True)
-        self._before, self._found = record.listing(self.folder), None
-        self.record = Record(dict(self._mine), length=self.length, unit=self._unit)
+        self._before, self._found, self._newest_record = record.listing(self.folder), None, ""
+        self.record = Record(
+            dict(self.comparison.mine), length=self.comparison.length, unit=self.comparison.unit
+        )
         attached, refusal = places.earlier_outputs(self.folder), None
         for folder, path, state in store.readable(self._read, choice.earlier) if resume else ():
             if state is None or (folder != self.folder and folder not in self.earlier):
                 continue
             found = self._as_found(path, folder, state)
-            changes = self.changes_from(found.record, found.old_settings)
+            changes = self.comparison.changes_from(found.record, found.old_settings)
             if changes and folder in attached and not self.checkpoints.accept_changes:
                 self.earlier.remove(folder)
                 if (newest := record.read(folder)) and newest.finished:
@@ -187,7 +170,7 @@ class LifeCycle:
                 else:
                     refusal = experiments.unfinished_error(folder, changes)
                 continue
-            self._found, self._news = found, []
+            self._found, self._news, self._newest_record = found, [], state.get(KEY, "")
             self.record = replace(found.record)
             return state, self.accept(changes, path)
         if refusal:
@@ -207,26 +190,7 @@ class LifeCycle:
         )
 
     def accept(self, changes: list[Difference], path: Path | None = None) -> list[Difference]:
-        """Raise unless the changes are accepted, and then make them part of the record."""
-        changes = [change for change in changes if change not in self._accepted]
-        if changes and not self.checkpoints.accept_changes:
-            anew = "give it another name" if self.is_named else "choose another folder"
-            raise KitError(
-                f"Cannot resume from {path or self.resumed_from or self.folder}, because that run "
-                f"differs from this program: {listed(changes)}. To resume it, undo the change, or pass "
-                f"accept_changes=True to continue with the new settings. To start afresh, {anew}."
-            )
-        if changes:
-            self._accepted += changes
-            self._news.append(f"Continuing with the new settings: {listed(changes)}.")
-        saved = self.record.identity
-        differing = differences(saved, self._mine)
-        if rounded := [change for change in differing if change.is_rounding]:
-            self._news.append(f"The run continues, although {listed(rounded)}.")
-        # The saved description stays where it still holds, so that files added to a folder never join it.
-        self.record.identity = (
-            self._mine | saved | {change.root: self._mine[change.root] for change in differing}
-        )
+        self._news += self.comparison.accept(changes, self.record, path or self.resumed_from or self.folder)
         return changes
 
     def confirm(self) -> list[Difference]:
@@ -235,7 +199,7 @@ class LifeCycle:
         return list(self._group.broadcast(changes))
 
     def _changes(self) -> list[Difference]:
-        return self.changes_from(self.record, self._found.old_settings if self._found else None)
+        return self.comparison.changes_from(self.record, self._found.old_settings if self._found else None)
 
     def observe(self, things: Mapping[str, Any]) -> list[Difference]:
         """Describe things that appear during training. Return the accepted changes.
@@ -244,11 +208,13 @@ class LifeCycle:
         """
         changes: list[Difference] = []
         if self.is_active:
-            again = {name: thing for name, thing in things.items() if name in self._mine}
-            for name, tree in self.identity.describe(again).items():
-                self.record.identity[name] = self._mine[name] = steady_part(self.record.identity[name], tree)
+            again = {name: thing for name, thing in things.items() if name in self.comparison.mine}
+            for name, tree in self.comparison.identity.describe(again).items():
+                self.record.identity[name] = self.comparison.mine[name] = steady_part(
+                    self.record.identity[name], tree
+                )
             if new := {name: thing for name, thing in things.items() if name not in again}:
-                self._describe(new)
+                self.comparison.add(new)
                 changes = self.accept([change for change in self._changes() if change.root in new])
                 self._tell()
         return list(self._group.broadcast(changes))
@@ -280,6 +246,7 @@ class LifeCycle:
                 places.warn_if_not_kept(self.folder, self.is_named or self.checkpoints._is_child)
                 self._announce(at, is_finished, unknown, is_quiet)
                 if self.is_named and not self._found:
+                    self.comparison.require_untrained()
                     self._write_record(self.record)  # It says whose the files are, before any checkpoint.
             self._tell()
         self._is_announced = True
@@ -344,10 +311,10 @@ class LifeCycle:
                 if is_alone:
                     store.require_alone(path)
                 self.record.iteration, self.record.epoch, self.record.finished = *at, self._is_last
-                self.record.length, self.record.unit = self.length, self._unit
+                self.record.length, self.record.unit = self.comparison.length, self.comparison.unit
                 kept = {k: v for k, v in self.record.identity.items() if k not in driver.omitted()}
                 saved = replace(self.record, identity=kept, files=[])
-                state[KEY] = saved.to_json()
+                state[KEY] = self._newest_record = saved.to_json()
                 self._frozen.take_out(state, driver.frozen(state), self.folder, driver.write_file)
 
                 def finish() -> None:
@@ -373,11 +340,11 @@ class LifeCycle:
         has_saved, self._has_saved = self._has_saved, False
         try:
             if has_saved and (newest := record.read(self.folder)):
-                self._write_record(replace(newest, finished=is_finished))
+                self._write_record(replace(newest, finished=is_finished or newest.finished))
             # A finished fold needs one checkpoint, to predict a new test set or to train further.
             if is_finished and self.checkpoints._is_child and self.newest:
                 self._store.prune(self.newest, 1)
-            self.identity.note_drift()
+            self.comparison.note_training(self._newest_record)
         finally:
             self._release()
         if has_saved and (is_finished or self.out_of_time):

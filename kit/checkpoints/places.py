@@ -33,7 +33,7 @@ def _ask_for_drive() -> None:
     except Exception as error:  # Declining, a time-out and a script without a browser raise different types.
         print(
             f"Drive is not mounted ({error}). Training goes on, but its checkpoints in {LOCAL}/ are lost "
-            "when this session ends. To keep them, mount Drive from the Files panel and run the notebook again."
+            "when this session ends. To keep them, mount Drive and run the notebook again."
         )
 
 

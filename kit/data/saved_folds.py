@@ -100,7 +100,7 @@ class SavedFolds(Driver):
         for earlier in list(cycle.earlier):
             if (
                 (saved := record.read(earlier))
-                and cycle.changes_from(saved)
+                and cycle.comparison.changes_from(saved)
                 and not cycle.checkpoints.accept_changes
             ):
                 cycle.earlier.remove(earlier)
@@ -127,12 +127,14 @@ class SavedFolds(Driver):
             saved = Record.from_json(stored[KEY].tobytes())
             # The run's own record has been compared already, and knows which changes were accepted.
             if not record.read(path.parent.parent):
-                cycle.accept(cycle.changes_from(saved), path)
+                cycle.accept(cycle.comparison.changes_from(saved), path)
             is_outdated = any(
-                not c.is_rounding and self.allows(c, saved) for c in cycle.differences_from(saved)
+                not c.is_rounding and self.allows(c, saved) for c in cycle.comparison.differences_from(saved)
             )
             return None if is_outdated else predictions
-        cycle.accept(cycle.changes_from(Record(), json.loads(str(stored.get("settings", "{}")))), path)
+        cycle.accept(
+            cycle.comparison.changes_from(Record(), json.loads(str(stored.get("settings", "{}")))), path
+        )
         if path.is_relative_to(cycle.folder):
             print(f"Not compared with {path}: {_FUNCTION} and its data (the file does not record them).")
             self._note(predictions)
@@ -162,12 +164,13 @@ class SavedFolds(Driver):
         children = [*filter(None, map(record.read, cycle.folder.glob("fold-*/")))]
         children = [child for child in children if child.unit == "epoch" and child.length]
         if children:
-            cycle.length = max(child.length or 0 for child in children)
+            cycle.comparison.length = max(child.length or 0 for child in children)
         at = Progress(1 + len(self.finished), max((child.epoch for child in children), default=0))
         cycle.save(at, is_alone=False)
 
     def _write(self, path: Path, rows: np.ndarray, predictions: Predictions) -> None:
         saved = np.frombuffer(self._cycle.record.to_json().encode(), np.uint8)
         stored: dict[str, Any] = {"version": FORMAT_VERSION, "split": self._split, "rows": rows, KEY: saved}
+        stored.update(predictions)
         with atomic_path(path) as partial:
-            np.savez(partial, **(stored | predictions))
+            np.savez(partial, **stored)

@@ -335,6 +335,25 @@ def operations_in(dataset: Any) -> set[str]:
     return {node.op for body in bodies for node in body}.union(*map(operations_in, dataset._inputs()))
 
 
+def step_of(dataset: Any) -> dict[str, Any]:
+    """Return the inputs, the functions and the constants of the last step of a tf.data pipeline."""
+    import tensorflow as tf
+
+    def constant(value: Any) -> Any:
+        is_constant = (
+            tf.is_tensor(value) and hasattr(value, "numpy") and value.dtype not in (tf.variant, tf.resource)
+        )
+        return value.numpy() if is_constant else None
+
+    found = {
+        name.lstrip("_"): tf.nest.map_structure(constant, each)
+        for name, each in vars(dataset).items()
+        if tf.is_tensor(each) or isinstance(each, list)
+    }
+    functions = [getattr(each, "_func", None) for each in dataset._functions()]
+    return {**found, "inputs": list(dataset._inputs()), "functions": functions}
+
+
 # JAX
 
 

@@ -88,3 +88,30 @@ def test_running_the_cell_again_on_trained_objects_continues_but_an_edit_in_plac
     model.net[3].p = 0.2
     with pytest.raises(KitError, match=r"p was 0\.1 and is now 0\.2"):
         cell(3)
+
+
+def two_stages(first_rate):
+    acc, model = Accelerator("cpu"), Classifier()
+    trained = []
+    for name, rate in (("head", first_rate), ("all", 0.01)):
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        trained.append(
+            bool([*acc.resume(kit.Checkpoints.named(name), model=model, optimizer=optimizer).epochs(1)])
+        )
+    return trained
+
+
+def test_editing_a_first_stage_trains_the_second_stage_again():
+    assert [two_stages(rate) for rate in (0.1, 0.2, 0.1)] == [[True, True], [True, True], [False, False]]
+
+
+def test_a_new_experiment_does_not_start_from_the_weights_of_the_last_one():
+    acc, model = Accelerator("cpu"), Classifier()
+
+    def cell(rate):
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        return list(acc.resume(kit.Checkpoints.named("a"), model=model, optimizer=optimizer).epochs(1))
+
+    cell(0.1)
+    with pytest.raises(KitError, match="Run the cells that create it again"):
+        cell(0.2)

@@ -209,3 +209,14 @@ def test_what_only_a_newer_kit_or_library_describes_is_no_change():
     newer.new_option = True
     assert not changes(layer, newer)
     assert changes(layer, torch.nn.Linear(2, 2, bias=False))
+
+
+def test_a_value_that_cannot_be_read_is_named_and_stops_nothing():
+    class Closed:
+        def __getitem__(self, index):
+            raise OSError
+
+        def __len__(self):
+            raise OSError
+
+    assert list(unknowns(describe([1, Closed()])["it"], "it")) == ["it[1] (reading it raised OSError)"]

@@ -3,15 +3,18 @@
 import os
 import signal
 import sys
+import textwrap
 
 import pytest
 import torch
 from jupyter_client.manager import start_new_kernel
 
+from kit.checkpoints import record
 from kit.pytorch import launch
 from kit.runtime.packages import installed_version
 from tests import isolated
 from tests.checkpoints import kill_cases, loop
+from tests.lifecycle import drivers
 
 
 @pytest.fixture(autouse=True)
@@ -102,3 +105,24 @@ print("finished", flush=True)
             manager.shutdown_kernel(now=True)
     assert "checkpoint-6.pt: in epoch 2, at iteration 6." in printed
     loop.assert_same(loop.train(tmp_path / "cut", "loader"), loop.train(tmp_path / "whole", "loader"))
+
+
+@pytest.mark.parametrize("driver", ["loop", "Trainer"])
+def test_a_named_run_is_the_same_experiment_in_one_process_and_in_two(tmp_path, monkeypatch, driver):
+    monkeypatch.chdir(tmp_path)
+    start, _, training = drivers.PROGRAMS[driver].partition("# between the cells")
+    function = f"def train(acc):{textwrap.indent(training, '    ')}    return result\n"
+    program = drivers.edited(
+        start + function + "result = kit.pytorch.launch(train, PROCESSES, device=acc)",
+        {
+            "CHECKPOINTS": 'kit.Checkpoints.named("a")',
+            "0.05, 0.25": "0.05, 0.0",
+            '"fp32"': '"auto"',
+            "make()": "make(acc)",
+        },
+    )
+    for processes, epochs in ((1, 1), (2, 2), (1, 3)):
+        edits = {"PROCESSES": str(processes), "= 0, 3": f"= 0, {epochs}"}
+        drivers.run_cell(drivers.edited(program, edits), {"__name__": "__main__"})
+    assert [folder.name for folder in tmp_path.glob("runs/a/*")] == ["run-1"]
+    assert record.read(tmp_path / "runs/a/run-1").iteration == drivers.STEPS

@@ -16,7 +16,7 @@ compiled = tempfile.TemporaryDirectory()
 compile_once(compiled.name)
 eight, one = kit.keras.setup("jax", device="xla"), kit.keras.setup("jax", device="cpu")
 
-from tests.keras import resume_cases, resume_stories  # noqa: E402
+from tests.keras import resume_cases, resume_identity, resume_stories  # noqa: E402
 from tests.keras.resume_cases import Cut, cut_off  # noqa: E402
 from tests.keras.resume_stories import fit, in_a_folder, seeded  # noqa: E402
 from tests.keras.resuming import At  # noqa: E402
@@ -37,4 +37,4 @@ def case_a_run_moves_from_eight_devices_to_one_and_back(folder):
 
 
 resume_cases.runtime = one
-run_cases(resume_cases, resume_stories, sys.modules[__name__], then=compiled.cleanup)
+run_cases(resume_cases, resume_stories, resume_identity, sys.modules[__name__], then=compiled.cleanup)

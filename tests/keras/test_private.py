@@ -10,7 +10,7 @@ from tests.isolated import ROOT
 FOLDER = ROOT / "kit" / "keras"
 NOT_OF_KERAS = {"_experiments", "_getframe", "_steps", "_step", "_function", "_on_batch"}
 # Only some versions have it, and the code asks first.
-OPTIONAL = {"_epoch"}
+OPTIONAL = {"_epoch", "_func"}
 
 
 def private_names(path):

@@ -58,7 +58,11 @@ def test_a_run_from_jax_goes_on_with_tensorflow(on_jax):
 
 @needs("jax")
 @pytest.mark.parametrize(
-    "case", case_names("resume_cases") + case_names("resume_stories") + case_names("resume_on_jax")
+    "case",
+    case_names("resume_cases")
+    + case_names("resume_stories")
+    + case_names("resume_identity")
+    + case_names("resume_on_jax"),
 )
 def test_jax(check, case):
     check("resume_on_jax", case)

@@ -67,7 +67,8 @@ KERAS = """
 import json, sys, pytest
 from pathlib import Path
 from tests.released.keras_161f84c import X, kit, train
-for change, words in [({"lr": 0.01}, "rate was 0.05"), ({"dropout": 0.5}, "was 0.3"), ({"x": -X}, "x has other")]:
+changes = {"rate was 0.05": {"lr": 0.01}, "was 0.3": {"dropout": 0.5}, "x has other": {"x": -X}}
+for words, change in changes.items():
     with pytest.raises(kit.errors.KitError, match=words):
         train(Path(sys.argv[1]), **change)
 print(json.dumps(train(Path(sys.argv[1]))))

@@ -45,7 +45,7 @@ class Identity:
     """Describes the things of one run. `known` names its models, optimizers and weights by their id."""
 
     def __init__(self, known: Mapping[int, str], folder: Path) -> None:
-        self._known, self._folder = known, folder
+        self.known, self._folder = dict(known), folder
         self._things: dict[str, tuple[Any, Tree]] = {}
         self._arrays: dict[int, tuple[Any, Tree]] = {}
 
@@ -65,7 +65,7 @@ class Identity:
         return self.describer(name).describe(_bare(thing), isinstance(thing, Data))
 
     def describer(self, name: str) -> Describer:
-        others = {key: each for key, each in self._known.items() if not each.startswith(f"{name}.")}
+        others = {key: each for key, each in self.known.items() if not each.startswith(f"{name}.")}
         return Describer(others, [self._folder], self._arrays)
 
     def note_drift(self) -> None:

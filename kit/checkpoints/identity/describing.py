@@ -81,6 +81,14 @@ class Describer:
         self.reached: set[str] = set()  # The known parts, and the attribute names, that the value uses.
 
     def describe(self, value: Any, in_data: bool = False) -> Tree:
+        try:
+            return self._value(value, in_data)
+        except MemoryError:
+            raise
+        except Exception as error:  # The value may be anything, such as a closed file or a lazy proxy.
+            return {UNKNOWN: f"reading it raised {type(error).__name__}"}
+
+    def _value(self, value: Any, in_data: bool) -> Tree:
         if isinstance(value, enum.Enum):
             return value.name
         if isinstance(value, str | os.PathLike):
@@ -176,13 +184,13 @@ class Describer:
                 return item if set(map(type, item)) <= {int, float} else list(map(plain, item))
             if type(item) is dict:
                 return [[str(key), plain(each)] for key, each in item.items()]
-            # Each item gets its own Describer, so that nothing keeps thousands of temporary arrays alive.
-            tree = (
-                Describer(self._known, self._outputs)._part(item, in_data) if type(item) is not int else item
-            )
-            if isinstance(tree, dict):
-                tree.pop(PROJECTIONS, None)
-                reasons.update([tree[UNKNOWN]] if UNKNOWN in tree else [])
+            if type(item) is int:
+                return item
+            if _is_array(item) and item.shape and getattr(item.dtype, "kind", "") not in ("O", "U", "T"):
+                return [str(tuple(item.shape)), hash_array(item, to_numpy, projects=False)[0]]
+            tree = self._part(item, in_data)
+            if isinstance(tree, dict) and UNKNOWN in tree:
+                reasons.add(tree[UNKNOWN])
             return tree
 
         content = [digest(json.dumps(plain(items[at : at + 1000]))) for at in range(0, len(items), 1000)]
@@ -201,6 +209,8 @@ class Describer:
             columns = value.items() if value.ndim == 2 else [("values", value)]
             parts = {f"[{name!r}]": self.describe(np.asarray(column), in_data) for name, column in columns}
             return {KIND: "a table", ROWS: len(value), CONTENT: digest(str(sorted(parts))), **parts}
+        if hasattr(kind, "to_numpy") and not _is_array(value):  # A polars table.
+            return self.describe(value.to_numpy(), in_data)
         if hasattr(kind, "tocoo"):
             entries = value.tocoo()
             return {
@@ -210,11 +220,7 @@ class Describer:
         if hasattr(kind, "getpixel"):
             file = getattr(value, "filename", "")
             return self.describe(Path(file) if file else np.asarray(value), True)
-        if (
-            hasattr(kind, "__array__")
-            and hasattr(value, "shape")
-            and attributes_of.dispatch(kind) is _GENERIC
-        ):
+        if _is_array(value):
             if id(value) not in self._arrays:
                 self._arrays[id(value)] = value, self._array(value, in_data)
             return self._arrays[id(value)][1]
@@ -354,6 +360,12 @@ _GENERIC = attributes_of.dispatch(object)
 @functools.singledispatch
 def to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array)
+
+
+def _is_array(value: Any) -> bool:
+    kind = type(value)
+    is_array = hasattr(kind, "__array__") and hasattr(value, "shape") and hasattr(value, "dtype")
+    return is_array and attributes_of.dispatch(kind) is _GENERIC
 
 
 def _follow(owner: Any, step: str) -> Any:

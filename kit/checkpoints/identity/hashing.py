@@ -24,7 +24,9 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
-def hash_array(array: Any, to_numpy: Callable[[Any], Any] = np.asarray) -> tuple[str, list[float]]:
+def hash_array(
+    array: Any, to_numpy: Callable[[Any], Any] = np.asarray, projects: bool = True
+) -> tuple[str, list[float]]:
     """Return a digest of all the values, and for float32 or float64 a projection of each block.
 
     The array is read a block at a time, so it may be on a device or on disk, and is never copied whole.
@@ -37,7 +39,7 @@ def hash_array(array: Any, to_numpy: Callable[[Any], Any] = np.asarray) -> tuple
         rows = array[shape[0] * number // blocks : shape[0] * (number + 1) // blocks]
         block = np.ascontiguousarray(to_numpy(rows))
         whole.update(block.reshape(-1).view(np.uint8).data)
-        if block.dtype in (np.float32, np.float64) and block.size:
+        if projects and block.dtype in (np.float32, np.float64) and block.size:
             projections.append(_project(block.reshape(-1, features)))
     whole.update(block.dtype.name.encode())
     return whole.hexdigest()[:16], projections

@@ -57,6 +57,8 @@ def is_users_code(value: Any) -> bool:
 
 
 def class_name(kind: type) -> str:
+    if any(each.__name__ == "DatasetV2" for each in kind.__mro__):
+        return "a tf.data pipeline"
     # FSDP and `torch.compile` put their own class in front of the model's.
     return next(
         each for each in kind.__mro__ if not each.__module__.startswith("torch.distributed.f")
@@ -66,7 +68,7 @@ def class_name(kind: type) -> str:
 def is_dataset(value: Any) -> bool:
     kinds = {kind.__name__ for kind in type(value).__mro__}
     is_indexed = hasattr(type(value), "__getitem__") and not callable(value)
-    return is_indexed or bool(kinds & {"IterableDataset", "Sampler"})
+    return is_indexed or bool(kinds & {"IterableDataset", "Sampler", "DatasetV2"})
 
 
 def members(kind: type, of_libraries: bool = False) -> dict[str, Any]:
@@ -162,7 +164,9 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
     if hasattr(kind, "named_children"):
         return public_attributes(value) | dict(value.named_children())
     # Any other object may be a logger or a progress bar, whose attributes differ in every session.
-    return public_attributes(value) if callable(value) or hasattr(kind, "state_dict") else None
+    if not (callable(value) or hasattr(kind, "state_dict")):
+        return None
+    return public_attributes(value) or (None if own_attributes(value) else {})
 
 
 @dataclasses.dataclass

@@ -173,7 +173,7 @@ def code_of(code: CodeType, file: str) -> Code | None:
     found: list[ast.FunctionDef | ast.Lambda] = []
     for node in nodes_around(code, file):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if [*node.decorator_list, node][0].lineno == code.co_firstlineno:
+            if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
                 found.append(node)
         elif (
             isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno

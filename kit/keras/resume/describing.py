@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,6 +18,9 @@ from kit.keras.resume.variables import unscaled
 SCHEDULER = "the LearningRateScheduler"
 # Keras numbers the names anew each time that a model is built, and the dtype follows the device.
 _IGNORED = ("name", "dtype", "built")
+_ONLY_FASTER = ("Prefetch", "Cache", "Options")
+# TensorFlow derives a shuffle's seeds from the number of operations that were created before it.
+_VARYING = ("seed", "num_parallel", "variant", "graph", "self_")
 
 
 def _config(value: Any) -> dict[str, Any]:
@@ -94,7 +100,34 @@ def _(value: Any) -> dict[str, Any]:
     return {}
 
 
+def _of_tf_data(dataset: Any) -> dict[str, Any]:
+    """Describe a pipeline by its steps, without running it."""
+    steps: dict[str, Any] = {}
+    waiting = [dataset]
+    for each in waiting:
+        step, kind = private.step_of(each), type(each).__name__.lstrip("_").replace("Parallel", "")
+        if files := getattr(each, "file_paths", None):
+            # Keras's `*_dataset_from_directory` shuffles its files anew each time that it is called.
+            paths = sorted(map(Path, files))
+            step = {"files": paths, "classes": [path.parent.name for path in paths], "inputs": []}
+            kind = "files"
+            step["shapes"] = str([part.shape for part in keras.tree.flatten(each.element_spec)])
+        waiting += step.pop("inputs")
+        if not kind.startswith(_ONLY_FASTER):
+            kept = {name: _decoded(value) for name, value in step.items() if not name.startswith(_VARYING)}
+            steps[f"step {len(steps) + 1} from the end ({kind})"] = Options(kept)
+    return {**steps, "steps": str(len(steps))}
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
+        return list(map(_decoded, value))
+    return os.fsdecode(value) if isinstance(value, bytes) else value
+
+
 def describe(model: Any, callbacks: list[Any], known: dict[int, str]) -> dict[str, Any]:
+    if tensorflow := sys.modules.get("tensorflow"):
+        attributes_of.register(tensorflow.data.Dataset, _of_tf_data)
     things = {
         "the model": model,
         "the loss function": model.loss,

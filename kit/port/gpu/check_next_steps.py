@@ -13,7 +13,7 @@ def check(program: GpuProgram) -> None:
         program.note(
             steps[0],
             "resume",
-            f'To resume after the session is cut off, put `run = {acc}.resume(kit.Checkpoints("runs/NAME"), '
+            f'To resume after the session is cut off, put `run = {acc}.resume(kit.Checkpoints.named("NAME"), '
             "model=model, optimizer=optimizer)` before the loop over epochs, and name any scheduler too. "
             "Then loop over `run.epochs(count)` and `run.batches(loader)`. See docs/checkpoints.md.",
         )

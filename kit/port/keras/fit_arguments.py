@@ -52,8 +52,8 @@ def check(program: KerasProgram) -> None:
         program.note(
             fits[0],
             "resume",
-            'To resume after the session is cut off, add `checkpoints=kit.Checkpoints("runs/NAME")` to this '
-            "call, with a folder of its own for each `fit`, and run the program again from the top. See "
+            'To resume after the session is cut off, add `checkpoints=kit.Checkpoints.named("NAME")` to this '
+            "call, with a name of its own for each `fit`, and run the program again from the top. See "
             "docs/keras-checkpoints.md.",
         )
     elif not fits:
@@ -62,7 +62,7 @@ def check(program: KerasProgram) -> None:
                 call,
                 "resume",
                 f"To resume after the session is cut off, train with `{program.runtime}.fit(model, ..., "
-                'checkpoints=kit.Checkpoints("runs/NAME"))`. See docs/keras-checkpoints.md.',
+                'checkpoints=kit.Checkpoints.named("NAME"))`. See docs/keras-checkpoints.md.',
             )
 
 

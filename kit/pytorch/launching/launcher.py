@@ -124,7 +124,7 @@ def launch(
     try:
         with tempfile.TemporaryDirectory(prefix="kit-launch-") as name_of_folder:
             folder = Path(name_of_folder)
-            _send(folder, train, name, options)
+            _send(folder, train, name, options, given._asked if given else {})
             run_workers(folder, count, _worker_environment(name, count))
             return messages.read(folder / messages.RESULT)
     except Terminated:
@@ -149,14 +149,16 @@ def _count_processes(name: str, asked: int | None) -> int:
     return asked or present
 
 
-def _send(folder: Path, train: Callable[..., Any], device: str, options: dict[str, Any]) -> None:
+def _send(
+    folder: Path, train: Callable[..., Any], device: str, options: dict[str, Any], asked: dict[str, Any]
+) -> None:
     # The source of notebook cells exists only in this process's memory, but the workers need it for their
     # tracebacks. Remove the time stamp that IPython 7 sets, so that linecache does not look for a file.
     loaded = [(file, entry) for file, entry in linecache.cache.copy().items() if len(entry) == 4]
     cells = {
         file: (size, None, lines, name) for file, (size, _, lines, name) in loaded if not Path(name).exists()
     }
-    messages.write(folder / messages.SETTINGS, (device, options, cells, frontend.in_kernel()))
+    messages.write(folder / messages.SETTINGS, (device, options, asked, cells, frontend.in_kernel()))
     try:
         messages.write(folder / messages.FUNCTION, train, refers_to_files=True)
     except (pickle.PicklingError, TypeError, RuntimeError) as error:

@@ -58,7 +58,7 @@ def _without_native_output() -> Iterator[None]:
 
 
 def _train(folder: Path, rank: int) -> None:
-    device, options, cells, has_notebook = messages.read(folder / messages.SETTINGS)
+    device, options, asked, cells, has_notebook = messages.read(folder / messages.SETTINGS)
     if has_notebook and rank == 0:
         outputs.send_to_notebook(folder)
     linecache.cache.update(cells)
@@ -69,7 +69,9 @@ def _train(folder: Path, rank: int) -> None:
     ledger = Ledger(folder / "ledger", rank, size)
     with _without_native_output():
         join_group(device, rank, size, str(folder / "rendezvous"), ledger)
-    result = train(Accelerator(device, **options))
+    acc = Accelerator(device, **options)
+    acc._asked |= asked  # A run is the same experiment in one process and in several.
+    result = train(acc)
     ledger.leave()
     rehearsal.finish()
     if rank == 0:

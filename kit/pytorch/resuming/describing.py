@@ -17,6 +17,7 @@ from kit.pytorch import private
 from kit.pytorch.batching.batches import Batches
 from kit.pytorch.batching.loaders import loader_options
 from kit.pytorch.batching.sources import Source
+from kit.pytorch.pretrained.tokens import _Bucketed
 from kit.pytorch.resuming.matching import DEVICE_OPTIONS
 
 DATA, BATCH_SIZE, BATCHING = "the data", "the batch size", "the batching"
@@ -112,3 +113,6 @@ def _(sampler: Sampler[Any]) -> dict[str, Any]:
 @attributes_of.register
 def _(generator: torch.Generator) -> dict[str, Any]:
     return {"seed": chosen_seed(generator.initial_seed())}
+
+
+attributes_of.register(_Bucketed, objects.own_attributes)

@@ -193,7 +193,13 @@ class Run:
         self._compared.update(self._data)
         if not self._cycle.is_active:
             return {}
-        loop = describe_loop(caller, self._cycle.identity, self, bool(self._data))
+        # A resumed run has already filled these, so they are state and no part of its identity.
+        held = [
+            self.values,
+            *(each for each in self.values.values() if not isinstance(each, int | float | str | None)),
+        ]
+        self._cycle.comparison.identity.known.update(dict.fromkeys(map(id, held), "run.values"))
+        loop = describe_loop(caller, self._cycle.comparison.identity, self, bool(self._data))
         return {**parts.prepared, **parts.compiled_steps(), **self._data, **loop}
 
     def _settle(self, things: Mapping[str, Any]) -> None:
@@ -203,7 +209,7 @@ class Run:
         has_copies = state.loaded and (
             state.values.was_read or set(self._acc._prepared) - self._prepared_before
         )
-        if cycle.would_move(things, state.count) and not has_copies:
+        if cycle.would_move(things, state.count) and state.may_move and not has_copies:
             state.unload()
             cycle.move()
             self._read_best()

@@ -42,6 +42,9 @@ class LoopState(TorchDriver):
     def describe(self) -> dict[str, Any]:
         return self.parts.describe() | self.parts.compiled_steps()
 
+    def known(self) -> dict[int, str]:
+        return super().known() | {id(self.values): "run.values"}
+
     def allows(self, change: Difference, saved: Record) -> bool:
         if change.root == LOOP or (change.root.startswith(VARIABLE) and not self.may_move):
             is_stopped = saved.finished and saved.epoch < (saved.length or 0)

@@ -40,7 +40,8 @@ ERRORS = (
         r"Runtime disconnected|runtime has been disconnected|disconnected due to inactivity"
         r"|exceeded the (max(imum)? )?allowed (execution duration|run ?time)|Notebook Timeout",
         "The platform ended the session, because it was idle, lost its connection or reached a time limit.",
-        "Save checkpoints as you train, and continue from the last one: pass `kit.Checkpoints(folder)` to "
+        "Save checkpoints as you train, and continue from the last one: pass "
+        "`kit.Checkpoints.named(name)` to "
         "`acc.resume` in PyTorch, or to `runtime.fit` in Keras. A competition's submission must instead "
         "finish within that competition's limit.",
         on={
