@@ -12,8 +12,6 @@ from kit.checkpoints.identity import Difference
 from kit.checkpoints.record import Record
 from kit.errors import KitError
 
-_MOST_NAMED = 4
-
 
 class Choice(NamedTuple):
     folder: Path
@@ -28,9 +26,9 @@ class _Experiment(NamedTuple):
     is_attached: bool
 
 
-def listed(items: Sequence[object]) -> str:
-    more = f"; and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return "; ".join(map(str, items[:_MOST_NAMED])) + more
+def listed(items: Sequence[object], most: int = 4) -> str:
+    more = f"; and {len(items) - most} more" if len(items) > most else ""
+    return "; ".join(map(str, items[:most])) + more
 
 
 def unfinished_error(folder: Path, changes: Sequence[Difference]) -> KitError:
@@ -51,15 +49,9 @@ def choose(
         for folder in (place, *sorted(place.glob("*/")))
         if (saved := record.read(folder)) and record.has_work(folder)
     ]
-    # The fewest changes, then the most progress, then the most recent.
-    found.sort(
-        key=lambda e: (
-            len(e.changes),
-            -e.record.epoch,
-            -e.record.iteration,
-            -(e.folder / record.FILE).stat().st_mtime,
-        )
-    )
+    # First the experiments that fit, by their progress, and then the others from the latest one.
+    found.sort(key=lambda each: -(each.folder / record.FILE).stat().st_mtime)
+    found.sort(key=lambda each: (1, 0) if each.changes else (-each.record.epoch, -each.record.iteration))
     taken = {each.folder.name for each in found}
     if found and (accept or not found[0].changes):
         same = [each.folder for each in found if each.changes == found[0].changes]

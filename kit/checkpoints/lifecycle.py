@@ -248,6 +248,8 @@ class LifeCycle:
                 if self.is_named and not self._found:
                     self.comparison.require_untrained()
                     self._write_record(self.record)  # It says whose the files are, before any checkpoint.
+                elif self.is_named:
+                    (self.folder / record.FILE).touch()  # The next change is described against this run.
             self._tell()
         self._is_announced = True
 
@@ -259,11 +261,11 @@ class LifeCycle:
             if is_finished
             else f"Resumed from {found.path}: {at}."
         )
-        missed = [each for name, tree in self.record.identity.items() for each in unknowns(tree, name)]
-        missed = [*filter(None, [unknown, _OLD if found.old_settings is not None else ""]), *missed]
+        old = _OLD if found.old_settings is not None else ""
+        missed = [*filter(None, [unknown, old]), *unknowns(self.record.identity)]
         self._news = ["" if is_quiet else start, *self._news]
         if missed:
-            self._news.append(f"Not compared with the saved run: {listed(missed)}.")
+            self._news.append(f"Not compared with the saved run: {listed(missed, 12)}.")
 
     def _tell(self) -> None:
         while self._news:

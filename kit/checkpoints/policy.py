@@ -101,8 +101,8 @@ class Checkpoints:
         Args:
             name: A name for the experiments, such as "cnn".
             every: How often to save, as for `Checkpoints`.
-            **options: The other arguments of `Checkpoints`. With `accept_changes=True`, the most similar
-                experiment continues and no new one starts.
+            **options: The other arguments of `Checkpoints`. With `accept_changes=True`, the latest
+                experiment continues if none fits, and no new one starts.
 
         Returns:
             A `Checkpoints`.

@@ -115,3 +115,21 @@ def test_a_new_experiment_does_not_start_from_the_weights_of_the_last_one():
     cell(0.1)
     with pytest.raises(KitError, match="Run the cells that create it again"):
         cell(0.2)
+
+
+def test_a_cache_that_a_helper_fills_is_learnt_to_be_one():
+    loop = """
+def remember(store, key): store[key] = key
+class Cached:
+    def __init__(self): self.store = {}
+    def __len__(self): return 4
+    def __getitem__(self, index): remember(self.store, index); return index
+cached = Cached()
+PEEK
+for _ in run.epochs(2):
+    seen += run.batches(cached, 2)
+"""
+    assert [trains(loop.replace("PEEK", peek), kit.Checkpoints.named("a")) for peek in ("", "cached[1]")] == [
+        True,
+        False,
+    ]

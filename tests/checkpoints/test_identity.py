@@ -113,9 +113,9 @@ def test_image_files_count_by_their_bytes_wherever_they_are_and_are_not_decoded(
     assert not changes(first, moved)
     assert "it's root has another file 1/77.bmp" in changes(first, edited)
     assert changes(first, resized) == ["it's transform.transforms[0].size was 8 and is now 16"]
-    assert not [*unknowns(describe(first)["it"], "it")]
+    assert not unknowns(describe(first))
     monkeypatch.setattr(hashing, "MOST_FILE_BYTES", 1000)
-    assert "only their sizes" in next(unknowns(describe(first)["it"], "it"))
+    assert "only their sizes" in unknowns(describe(first))[0]
 
 
 def test_a_pretrained_model_counts_by_its_name_or_by_the_files_in_its_folder(tmp_path):
@@ -200,7 +200,7 @@ def test_a_file_that_was_edited_after_its_import_counts_as_the_code_that_runs(tm
 def test_code_without_source_is_compared_within_one_python_and_says_so():
     first, second = (eval(f"lambda x: x {sign} 1") for sign in "+-")
     assert changes(first, second) == ["it has other code"]
-    assert "only within one Python version" in next(unknowns(describe(first)["it"], "it"))
+    assert "only within one Python version" in unknowns(describe(first))[0]
 
 
 def test_what_only_a_newer_kit_or_library_describes_is_no_change():
@@ -219,4 +219,43 @@ def test_a_value_that_cannot_be_read_is_named_and_stops_nothing():
         def __len__(self):
             raise OSError
 
-    assert list(unknowns(describe([1, Closed()])["it"], "it")) == ["it[1] (reading it raised OSError)"]
+    assert unknowns(describe([1, Closed()])) == ["it[1] (reading it raised OSError)"]
+
+
+def test_the_order_of_a_vocabulary_does_not_count_but_each_word_does():
+    words = {
+        word: number for number, word in enumerate(["cpu", "cuda", "/a/b", "/c/b", *map(str, range(99))])
+    }
+    assert describe(words) == describe(dict(reversed(words.items())))
+    assert changes(["cpu"], ["gpu"])
+
+
+def test_torchvisions_weights_are_named_as_not_compared():
+    model = pytest.importorskip("torchvision").models.squeezenet1_1()
+    assert unknowns(describe(model)) == ["it's weights (torchvision does not keep their name)"]
+
+
+DATASET = """
+class it:
+    def __init__(self, cfg):
+        self.cfg, self.loaded = cfg, {}
+    def __getitem__(self, name):
+        loaded = self.loaded
+        loaded[name] = open(READ + name).read()
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "read"), [(lambda **k: type("CFG", (), k), "self.cfg.data"), (dict, "self.cfg['data']")]
+)
+def test_of_a_datasets_config_only_the_paths_that_it_reads_count_by_their_files(tmp_path, kind, read):
+    for name in ("data", "out"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a").write_text("1")
+    dataset = defined(DATASET.replace("READ", read))(kind(data=f"{tmp_path}/data/", out=f"{tmp_path}/out/"))
+    before = describe(dataset)
+    dataset["a"]
+    (tmp_path / "out/a").write_text("2")
+    assert not differences(before, describe(dataset))
+    (tmp_path / "data/a").write_text("2")
+    assert "has another file a" in str(differences(before, describe(dataset))[0])

@@ -146,8 +146,16 @@ def without_arrays(tree: Tree) -> Tree:
     return tree | {key: without_arrays(tree[key]) for key in _parts(tree)} if _parts(tree) else tree
 
 
-def unknowns(tree: Tree, root: str, place: str = "") -> Iterator[str]:
-    if isinstance(tree, dict) and UNKNOWN in tree:
-        yield f"{_named(root, place)} ({tree[UNKNOWN]})"
-    for key in _parts(tree):
-        yield from unknowns(tree[key], root, place + key)
+def unknowns(identity: Mapping[str, Tree]) -> list[str]:
+    """Name what cannot be compared. Something that several parts of a run refer to is named once."""
+    found: dict[tuple[str, str], str] = {}
+
+    def visit(tree: Tree, root: str, place: str, last: str) -> None:
+        if isinstance(tree, dict) and tree.get(UNKNOWN):
+            found.setdefault((last, tree[UNKNOWN]), f"{_named(root, place)} ({tree[UNKNOWN]})")
+        for key in _parts(tree):
+            visit(tree[key], root, place + key, key)
+
+    for root, tree in identity.items():
+        visit(tree, root, "", root)
+    return list(found.values())

@@ -17,7 +17,7 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path, PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ from kit.checkpoints.identity.comparing import (
     Tree,
 )
 from kit.checkpoints.identity.hashing import digest, hash_array, hash_files
-from kit.checkpoints.identity.objects import Batched, Options, attributes_of
+from kit.checkpoints.identity.objects import Batched, Options, Unknown, attributes_of
 
 _MOST_PARTS, _MOST_NUMBERS, _LONGEST_TEXT = 64, 8, 120
 _DEVICE = re.compile(r"(cpu|cuda|mps|xla|tpu|gpu)(:\d+)?")
@@ -89,6 +89,8 @@ class Describer:
             return {UNKNOWN: f"reading it raised {type(error).__name__}"}
 
     def _value(self, value: Any, in_data: bool) -> Tree:
+        if isinstance(value, Unknown):
+            return {UNKNOWN: value.reason}
         if isinstance(value, enum.Enum):
             return value.name
         if isinstance(value, str | os.PathLike):
@@ -133,7 +135,7 @@ class Describer:
             if not exists:
                 return found
             return found | (self._files(Path(text)) if in_data else {UNKNOWN: "the contents of that path"})
-        if _DEVICE.fullmatch(text):
+        if _DEVICE.fullmatch(text) and not in_data:
             return "a device"
         return text if len(text) <= _LONGEST_TEXT else {KIND: "a text", CONTENT: digest(text)}
 
@@ -152,10 +154,11 @@ class Describer:
         if isinstance(value, Mapping):
             if isinstance(value, Options):
                 return {KIND: "a dict", **self.parts(((f"[{k!r}]", v) for k, v in value.items()), in_data)}
-            pairs = {_as_text(self._part(key, in_data)): item for key, item in value.items()}
-            if len(pairs) > _MOST_PARTS:
-                return self._long(sorted(pairs.items(), key=lambda pair: pair[0]), in_data)
-            parts = self.parts(((f"[{key}]", item) for key, item in pairs.items()), in_data)
+            if len(value) > _MOST_PARTS:
+                return self._long(sorted(value.items(), key=lambda pair: str(pair[0])), in_data)
+            parts: dict[str, Tree] = {}
+            for key, item in value.items():  # It may be a config, whose paths are not all data.
+                parts |= self.parts([(f"[{self._key(key)}]", item)], in_data and not _is_path(item))
             return {KIND: "a dict", CONTENT: digest(str(sorted(parts))), **parts}
         items = list(value)
         if isinstance(value, set | frozenset):
@@ -166,6 +169,10 @@ class Describer:
             return self._long(items, in_data)
         parts = {f"[{at}]": self._part(item, in_data) for at, item in enumerate(items)}
         return {KIND: f"a list of {len(items)}", ROWS: len(items), **parts}
+
+    def _key(self, key: Any) -> str:
+        is_word = isinstance(key, str) and not source.is_absolute_path(key)
+        return repr(key) if is_word else _as_text(self._part(key, False))
 
     def _long(self, items: list[Any], in_data: bool) -> Tree:
         """Describe a long list by one digest."""
@@ -263,7 +270,7 @@ class Describer:
         if isinstance(value, FunctionType):
             return self._function(value, in_data)
         if isinstance(value, type):
-            return self._class(value, in_data)
+            return self._class(value, False)
         if isinstance(value, ModuleType):
             is_users = objects.is_users(value.__name__, getattr(value, "__file__", None))
             return self.parts(_dotted(objects.public_attributes(value))) if is_users else {}
@@ -281,13 +288,21 @@ class Describer:
         attributes = {
             name: Options(each) if _is_librarys(each, kind) else each for name, each in attributes.items()
         }
-        own = objects.own_attributes(value)
-        attributes = {name: own[name] for name in sorted(objects.mentioned(kind) & own.keys())} | attributes
+        own, mentioned = objects.own_attributes(value), objects.mentioned(kind)
+        attributes = {
+            name: own[name] for name in sorted({chain[0][1:] for chain in mentioned} & own.keys())
+        } | attributes
         changing = objects.changing(kind, of_libraries=in_data)
         found: dict[str, Tree] = {}
         if in_data:
             with suppress(TypeError, NotImplementedError):
                 found[ROWS] = len(value)
+            # A config also names outputs, so its paths count only where the dataset itself reads them.
+            reads = source.Code("", frozenset(("", *chain) for chain in mentioned if chain[1:]), frozenset())
+            paths = values_read(reads, {"": SimpleNamespace(**own)}, self._known).items()
+            found |= self.parts(
+                ((f" > self{''.join(at)}", each) for at, each in paths if at[2:] and _is_path(each)), True
+            )
         # A layer that `forward` changes, for example by freezing it, is still part of the model.
         for name in sorted(changing & attributes.keys()):
             if not callable(attributes[name]) and id(attributes[name]) not in self._known:
@@ -360,6 +375,10 @@ _GENERIC = attributes_of.dispatch(object)
 @functools.singledispatch
 def to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.exists(value[:1000]))  # noqa: PTH110
 
 
 def _is_array(value: Any) -> bool:

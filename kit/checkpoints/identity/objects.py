@@ -12,7 +12,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kit.checkpoints.identity.source import Chain, code_of
 
@@ -26,6 +26,12 @@ _TOKENIZER_OPTIONS = ("model_max_length", "padding_side", "truncation_side", "pa
 
 class Options(dict[str, Any]):
     """A library's own dict. A newer version may have more keys, so only the values are compared."""
+
+
+class Unknown(NamedTuple):
+    """An attribute that would count, but cannot be read."""
+
+    reason: str
 
 
 @functools.cache
@@ -102,9 +108,9 @@ def _own_chains(method: Any) -> tuple[set[Chain], set[Chain]]:
     return reads, writes
 
 
-def mentioned(kind: type) -> set[str]:
-    """Return the attributes that the user's methods use."""
-    return {chain[0][1:] for method in members(kind).values() for chain in _own_chains(method)[0]}
+def mentioned(kind: type) -> set[Chain]:
+    """Return what the user's methods read through `self`."""
+    return {chain for method in members(kind).values() for chain in _own_chains(method)[0]}
 
 
 def changing(kind: type, of_libraries: bool) -> set[str]:

@@ -58,12 +58,21 @@ def read_code(*nodes: ast.AST) -> Code:
     reads: set[Chain] = set()
     writes: set[Chain] = set()
     inner: set[ast.AST] = set()
+    aliases: dict[str, Chain] = {}
     for node in (each for top in nodes for each in ast.walk(top)):
         if node not in inner and (chain := _chain(node)):
             reads.add(chain)
         if isinstance(node, ast.Attribute | ast.Subscript) and _chain(node):
             inner.add(node.value)
-        writes.update(filter(None, map(_base, _changed_by(node))))
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name) and _chain(node.value):
+            aliases[node.targets[0].id] = _chain(node.value)
+        for target in _changed_by(node):
+            chain = _base(target)
+            writes.update([chain] if chain else [])
+            # After `cache = self.cache`, a change inside `cache` is one of `self.cache`.
+            is_rebinding = isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store)
+            if chain and chain[0] in aliases and not is_rebinding:
+                writes.add(aliases[chain[0]] + chain[1:])
     return Code(digest(repr(_essence(list(nodes)))), frozenset(reads), frozenset(writes))
 
 

@@ -65,6 +65,10 @@ def _(module: nn.Module) -> dict[str, Any]:
             )
         elif name in ("weight", "pos_weight") and type(module).__name__.endswith("Loss"):
             found[name] = tensor
+    if type(module).__module__.startswith("torchvision.models") and {"fc", "classifier", "head", "heads"} & {
+        *children
+    }:
+        found["weights"] = objects.Unknown("torchvision does not keep their name")
     hooks = [hook for hook in private.forward_hooks(module) if objects.is_users_code(hook)]
     weights = [name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)]
     return found | children | {"parts": ", ".join([*sorted(weights), *children]), "hooks": hooks or None}

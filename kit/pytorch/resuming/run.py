@@ -200,6 +200,7 @@ class Run:
         ]
         self._cycle.comparison.identity.known.update(dict.fromkeys(map(id, held), "run.values"))
         loop = describe_loop(caller, self._cycle.comparison.identity, self, bool(self._data))
+        self._data |= {name: thing for name, thing in loop.items() if name != LOOP}
         return {**parts.prepared, **parts.compiled_steps(), **self._data, **loop}
 
     def _settle(self, things: Mapping[str, Any]) -> None:
