@@ -12,8 +12,8 @@ from kit.checkpoints.driver import Driver
 from kit.checkpoints.experiments import listed
 from kit.checkpoints.identity import Difference, Identity, Tree
 from kit.checkpoints.identity.comparing import differences
-from kit.checkpoints.identity.describing import is_about_the_machine
 from kit.checkpoints.identity.hashing import digest
+from kit.checkpoints.identity.variables import is_about_the_machine
 from kit.checkpoints.policy import Checkpoints
 from kit.checkpoints.record import Record
 from kit.errors import KitError

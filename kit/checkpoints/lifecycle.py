@@ -195,7 +195,11 @@ class LifeCycle:
 
     def confirm(self) -> list[Difference]:
         """Compare again after `would_move`, and return the accepted changes."""
-        changes = self.accept(self._changes()) if self.is_active else []
+        try:
+            changes = self.accept(self._changes()) if self.is_active else []
+        except KitError:
+            self._release()
+            raise
         return list(self._group.broadcast(changes))
 
     def _changes(self) -> list[Difference]:

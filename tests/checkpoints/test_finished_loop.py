@@ -22,6 +22,8 @@ LOOPS = {
     "sliced": "for _ in run.epochs(2):\n  seen += run.batches((data.tensors[0][2:], data.tensors[1][2:]), 5)",
     "before": "batches = run.batches(data, 5)\nfor _ in run.epochs(2):\n  seen += batches",
     "new loader": "for _ in run.epochs(2):\n  loader = DataLoader(data, 5)\n  seen += run.batches(loader)",
+    "method": "class Fit:\n  def epoch(self): seen.extend(run.batches(self.data, 5))\n"
+    "fit = Fit(); fit.data = data\nfor _ in run.epochs(2):\n  fit.epoch()",
     "helper": "loader = DataLoader(data, 5)\nfor _ in enumerate(run.epochs(2)):\n  one_epoch(run, loader)",
 }
 

@@ -79,6 +79,7 @@ def test_arrays_are_compared_by_their_values_without_a_copy():
         lambda last: np.array(["a"] * 4999 + [str(last)]),
         lambda last: [{"input_ids": [1, 2, n], "label": 0} for n in [*range(4999), last]],
         lambda last: [(torch.full((2,), float(n)), 0) for n in [*range(99), last]],
+        lambda last: pytest.importorskip("sklearn.preprocessing").StandardScaler().fit([[0], [last]]),
         lambda last: dict(enumerate([0] * 4999 + [last])),
         lambda last: torch.tensor([0.0] * 99 + [last], dtype=torch.bfloat16),
         lambda last: pytest.importorskip("pandas").DataFrame(

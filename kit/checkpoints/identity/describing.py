@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import enum
 import functools
-import inspect
 import json
-import math
 import os
 import re
 import sys
-import time
 from collections import deque
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path, PurePath
@@ -22,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from kit.checkpoints.budget import process_age
 from kit.checkpoints.identity import objects, source
 from kit.checkpoints.identity.comparing import (
     CODE,
@@ -37,29 +32,13 @@ from kit.checkpoints.identity.comparing import (
 )
 from kit.checkpoints.identity.hashing import digest, hash_array, hash_files
 from kit.checkpoints.identity.objects import Batched, Options, Unknown, attributes_of
+from kit.checkpoints.identity.variables import is_about_the_machine, is_clock_reading, values_read
 
 _MOST_PARTS, _MOST_NUMBERS, _LONGEST_TEXT = 64, 8, 120
 _DEVICE = re.compile(r"(cpu|cuda|mps|xla|tpu|gpu)(:\d+)?")
-# Plain values with these names say where or how fast a run goes, and may differ between its sessions.
-_ABOUT_THE_MACHINE = re.compile(
-    r"(?i)(^|[_.' ])(devices?|workers|processes|jobs|gpus?|tpus?|cuda|cores|threads|pin_memory|"
-    r"gradient_checkpointing|use_cache|(transformers|peft)_version)('])?$"
-)
 _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.\w{1,8}")
 _CHANGING = {UNKNOWN: "it changes during training"}
 _TOO_LARGE = "over 4 GB of files, so only their sizes count"
-
-
-def is_about_the_machine(name: str, value: Any) -> bool:
-    return isinstance(value, int | str | None) and bool(_ABOUT_THE_MACHINE.search(name))
-
-
-def _is_clock_reading(value: float) -> bool:
-    """Return whether a number is a time since this process began, as in `start = time.time()`."""
-    if value < 10 or not math.isfinite(value) or round(value, 4) == value:
-        return False
-    age = process_age(os.getpid()) + 1
-    return any(0 <= clock() - value <= age for clock in (time.time, time.perf_counter))
 
 
 class Describer:
@@ -124,7 +103,7 @@ class Describer:
         return {
             name: self._part(value, in_data or name.endswith("name_or_path"))
             for name, value in named
-            if not (is_about_the_machine(name, value) or (type(value) is float and _is_clock_reading(value)))
+            if not (is_about_the_machine(name, value) or is_clock_reading(value))
         }
 
     def _text(self, value: str | os.PathLike[str], in_data: bool) -> Tree:
@@ -159,7 +138,7 @@ class Describer:
             parts: dict[str, Tree] = {}
             for key, item in value.items():  # It may be a config, whose paths are not all data.
                 parts |= self.parts([(f"[{self._key(key)}]", item)], in_data and not _is_path(item))
-            return {KIND: "a dict", CONTENT: digest(str(sorted(parts))), **parts}
+            return {KIND: "a dict", CONTENT: digest(str(sorted(map(self._key, value)))), **parts}
         items = list(value)
         if isinstance(value, set | frozenset):
             items.sort(key=lambda item: _as_text(Describer().describe(item)))
@@ -272,12 +251,15 @@ class Describer:
         if isinstance(value, type):
             return self._class(value, False)
         if isinstance(value, ModuleType):
-            is_users = objects.is_users(value.__name__, getattr(value, "__file__", None))
-            return self.parts(_dotted(objects.public_attributes(value))) if is_users else {}
+            return (
+                self.parts(_dotted(objects.public_attributes(value)))
+                if objects.is_users_module(value)
+                else {}
+            )
         if callable(value) and (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")):
             return dict(self.describe(wrapped, in_data))
         if isinstance(value, datetime):
-            return {} if _is_clock_reading(value.timestamp()) else {CONTENT: value.isoformat()}
+            return {} if is_clock_reading(value.timestamp()) else {CONTENT: value.isoformat()}
         return self._object(value)
 
     def _object(self, value: Any) -> dict[str, Tree]:
@@ -297,18 +279,21 @@ class Describer:
         if in_data:
             with suppress(TypeError, NotImplementedError):
                 found[ROWS] = len(value)
-            # A config also names outputs, so its paths count only where the dataset itself reads them.
-            reads = source.Code("", frozenset(("", *chain) for chain in mentioned if chain[1:]), frozenset())
-            paths = values_read(reads, {"": SimpleNamespace(**own)}, self._known).items()
-            found |= self.parts(
-                ((f" > self{''.join(at)}", each) for at, each in paths if at[2:] and _is_path(each)), True
-            )
+            found |= self._configured_paths(own, mentioned)
         # A layer that `forward` changes, for example by freezing it, is still part of the model.
         for name in sorted(changing & attributes.keys()):
             if not callable(attributes[name]) and id(attributes[name]) not in self._known:
                 found[f".{name}"] = _CHANGING
                 del attributes[name]
         return self._class(kind, in_data) | found | self.parts(_dotted(attributes), in_data)
+
+    def _configured_paths(self, own: Mapping[str, Any], reads: Iterable[source.Chain]) -> dict[str, Tree]:
+        """A dataset's config also names outputs, so only the paths that the dataset reads are data."""
+        values = values_read(
+            (("self", *chain) for chain in reads), {"self": SimpleNamespace(**own)}, self._known
+        )
+        paths = [(f" > {''.join(at)}", each) for at, each in values.items() if len(at) > 2 and _is_path(each)]
+        return self.parts(paths, in_data=True)
 
     def _class(self, kind: type, in_data: bool) -> dict[str, Tree]:
         if not (members := objects.members(kind)):
@@ -345,31 +330,11 @@ class Describer:
     def used_by(self, code: source.Code, variables: Mapping[str, Any], in_data: bool) -> dict[str, Tree]:
         self.reached.update(step for chain in code.reads for step in chain[1:])
         found: dict[str, Tree] = {}
-        for chain, value in values_read(code, variables, self._known).items():
+        for chain, value in values_read(code.reads, variables, self._known).items():
             name = f" > {''.join(chain)}"
             is_output = code.changes(chain) and id(value) not in self._known and not callable(value)
             found |= {name: _CHANGING} if is_output else self.parts([(name, value)], in_data)
         return found
-
-
-def values_read(
-    code: source.Code, variables: Mapping[str, Any], known: Container[int]
-) -> dict[source.Chain, Any]:
-    """Return what the code reads of the variables. Of `cfg.lr`, that is only the one attribute."""
-    found = {}
-    for chain in sorted(chain for chain in code.reads if chain[0] in variables):
-        value, length = variables[chain[0]], 1
-        while length < len(chain) and id(value) not in known:
-            if (inner := _follow(value, chain[length])) is _ABSENT:
-                break
-            value, length = inner, length + 1
-        if not (isinstance(value, ModuleType) and length < len(chain)):
-            found[chain[:length]] = value
-    return found
-
-
-_ABSENT = object()
-_GENERIC = attributes_of.dispatch(object)
 
 
 @functools.singledispatch
@@ -384,21 +349,7 @@ def _is_path(value: Any) -> bool:
 def _is_array(value: Any) -> bool:
     kind = type(value)
     is_array = hasattr(kind, "__array__") and hasattr(value, "shape") and hasattr(value, "dtype")
-    return is_array and attributes_of.dispatch(kind) is _GENERIC
-
-
-def _follow(owner: Any, step: str) -> Any:
-    """Read an attribute or a key without running any code. Return `_ABSENT` if the whole owner counts."""
-    if step.startswith("["):
-        return owner.get(ast.literal_eval(step[1:-1]), _ABSENT) if isinstance(owner, dict) else _ABSENT
-    if isinstance(owner, ModuleType):
-        is_users = objects.is_users(owner.__name__, getattr(owner, "__file__", None))
-        return vars(owner).get(step[1:], _ABSENT) if is_users else _ABSENT
-    is_config = objects.is_users_class(owner) if isinstance(owner, type) else not callable(owner)
-    if not is_config or attributes_of.dispatch(type(owner)) is not _GENERIC:
-        return _ABSENT
-    value = inspect.getattr_static(owner, step[1:], _ABSENT)
-    return _ABSENT if hasattr(type(value), "__get__") else value
+    return is_array and not objects.is_registered(value)
 
 
 def _is_librarys(value: Any, owner: type) -> bool:

@@ -11,7 +11,7 @@ import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from kit.checkpoints.identity.source import Chain, code_of
@@ -43,6 +43,10 @@ def is_users(module: str | None, file: str | None) -> bool:
     return not (
         {"site-packages", "dist-packages"} & {*path.parts} or any(map(path.is_relative_to, _LIBRARIES))
     )
+
+
+def is_users_module(module: ModuleType) -> bool:
+    return is_users(module.__name__, getattr(module, "__file__", None))
 
 
 def is_users_class(kind: type) -> bool:
@@ -164,7 +168,8 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
     for method in ("get_params", "to_dict"):
         if inspect.isfunction(getattr(kind, method, None)) and not is_dataset(value):
             options = getattr(value, method)()
-            return {name: each for name, each in options.items() if not name.endswith("dtype")}
+            fitted = {name: each for name, each in public_attributes(value).items() if name.endswith("_")}
+            return {name: each for name, each in options.items() if not name.endswith("dtype")} | fitted
     if is_dataset(value):
         return own_attributes(value)
     if hasattr(kind, "named_children"):
@@ -173,6 +178,11 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
     if not (callable(value) or hasattr(kind, "state_dict")):
         return None
     return public_attributes(value) or (None if own_attributes(value) else {})
+
+
+def is_registered(value: Any) -> bool:
+    """Return whether a framework has said which attributes define this value."""
+    return attributes_of.dispatch(type(value)) is not attributes_of.dispatch(object)
 
 
 @dataclasses.dataclass

@@ -12,7 +12,7 @@ from typing import Any
 
 from kit.checkpoints.identity import Data, Described, Identity, Tree, source
 from kit.checkpoints.identity.comparing import ROWS
-from kit.checkpoints.identity.describing import is_about_the_machine, values_read
+from kit.checkpoints.identity.variables import is_about_the_machine, values_read
 
 # This changes also when only a variable is renamed, so it counts only if no epoch is left to show the data.
 LOOP = "the loop"
@@ -40,21 +40,21 @@ def describe_loop(frame: FrameType, identity: Identity, run: Any, has_batches: b
                 arguments = source.read_code(*args, *(keyword.value for keyword in keywords))
                 texts.append(", ".join(map(ast.unparse, args)))
                 is_complete = not any(map(whole.changes, arguments.reads))
-                for chain, value in values_read(arguments, variables, ()).items():
+                for chain, value in values_read(arguments.reads, variables).items():
                     name = "".join(chain)
                     if not (whole.changes(chain) or chain[0] == owner or is_about_the_machine(name, value)):
                         things[VARIABLE + name] = Data(value)
     found = {".arguments for run.batches": "; ".join(texts)} if texts else {}
     if not is_complete:
         found |= _data_in(identity.describer(LOOP).used_by(whole, variables, False))
-    return things | {LOOP: Described(found)}
+    return things | {LOOP: Described(found)} if found else things
 
 
 def _data_in(used: dict[str, Tree]) -> dict[str, Tree]:
-    """Keep the variables that hold data, also those of the functions that the loop calls."""
+    """Keep the variables that hold data, also inside the functions and objects that the loop uses."""
     found = {}
     for name, tree in used.items():
-        if name.startswith(" > ") and isinstance(tree, dict):
+        if name[0] in " ." and isinstance(tree, dict):
             if tree.get(ROWS) or ".dataset" in tree:
                 found[name] = tree
             elif inner := _data_in(tree):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kit.checkpoints.identity.describing import is_about_the_machine
+from kit.checkpoints.identity.variables import is_about_the_machine
 from kit.pytorch.backends.moving import parameters_of
 from kit.pytorch.resuming.hyperparameters import is_optimizer
 
