@@ -260,3 +260,14 @@ def test_of_a_datasets_config_only_the_paths_that_it_reads_count_by_their_files(
     assert not differences(before, describe(dataset))
     (tmp_path / "data/a").write_text("2")
     assert "has another file a" in str(differences(before, describe(dataset))[0])
+
+
+def test_a_library_that_was_installed_into_any_folder_is_known_by_its_names(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (info := tmp_path / "theirs-1.dist-info").mkdir()
+    (info / "RECORD").write_text("theirs.py,,\n")
+    for name in ("theirs", "my_own"):
+        (tmp_path / f"{name}.py").write_text("def act(x): return x")
+    for name, kind in (("theirs", "act"), ("my_own", "a function")):
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
+        assert describe(sys.modules[name].act)["it"]["kind"] == kind

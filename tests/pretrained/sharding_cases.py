@@ -88,9 +88,15 @@ def shared_folder(acc):
         shutil.rmtree(folder)
 
 
+def other_weights(seed):
+    """A model from another seed, in a run that keeps its own."""
+    with torch.random.fork_rng([]):
+        return Tied(seed)
+
+
 def case_a_compiled_run_is_cut_resumed_saved_and_equal(acc):
     def session(folder, seed, cut=None):
-        model = Tied(seed)
+        model = other_weights(seed)
         model, optimizer = acc.prepare(model, adam(model), shard_weights=True)
         run = acc.resume(kit.Checkpoints(folder, (2, "iteration")), model=model, optimizer=optimizer)
         assert_spread(acc, model, optimizer)
@@ -129,7 +135,7 @@ def case_the_trainer_with_another_optimizer_resumes_sharded(acc):
         return torch.optim.Adagrad(model.parameters(), 0.05, eps=1e-4)
 
     def session(out, seed, epochs):
-        model = Tied(seed)
+        model = other_weights(seed)
         model, optimizer = acc.prepare(model, adagrad(model), shard_weights=True)
         examples = torch.utils.data.TensorDataset(*(part[:32] for part in DATA))
         source = iterators.SerialIterator(examples, 8, shuffle=False)

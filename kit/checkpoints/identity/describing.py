@@ -35,6 +35,8 @@ from kit.checkpoints.identity.objects import Batched, Options, Unknown, attribut
 from kit.checkpoints.identity.variables import is_about_the_machine, is_clock_reading, values_read
 
 _MOST_PARTS, _MOST_NUMBERS, _LONGEST_TEXT = 64, 8, 120
+# A copy of a whole library, outside an installation, looks like the user's own code.
+_MOST_FUNCTIONS = 500
 _DEVICE = re.compile(r"(cpu|cuda|mps|xla|tpu|gpu)(:\d+)?")
 _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.\w{1,8}")
 _CHANGING = {UNKNOWN: "it changes during training"}
@@ -57,6 +59,10 @@ class Describer:
         self._known, self._outputs = known or {}, [Path.cwd(), *(path.resolve() for path in outputs)]
         self._arrays = {} if arrays is None else arrays
         self._seen: dict[int, Any] = {}
+        self._functions = 0
+        # These last for one description only, because a notebook may change a class afterwards.
+        self._members, self._mentioned = functools.cache(objects.members), functools.cache(objects.mentioned)
+        self._changing = functools.cache(objects.changing)
         self.reached: set[str] = set()  # The known parts, and the attribute names, that the value uses.
 
     def describe(self, value: Any, in_data: bool = False) -> Tree:
@@ -270,11 +276,11 @@ class Describer:
         attributes = {
             name: Options(each) if _is_librarys(each, kind) else each for name, each in attributes.items()
         }
-        own, mentioned = objects.own_attributes(value), objects.mentioned(kind)
+        own, mentioned = objects.own_attributes(value), self._mentioned(kind)
         attributes = {
             name: own[name] for name in sorted({chain[0][1:] for chain in mentioned} & own.keys())
         } | attributes
-        changing = objects.changing(kind, of_libraries=in_data)
+        changing = self._changing(kind, in_data)
         found: dict[str, Tree] = {}
         if in_data:
             with suppress(TypeError, NotImplementedError):
@@ -296,7 +302,7 @@ class Describer:
         return self.parts(paths, in_data=True)
 
     def _class(self, kind: type, in_data: bool) -> dict[str, Tree]:
-        if not (members := objects.members(kind)):
+        if not (members := self._members(kind)):
             return {}
         # A new method matters only if a library would call it. Others are called by code that then differs.
         inherited = {name for base in kind.__mro__ if not objects.is_users_class(base) for name in vars(base)}
@@ -314,6 +320,9 @@ class Describer:
                 return dict(self.describe(wrapped, in_data))
             # A library's function may be made for some arguments, such as the decay of an average.
             return self.parts((f" > {n}", v) for n, v in outer.items() if isinstance(v, int | float | str))
+        self._functions += 1
+        if self._functions > _MOST_FUNCTIONS:
+            return {UNKNOWN: f"only the first {_MOST_FUNCTIONS} functions are read"}
         variables = function.__globals__
         outer |= {name: variables[name] for name in source.global_names(code) if name in variables}
         found: dict[str, Tree]

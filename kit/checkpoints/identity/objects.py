@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.metadata
 import inspect
 import re
 import sys
@@ -40,9 +41,21 @@ def is_users(module: str | None, file: str | None) -> bool:
     if module == "__main__" or not file:
         return module == "__main__" or module not in sys.modules
     path = Path(file)
-    return not (
-        {"site-packages", "dist-packages"} & {*path.parts} or any(map(path.is_relative_to, _LIBRARIES))
-    )
+    if {"site-packages", "dist-packages"} & {*path.parts} or any(map(path.is_relative_to, _LIBRARIES)):
+        return False
+    # `pip install --target` puts a library in any folder, and lists its files there.
+    places = (folder for folder in path.parents if str(folder) in sys.path)
+    return not any(path.relative_to(folder).as_posix() in _installed_in(folder) for folder in places)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    return {
+        str(file)
+        for each in importlib.metadata.distributions(path=[str(folder)])
+        if each.read_text("RECORD")
+        for file in each.files or ()
+    }
 
 
 def is_users_module(module: ModuleType) -> bool:

@@ -136,6 +136,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
+@functools.lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> set[str]:
     steps = (step for each in _nested(code) for step in dis.get_instructions(each))
     return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -149,7 +150,7 @@ def bytecode_digest(code: CodeType) -> str:
     return digest(repr([(each.co_code, each.co_names, constants(each)) for each in _nested(code)]))
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=128)
 def _parsed(text: str, is_file: bool) -> tuple[list[ast.AST], set[CodeType]]:
     try:
         compiled = set(_nested(compile(text, "", "exec", dont_inherit=True))) if is_file else set()
