@@ -269,7 +269,8 @@ class Describer:
         return self._object(value)
 
     def _object(self, value: Any) -> dict[str, Tree]:
-        kind, in_data = type(value), objects.is_dataset(value)
+        kind: type = type(value)
+        in_data = objects.is_dataset(value)
         if (attributes := attributes_of(value)) is None:
             is_known = kind.__module__.startswith("kit.") or self._kind(value) != objects.class_name(kind)
             return {} if is_known else {UNKNOWN: f"a {kind.__name__}"}
