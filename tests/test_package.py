@@ -3,10 +3,10 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
-import tomllib
 from packaging.requirements import Requirement
 
 from kit._extras import EXTRAS

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kit import rehearsal
 from kit._signals import HeldSignals
 from kit.checkpoints import experiments, files, places, record
 from kit.checkpoints.budget import note_stop
@@ -23,14 +24,9 @@ from kit.checkpoints.record import Progress, Record
 from kit.checkpoints.schedule import Schedule
 from kit.checkpoints.store import Store, expand
 from kit.errors import KitError
-from kit.runtime.rehearsal import max_steps
 
 KEY = "run"  # The key under which a checkpoint holds its record.
 _OLD = "the model's code, the seed and most of the data (the checkpoint does not record them)"
-
-
-def is_rehearsal() -> bool:
-    return max_steps() is not None
 
 
 class _Found(NamedTuple):
@@ -51,7 +47,7 @@ class LifeCycle:
         if not isinstance(checkpoints, Checkpoints):
             raise TypeError(f'Pass `kit.Checkpoints.named("NAME")` as the checkpoints, not {checkpoints!r}.')
         self.checkpoints, self._driver, self._group = checkpoints, driver, driver.group
-        self.is_rehearsal, self.is_named = is_rehearsal(), checkpoints._experiments is not None
+        self.is_rehearsal, self.is_named = rehearsal.is_active(), checkpoints._experiments is not None
         self.folder = (
             checkpoints._experiments / "rehearsal" if checkpoints._experiments else checkpoints.folder
         )

@@ -10,8 +10,8 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+from kit.rehearsal import max_steps
 from kit.runtime import platforms
-from kit.runtime.rehearsal import max_steps
 
 LOCAL = Path("runs")
 

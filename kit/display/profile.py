@@ -16,17 +16,13 @@ _MOST_BUCKETS = 8
 
 
 @dataclass(frozen=True)
-class Finding:
-    """A cause of slow training. Each framework's subclass maps the kinds of finding to fixes in `CURES`."""
+class Bottleneck:
+    """A cause of slow training, with the line that it comes from and its fix."""
 
     kind: str
     line: Line
     detail: str
-    CURES: ClassVar[Mapping[str, str]] = {}
-
-    @property
-    def cure(self) -> str:
-        return self.CURES[self.kind]
+    cure: str
 
     def __str__(self) -> str:
         return f"{self.line}\n    {self.detail}\n    Fix: {self.cure}"
@@ -49,7 +45,7 @@ class Step:
 class Report:
     """Print it, or read `findings`, `steps`, `compiled_steps`, `seconds` and `data_seconds`."""
 
-    _finding: type[Finding] = Finding
+    _cures: ClassVar[Mapping[str, str]] = {}  # The framework's fix for each kind of bottleneck.
     _warm_up_steps = 1
     _what_counts = ""  # Completes "A profile counts ...".
 
@@ -83,7 +79,7 @@ class Report:
         return self.seconds["input"]
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Bottleneck]:
         """The problems that were found. Each has a `kind`, a source `line` and a `detail`.
 
         The fix is in its `cure` attribute, and printing a finding shows the line, the detail and the fix.
@@ -113,7 +109,10 @@ class Report:
             seen.add(step.shapes)
         return found
 
-    def _compile_findings(self) -> list[Finding]:
+    def _bottleneck(self, kind: str, line: Line, detail: str) -> Bottleneck:
+        return Bottleneck(kind, line, detail, self._cures[kind])
+
+    def _compile_findings(self) -> list[Bottleneck]:
         found = self._new_programs()
         # It is normal for a few shapes to compile once each, even if a rare one first appears late.
         late = sum(number > self.steps / 2 for number, _ in found)
@@ -123,20 +122,20 @@ class Report:
         lines = [f"Step {number} {verb}: {reason}." for number, reason in found[:3]]
         lines += [f"So did {len(found) - 3} more step{'s' * (len(found) > 4)}."] * (len(found) > 3)
         line = self._steps[found[0][0] - 1].line
-        return [self._finding("compile", line, "\n    ".join(lines))] if line else []
+        return [self._bottleneck("compile", line, "\n    ".join(lines))] if line else []
 
     def _typical(self, *parts: str) -> float:
         """Return the median time per step, which is not skewed by compilation or by starting workers."""
         return statistics.median(sum(getattr(step, part) for part in parts) for step in self._steps)
 
-    def _input_findings(self) -> list[Finding]:
+    def _input_findings(self) -> list[Bottleneck]:
         if self.steps < 3 or not self._input_line:  # With fewer steps, the first batch would skew the median.
             return []
         waited, took = self._typical("input"), self._typical("input", "tracing", "device")
         if waited < max(0.005, took / 3):
             return []
         detail = f"A typical step waits {waited * 1e3:.1f} ms of its {took * 1e3:.1f} ms for data."
-        return [self._finding("data", self._input_line, detail)]
+        return [self._bottleneck("data", self._input_line, detail)]
 
     def __repr__(self) -> str:
         lines = [f"Profile of {self.steps} steps on {self.device}."]

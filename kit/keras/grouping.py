@@ -18,7 +18,7 @@ from kit.keras.engine import PHASES
 from kit.keras.live import DashboardCallback
 from kit.keras.patches import shadowed
 from kit.keras.profile import active_profiles
-from kit.runtime.rehearsal import max_steps
+from kit.rehearsal import max_steps
 
 GROUP = 32
 _FEWEST_STEPS = 500  # A shorter run saves less time than the extra compilation takes.

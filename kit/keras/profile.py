@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from itertools import islice
 from types import GeneratorType
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 
@@ -34,18 +34,16 @@ _TENSORFLOW_LAYERS = [
 ]
 
 
-class Finding(report.Finding):
-    CURES: ClassVar[Mapping[str, str]] = {
-        "compile": "Give every batch the same shape: resize images, and pad sequences to a few lengths.",
-        "data": "Hold the data in arrays, end a tf.data pipeline with .prefetch(tf.data.AUTOTUNE), or give "
-        "the PyDataset or DataLoader more workers.",
-        "python": "Preprocess the data once and keep it in arrays, which may be memory-mapped, or use "
-        "only TensorFlow operations in tf.data. Give a PyDataset or DataLoader several "
-        "workers.",
-        "tensorflow": "Remove the layer from the model, and apply it to the data before training or in "
-        "tf.data.",
-        "eager": "Remove run_eagerly=True and jit_compile=False from the call of model.compile.",
-    }
+_CURES = {
+    "compile": "Give every batch the same shape: resize images, and pad sequences to a few lengths.",
+    "data": "Hold the data in arrays, end a tf.data pipeline with .prefetch(tf.data.AUTOTUNE), or give "
+    "the PyDataset or DataLoader more workers.",
+    "python": "Preprocess the data once and keep it in arrays, which may be memory-mapped, or use "
+    "only TensorFlow operations in tf.data. Give a PyDataset or DataLoader several "
+    "workers.",
+    "tensorflow": "Remove the layer from the model, and apply it to the data before training or in tf.data.",
+    "eager": "Remove run_eagerly=True and jit_compile=False from the call of model.compile.",
+}
 
 
 class Profile(report.Report):
@@ -54,14 +52,14 @@ class Profile(report.Report):
     Print it, or read `findings`, `steps`, `compiled_steps`, `seconds` and `data_seconds`.
     """
 
-    _finding = Finding
+    _cures = _CURES
     _what_counts = "the steps of `fit` and the calls of `train_on_batch`"
 
     def __init__(self, device: str) -> None:
         # Compilations are counted only on JAX. TensorFlow traces one program for all shapes, and compiles it
         # only on an accelerator.
         super().__init__(device, compiles=keras.backend.backend() == "jax")
-        self._found: list[report.Finding] = []
+        self._found: list[report.Bottleneck] = []
         self._single_worker: str | None = None
         self._hooks = ExitStack()
 
@@ -147,7 +145,7 @@ class Profile(report.Report):
         return sorted(found)
 
     def _note(self, kind: str, line: Line, detail: str) -> None:
-        if (finding := Finding(kind, line, detail)) not in self._found:
+        if (finding := self._bottleneck(kind, line, detail)) not in self._found:
             self._found.append(finding)
 
     def _inspect_model(self, model: Any, line: Line) -> None:
@@ -174,7 +172,7 @@ class Profile(report.Report):
             self._single_worker = "DataLoader"
 
     @property
-    def findings(self) -> list[report.Finding]:
+    def findings(self) -> list[report.Bottleneck]:
         found = [*self._found, *super().findings]
         # On a CPU, slow steps make this wait look small. On a TPU it would be a large part of each step.
         waited = self._typical("input") if self._single_worker and self._steps else 0
@@ -182,7 +180,7 @@ class Profile(report.Report):
             detail = (
                 f"The {self._single_worker} has no workers and takes {waited * 1e3:.1f} ms to load a batch."
             )
-            found.append(Finding("python", self._input_line, detail))
+            found.append(self._bottleneck("python", self._input_line, detail))
         return found
 
 

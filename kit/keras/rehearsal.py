@@ -11,14 +11,14 @@ import keras
 
 from kit.keras.patches import reroute
 from kit.keras.profile import Profile, with_callback
-from kit.runtime.rehearsal import begin_counting, count_step, count_training_loop, max_steps
+from kit.rehearsal import begin, count_step, count_training_loop, max_steps
 
 _hooks = ExitStack()
 
 
 def begin_if_asked(device: str) -> None:
     _hooks.close()
-    begin_counting()
+    begin()
     if steps := max_steps():
         _hooks.enter_context(reroute(keras.Model, "fit", partial(_fit, device, steps)))
         profiles: WeakKeyDictionary[Any, Profile] = WeakKeyDictionary()

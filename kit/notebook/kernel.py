@@ -25,12 +25,11 @@ from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
 from kit.notebook.files import code_cells
 from kit.notebook.outputs import without_colour
 from kit.notebook.terminal import echo, echo_output
-from kit.runtime.rehearsal import max_steps
+from kit.rehearsal import max_steps
 
 _FINISH_REHEARSAL = """\
 # Added by --max-steps: if the notebook took fewer steps than that, its profile is printed here.
-if "kit.pytorch.profiling.rehearsal" in __import__("sys").modules:
-    __import__("sys").modules["kit.pytorch.profiling.rehearsal"].finish()"""
+__import__("kit.rehearsal").rehearsal.print_profile()"""
 _EXIT_ADVICE = "To exit: use 'exit', 'quit', or Ctrl-D."
 
 
@@ -129,7 +128,7 @@ def _kernel(
         # What native libraries write goes to the terminal and stays out of the cells.
         arguments = ["--IPKernelApp.capture_fd_output=False", "--HistoryManager.enabled=False"]
         if max_steps(environment):
-            arguments.append("--IPKernelApp.extra_extensions=kit.notebook.rehearsed")
+            arguments.append("--IPKernelApp.extra_extensions=kit.rehearsal.startup")
         client = _StreamingClient(
             notebook,
             km=manager,

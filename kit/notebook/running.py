@@ -16,7 +16,7 @@ import kit
 from kit._atomic import write_text
 from kit._extras import require_extra
 from kit._signals import sigterm_as_interrupt
-from kit.notebook import catalog, rehearsal
+from kit.notebook import catalog
 from kit.notebook.endings import INTERRUPTED, Failure
 from kit.notebook.environment import RunOptions, frameworks, run_environment
 from kit.notebook.files import code_cells, read_notebook
@@ -24,6 +24,7 @@ from kit.notebook.kernel import execute
 from kit.notebook.report import render_report
 from kit.notebook.script import execute_script, read_script
 from kit.notebook.terminal import echo
+from kit.rehearsal import supervisor
 
 _ANNOUNCED = ("KIT_DEVICE", "CPU_NUM_DEVICES", "KIT_FULL", "KIT_MAX_STEPS")
 
@@ -55,7 +56,7 @@ def run_file(
     # A user's notebook expects its own folder, as in Jupyter. Ours may be installed read-only.
     folder = Path.cwd() if ours or is_script else path.parent
     started = time.monotonic()
-    with sigterm_as_interrupt(), rehearsal.supervised(environment, folder) as notes:
+    with sigterm_as_interrupt(), supervisor.supervised(environment, folder, echo) as notes:
         if is_script:
             failure = execute_script(path, arguments, record=notebook.cells[0], environment=environment)
         else:
@@ -63,7 +64,7 @@ def run_file(
     seconds = time.monotonic() - started
 
     if failure:
-        caveat = f"\n\n{rehearsal.CAVEAT}" if notes.trained and failure is not INTERRUPTED else ""
+        caveat = f"\n\n{supervisor.CAVEAT}" if notes.trained and failure is not INTERRUPTED else ""
         echo(f"\n{_describe(failure, with_details=not failure.shown)}{caveat}\n", sys.stderr)
         verdict = _describe(failure, with_details=True) + caveat
     else:

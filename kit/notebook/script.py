@@ -21,7 +21,7 @@ from kit._relay import Relay, keep
 from kit._signals import Terminated
 from kit.notebook.endings import GRACE_SECONDS, INTERRUPTED, Failure
 from kit.notebook.terminal import echo
-from kit.runtime.rehearsal import max_steps
+from kit.rehearsal import max_steps
 
 
 def read_script(path: Path) -> NotebookNode:
@@ -62,7 +62,7 @@ def execute_script(
         )
         start = [str(path.absolute())]
         if max_steps(environment):
-            start = ["-m", "kit.notebook.rehearsed", *start, str((in_place_of or path).absolute())]
+            start = ["-m", "kit.rehearsal.startup", *start, str((in_place_of or path).absolute())]
         command = [sys.executable, *start, *arguments]
         process = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         assert process.stdout

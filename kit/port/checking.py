@@ -15,13 +15,14 @@ from nbformat import NotebookNode
 
 import kit
 from kit._signals import sigterm_as_interrupt
-from kit.notebook import rehearsal
 from kit.notebook.endings import INTERRUPTED, Failure
 from kit.notebook.environment import RunOptions, run_environment
 from kit.notebook.files import read_notebook
 from kit.notebook.kernel import execute
 from kit.notebook.script import execute_script, read_script
+from kit.notebook.terminal import echo
 from kit.port.result import Finding, Result
+from kit.rehearsal import supervisor
 
 _STEPS = 5
 # Two cores split every batch, and each further core would hold another copy of the model in memory.
@@ -60,7 +61,7 @@ def check(result: Result, original: Path, arguments: Sequence[str] = ()) -> tupl
         environment = run_environment(notebook, options, {**os.environ, **_ON_THE_CPU})
         environment["PYTHONFAULTHANDLER"] = "1"  # A crash in compiled code then shows its Python line.
         folder = Path.cwd() if is_script else original.parent
-        with sigterm_as_interrupt(), rehearsal.supervised(environment, folder) as notes:
+        with sigterm_as_interrupt(), supervisor.supervised(environment, folder, echo) as notes:
             if is_script:
                 failure = execute_script(
                     ported, arguments, record=notebook.cells[0], environment=environment, in_place_of=original
@@ -97,7 +98,7 @@ def _device(family: str) -> tuple[RunOptions, str]:
     return RunOptions(cores=int(cores), max_steps=_STEPS), name
 
 
-def _verdict(notes: rehearsal.Notes, device: str) -> Check:
+def _verdict(notes: supervisor.Notes, device: str) -> Check:
     if notes.gave_up:
         reason = "its training loop cannot be shortened, so the code after that loop was not run"
     elif not notes.trained:
@@ -110,7 +111,7 @@ def _verdict(notes: rehearsal.Notes, device: str) -> Check:
     return Check("partial", f"The check found no error on {device}, but {reason}.")
 
 
-def _reason(failure: Failure, notes: rehearsal.Notes) -> str:
+def _reason(failure: Failure, notes: supervisor.Notes) -> str:
     if _CRASH in failure.details:
         return f"{failure.summary}."
     starts = [match.start() for match in _ERROR.finditer(failure.details)]
@@ -122,7 +123,7 @@ def _reason(failure: Failure, notes: rehearsal.Notes) -> str:
     if has_error and (explanation := kit.explain(failure.details)):
         parts.append(str(explanation))
     elif notes.trained:
-        parts.append(rehearsal.CAVEAT)
+        parts.append(supervisor.CAVEAT)
     return "\n".join(parts).replace("\n", "\n    ")
 
 

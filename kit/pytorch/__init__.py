@@ -1,7 +1,5 @@
 """Train with one PyTorch loop on the CPU, CUDA, MPS, torch_xla and TorchTPU."""
 
-import sys
-
 from kit._extras import require_extra
 
 require_extra("torch")
@@ -24,14 +22,3 @@ __all__ = [
     "launch_per_core",
     "pad_to_bucket",
 ]
-
-# These modules have moved. Existing programs and pickles may still use the old paths, so keep them
-# importable.
-for _old, _new in {
-    "batches": "batching.batches",
-    "buckets": "batching.buckets",
-    "findings": "profiling.findings",
-    "launcher": "launching.launcher",
-    "loader": "batching.batches",
-}.items():
-    sys.modules[f"{__name__}.{_old}"] = globals()[_old] = sys.modules[f"{__name__}.{_new}"]

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from kit import rehearsal
 from kit.checkpoints import Checkpoints
 from kit.checkpoints.identity import attributes_of
 from kit.errors import KitError
@@ -27,7 +28,6 @@ from kit.pytorch.launching.group import current_group
 from kit.pytorch.modes import evaluating
 from kit.pytorch.nested import map_tensors
 from kit.pytorch.pretrained import adapters, generation, half
-from kit.pytorch.profiling import rehearsal
 from kit.pytorch.profiling.profile import Profile
 from kit.pytorch.randomness import Randomness
 from kit.pytorch.resuming.run import Run
@@ -133,7 +133,7 @@ class Accelerator(Stepping):
         # What was passed to `prepare` and has a state, oldest first. A run saves what it changes of this.
         self._prepared: WeakValueDictionary[int, Any] = WeakValueDictionary()
         super().__init__(Feed(backend, group, self._randomness), scales_loss=self.precision == "fp16")
-        rehearsal.begin_if_asked(backend)
+        rehearsal.begin(lambda: Profile(backend), is_main=self.is_main)
 
     def __repr__(self) -> str:
         unit = "core" if self._backend.lazy else "device"

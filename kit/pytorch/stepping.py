@@ -14,19 +14,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from kit import rehearsal
 from kit.errors import KitError
 from kit.pytorch import losses
 from kit.pytorch.backends import moving
 from kit.pytorch.batching.feed import Feed
 from kit.pytorch.launching.replicas import Replicas, is_sharded
-from kit.pytorch.profiling import rehearsal
 from kit.pytorch.profiling.profile import active_profiles
 from kit.pytorch.replay.recording import Recording
 from kit.pytorch.replay.step import CompiledStep
 from kit.pytorch.replay.update import Updater
 from kit.pytorch.scaling import LossScaler
 from kit.pytorch.sharding import Sharding
-from kit.runtime.rehearsal import count_backward_pass
 
 T = TypeVar("T")
 
@@ -87,7 +86,7 @@ class Stepping:
                 the forward pass.
         """
         self._backward_passes += 1
-        count_backward_pass()
+        rehearsal.count_backward_pass()
         feed = self._feed
         if self._recording:
             self._recording.calls.append(None)
@@ -215,7 +214,7 @@ class Stepping:
         self._backend.end_step(sync)
         for profile in active_profiles:
             profile.end_step(self._backend.kind)
-        rehearsal.end_step()
+        rehearsal.count_step()
 
     def compile(self, function: Callable[..., T]) -> Callable[..., T]:
         """Speed up a training step on XLA by tracing it once and then replaying the compiled program.

@@ -1,4 +1,4 @@
-"""The doctor's `Finding`, and helpers that write a fix for a notebook cell or for a terminal."""
+"""The doctor's `Diagnosis`, and helpers that write a fix for a notebook cell or for a terminal."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ LEVELS = ("error", "warning", "note")
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     level: Literal["error", "warning", "note"]
     code: str
     cause: str

@@ -150,7 +150,7 @@ def test_a_rehearsal_on_eight_xla_cores_prints_the_profile_and_runs_to_the_end(t
 
 
 def test_a_rehearsal_that_has_to_stop_ends_cleanly(tmp_path, capfd):
-    steps = "from kit.runtime import rehearsal\nrehearsal.begin_counting()\n"
+    steps = "from kit import rehearsal\nrehearsal.begin()\n"
     save(tmp_path / "a.ipynb", steps + "[rehearsal.count_step() for _ in range(999)]", "print('af' + 'ter')")
     assert main(["run", "a.ipynb", "--max-steps", "5"]) == 0
     text = "".join(capfd.readouterr())

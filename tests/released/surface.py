@@ -1,10 +1,9 @@
-"""The lines of surface.txt: how each is written, and what it takes to stay true.
+"""The lines of surface.txt, which holds only what the user docs show, and what each takes to stay true.
 
-kit.pytorch.launch is kit.pytorch.launcher.launch     one object under two names
-kit.trainer.reporter module
+kit.runtime.doctor is kit.doctor                      one object under two names
 kit.errors.KitError extends builtins.RuntimeError
-kit.pytorch.accelerator.Accelerator.wait(self)        a signature
-kit.pytorch.accelerator.Accelerator.device            an attribute or a property
+kit.pytorch.Accelerator.wait(self)                    a signature
+kit.pytorch.Accelerator.device                        an attribute or a property
 kit.trainer.training.PRIORITY_READER = 100
 kit run --full {"nargs": 0, ...}                      an argument of a command
 """
@@ -21,6 +20,12 @@ from unittest import mock
 
 from kit.cli import main
 
+# Users receive these classes but never import them, so their modules are free to move.
+RECEIVED = {
+    "kit.pytorch.Profile": "kit.pytorch.profiling:Profile",
+    "kit.runtime.Explanation": "kit.runtime.explanation:Explanation",
+    "kit.runtime.Report": "kit.runtime.report:Report",
+}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -95,6 +100,8 @@ def arguments(command):
 
 def resolve(name):
     """Unlike `pkgutil.resolve_name`, it prefers an attribute to a module, as `from … import` does."""
+    if name in RECEIVED:
+        return pkgutil.resolve_name(RECEIVED[name])
     parent, _, last = name.rpartition(".")
     if parent and hasattr(owner := resolve(parent), last):
         return getattr(owner, last)
@@ -128,14 +135,14 @@ def _name_faults(line):
     name, _, claim = line.partition(" ")
     relation, _, other = claim.partition(" ")
     parent, _, last = name.rpartition(".")
-    if relation == "module":
-        holds = importlib.import_module(name)
-    elif relation == "is":
+    if relation == "is":
         holds = resolve(name) is resolve(other)
     elif relation == "extends":
         holds = issubclass(resolve(name), resolve(other))
     elif relation == "=":
         holds = repr(resolve(name)) == other
+    elif name in RECEIVED:
+        holds = resolve(name)
     elif inspect.isclass(owner := resolve(parent)):
         holds = hasattr(owner, last) or any(last in attributes(kind) for kind in own_classes(owner))
     else:

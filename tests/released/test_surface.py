@@ -58,7 +58,7 @@ def test_which_signatures_count_as_compatible(today, fits):
 @pytest.mark.parametrize(
     "line",
     [
-        "kit.absent module",
+        "kit.absent",
         "kit.data.absent",
         "kit.data.Fold.absent",
         "kit.data.load is kit.data.Fold",

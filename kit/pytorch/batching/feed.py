@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kit import rehearsal
 from kit.pytorch import private
 from kit.pytorch.backends import Backend
 from kit.pytorch.batching.buckets import is_bucketed
@@ -24,7 +25,6 @@ from kit.pytorch.losses import IndexCheck
 from kit.pytorch.nested import from_numpy, map_leaves, map_tensors, tensors_in, to_cpu
 from kit.pytorch.profiling.profile import active_profiles
 from kit.pytorch.randomness import Randomness
-from kit.runtime import rehearsal
 
 # Under `launch`, this maps each batch tensor to its feed and its rows, for as long as the tensor lives.
 _origins = WeakIdKeyDictionary()
@@ -133,8 +133,7 @@ class Feed:
         several = self.group.size > 1
         scale, move = source.scales_images, not source.needs_no_move
         served: list[Rows] = []
-        if rehearsal.max_steps() and not rehearsal.sees_every_loop:
-            batches = rehearsal.shorten(batches, keep=True)
+        batches = rehearsal.shorten_batches(batches)
         # Pending operations, such as a new running total, would make the first step compile again.
         self.backend.sync()
         asked = time.perf_counter() if active_profiles else 0.0

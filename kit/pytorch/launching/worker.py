@@ -16,13 +16,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from kit import rehearsal
 from kit._atomic import write_text
 from kit.errors import KitError
 from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.launching import messages, outputs
 from kit.pytorch.launching.group import join_group
 from kit.pytorch.launching.ledger import Ledger
-from kit.pytorch.profiling import rehearsal
 
 
 def _end_with_parent(folder: Path) -> None:
@@ -73,7 +73,7 @@ def _train(folder: Path, rank: int) -> None:
     acc._asked |= asked  # A run is the same experiment in one process and in several.
     result = train(acc)
     ledger.leave()
-    rehearsal.finish()
+    rehearsal.print_profile()
     if rank == 0:
         try:
             messages.write(folder / messages.RESULT, result)

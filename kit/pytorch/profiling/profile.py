@@ -19,9 +19,8 @@ from kit._lines import Line
 from kit.display import profile
 from kit.pytorch.backends import Backend
 from kit.pytorch.batching.buckets import is_bucketed
-from kit.pytorch.losses import Lookup, lookups_in
+from kit.pytorch.losses import WEIGHT_CURE, Lookup, lookups_in
 from kit.pytorch.nested import tensors_in
-from kit.pytorch.profiling.findings import Finding
 
 active_profiles: list[Profile] = []
 
@@ -39,6 +38,29 @@ _WAITS = {
     "__format__": "Printing a tensor",
 }
 _DISPATCH_FILES = tuple(os.path.join("torch", name) for name in ("_tensor.py", "overrides.py"))  # noqa: PTH118
+
+
+_CURES = {
+    "weight": WEIGHT_CURE,
+    "compile": (
+        "Give every step the same shapes. Pad text with kit.pytorch.bucketed or kit.pytorch.pad_to_bucket, "
+        "resize images to one size, and use a mask instead of selecting elements. Do not index or branch "
+        "with Python numbers that change from step to step."
+    ),
+    "wait": (
+        "Keep the value on the device. Add up loss.detach() and read the total once per epoch, and use "
+        "torch.where instead of `if`."
+    ),
+    "fallback": (
+        "XLA does not implement this operation, so the data is copied to the CPU and back. Use an "
+        "operation whose output shape does not depend on the values, such as torch.where with a mask, or "
+        "move the work into the data loader."
+    ),
+    "data": (
+        "Keep the data in memory as arrays, pass `workers=2` or more to acc.batches, or give the "
+        "DataLoader num_workers=2 or more and persistent_workers=True."
+    ),
+}
 
 
 class _Calls(TorchFunctionMode):
@@ -83,7 +105,7 @@ class Profile(profile.Report):
         ...
     """
 
-    _finding = Finding
+    _cures = _CURES
     # The optimizer creates its state in the first step, so the second step compiles a different program.
     _warm_up_steps = 2
     _what_counts = "the calls of `acc.step`"
@@ -185,7 +207,7 @@ class Profile(profile.Report):
         self._begin_step()
 
     @property
-    def findings(self) -> list[profile.Finding]:
+    def findings(self) -> list[profile.Bottleneck]:
         """The problems that were found, as a list.
 
         Each finding has a `kind`, the source `line`, a `detail` that describes the problem, and a `cure` that
@@ -198,7 +220,7 @@ class Profile(profile.Report):
         - "data": A typical step spends more than a third of its time waiting for its batch.
         """
         fallbacks = [
-            Finding(
+            self._bottleneck(
                 "fallback", line, f"Ran on the CPU: {', '.join(f'{op} ({n}×)' for op, n in ops.items())}."
             )
             for line, ops in self._fallbacks.items()
@@ -206,21 +228,23 @@ class Profile(profile.Report):
         slow = [*self._compile_findings(), *self._wait_findings(), *fallbacks, *self._input_findings()]
         return [*self._weight_findings(), *slow]
 
-    def _weight_findings(self) -> list[Finding]:
+    def _weight_findings(self) -> list[profile.Bottleneck]:
         detail = (
             "The loss has ignored labels or class weights. Under `launch`, or with the Trainer's "
             "`accumulate`, its gradient would differ from the gradient of the whole batch."
         )
         lines = [line for line, means in self._means.items() if not all(m.divides_by_rows() for m in means)]
-        return [Finding("weight", line, detail) for line in lines]
+        return [self._bottleneck("weight", line, detail) for line in lines]
 
-    def _wait_findings(self) -> list[Finding]:
+    def _wait_findings(self) -> list[profile.Bottleneck]:
         counts = Counter({wait: len(steps) for wait, steps in self._waits.items()})
         verb = "waits for the device" if self.device != "cpu" else "would wait for an accelerator"
         by_line = {line: (what, count) for (line, what), count in counts.most_common()[::-1]}
         # An occasional wait, such as for a log line, costs too little to report.
         return [
-            Finding("wait", line, f"{what} {verb}, in {min(count, self.steps)} of {self.steps} steps.")
+            self._bottleneck(
+                "wait", line, f"{what} {verb}, in {min(count, self.steps)} of {self.steps} steps."
+            )
             for line, (what, count) in sorted(by_line.items(), key=lambda item: item[0].number)
             if count >= max(2, self.steps / 2)
         ]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from kit.runtime.checks import cuda, host, keras_packages, torch_packages, variables
-from kit.runtime.findings import LEVELS, Finding
+from kit.runtime.findings import LEVELS, Diagnosis
 from kit.runtime.machine import Machine
 
 
-def diagnose(machine: Machine) -> list[Finding]:
+def diagnose(machine: Machine) -> list[Diagnosis]:
     """Return every finding, the most serious first."""
     modules = (host, cuda, torch_packages, keras_packages, variables)
     findings = [finding for module in modules for finding in module.check(machine)]

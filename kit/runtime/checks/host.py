@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kit.runtime.findings import Finding, pip_fix, shell_fix
+from kit.runtime.findings import Diagnosis, pip_fix, shell_fix
 from kit.runtime.machine import Machine
 from kit.runtime.packages import release
 
@@ -15,14 +15,14 @@ _MENUS = {
 _GIB_PER_WORKER = 2  # This is what an interpreter needs with torch and torch_xla loaded, before any model.
 
 
-def check(machine: Machine) -> Iterator[Finding]:
+def check(machine: Machine) -> Iterator[Diagnosis]:
     yield from _accelerator(machine)
     yield from _holders(machine)
     yield from _space(machine)
     yield from _python(machine)
     yield from _widgets(machine)
     if machine.platform.kept_folder is None:
-        yield Finding(
+        yield Diagnosis(
             "note",
             "nothing-kept",
             "Colab deletes /content when the session ends. Only files on Drive are kept.",
@@ -30,7 +30,7 @@ def check(machine: Machine) -> Iterator[Finding]:
         )
 
 
-def _accelerator(machine: Machine) -> Iterator[Finding]:
+def _accelerator(machine: Machine) -> Iterator[Diagnosis]:
     if machine.tpu or machine.gpus or machine.env.get("COLAB_TPU_ADDR") or machine.apple_silicon:
         return
     if machine.gpu_query.status == "timeout":  # There may be a GPU whose driver is slow to answer.
@@ -38,7 +38,7 @@ def _accelerator(machine: Machine) -> Iterator[Finding]:
     platform = machine.platform
     cause = "No GPU or TPU is attached, so everything runs on the CPU."
     if platform.name == "local":
-        yield Finding(
+        yield Diagnosis(
             "note",
             "no-accelerator",
             f"{cause} You can still test TPU code here, because XLA, the TPU's compiler, also runs on a CPU.",
@@ -50,14 +50,14 @@ def _accelerator(machine: Machine) -> Iterator[Finding]:
         cause += (
             " If you pushed this notebook with a TPU enabled, remove docker_image from kernel-metadata.json."
         )
-    yield Finding("warning", "no-accelerator", cause, _MENUS[platform.name])
+    yield Diagnosis("warning", "no-accelerator", cause, _MENUS[platform.name])
 
 
-def _holders(machine: Machine) -> Iterator[Finding]:
+def _holders(machine: Machine) -> Iterator[Diagnosis]:
     # See https://github.com/pytorch/xla/issues/1731
     if others := [holder for holder in machine.holders if holder.pid != machine.pid]:
         names = ", ".join(f"{holder.pid} ({holder.name})" for holder in others)
-        yield Finding(
+        yield Diagnosis(
             "warning",
             "tpu-held",
             f"Only one process at a time can use a TPU chip, and the TPU is held by process {names}. If "
@@ -66,9 +66,9 @@ def _holders(machine: Machine) -> Iterator[Finding]:
         )
 
 
-def _space(machine: Machine) -> Iterator[Finding]:
+def _space(machine: Machine) -> Iterator[Diagnosis]:
     if machine.free_memory_gib is not None and machine.free_memory_gib < 1:
-        yield Finding(
+        yield Diagnosis(
             "warning",
             "low-memory",
             f"Only {machine.free_memory_gib:.1f} GiB of memory is free, and a process that needs more will "
@@ -77,7 +77,7 @@ def _space(machine: Machine) -> Iterator[Finding]:
         )
     # See https://github.com/pytorch/xla/issues/1870
     if machine.tpu and machine.memory_gib and machine.memory_gib < _GIB_PER_WORKER * machine.tpu.devices:
-        yield Finding(
+        yield Diagnosis(
             "warning",
             "memory-per-worker",
             "With one process per TPU core, each process has only "
@@ -86,7 +86,7 @@ def _space(machine: Machine) -> Iterator[Finding]:
             "from kit.pytorch import Accelerator; acc = Accelerator()",
         )
     if machine.free_disk_gib is not None and machine.free_disk_gib < 2:
-        yield Finding(
+        yield Diagnosis(
             "error" if machine.free_disk_gib < 0.1 else "warning",
             "low-disk",
             f"Only {machine.free_disk_gib:.1f} GiB of disk is free here, so installs and checkpoints may "
@@ -95,10 +95,10 @@ def _space(machine: Machine) -> Iterator[Finding]:
         )
 
 
-def _python(machine: Machine) -> Iterator[Finding]:
+def _python(machine: Machine) -> Iterator[Diagnosis]:
     for name, oldest in machine.oldest_pythons.items():
         if machine.python_minor < release(oldest):
-            yield Finding(
+            yield Diagnosis(
                 "error",
                 "python-too-old",
                 f"{name} {machine.packages[name]} needs Python {oldest} or newer, not {machine.python}.",
@@ -106,7 +106,7 @@ def _python(machine: Machine) -> Iterator[Finding]:
             )
 
 
-def _widgets(machine: Machine) -> Iterator[Finding]:
+def _widgets(machine: Machine) -> Iterator[Diagnosis]:
     version, colab = machine.minor("ipywidgets"), machine.platform.name == "colab"
     # See https://github.com/googlecolab/colabtools/issues/3020
     if colab and version >= (8,):
@@ -115,6 +115,6 @@ def _widgets(machine: Machine) -> Iterator[Finding]:
         cause = "Live dashboards and controls need ipywidgets 7.7 or newer."
     else:
         return
-    yield Finding(
+    yield Diagnosis(
         "warning", "ipywidgets", cause, pip_fix(machine, "ipywidgets==7.7.1" if colab else "ipywidgets>=7.7")
     )

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kit.runtime import versions
-from kit.runtime.findings import Finding, fresh_runtime_fix, pip_fix, setup_fix
+from kit.runtime.findings import Diagnosis, fresh_runtime_fix, pip_fix, setup_fix
 from kit.runtime.machine import Machine
 from kit.runtime.packages import release
 
 
-def check(machine: Machine) -> Iterator[Finding]:
+def check(machine: Machine) -> Iterator[Diagnosis]:
     packages = machine.packages
     if "torch" not in packages:
         if orphans := [name for name in ("torchvision", "torch_xla", "torch-tpu") if name in packages]:
             cause = f"{orphans[0]} is installed, but torch is not."
-            yield Finding("error", "torch-missing", cause, setup_fix(machine, "torch"))
+            yield Diagnosis("error", "torch-missing", cause, setup_fix(machine, "torch"))
         return
     backend = list(_backend(machine))
     yield from backend
@@ -24,7 +24,7 @@ def check(machine: Machine) -> Iterator[Finding]:
         yield from _torchvision(machine)
 
 
-def _backend(machine: Machine) -> Iterator[Finding]:
+def _backend(machine: Machine) -> Iterator[Diagnosis]:
     packages = machine.packages
     if "torch_xla" in packages and "torch-tpu" in packages:
         yield _both_backends(machine)
@@ -34,7 +34,7 @@ def _backend(machine: Machine) -> Iterator[Finding]:
         yield from _torch_xla(machine)
     elif machine.tpu:
         cause = "torch cannot reach the TPU: neither torch_xla nor TorchTPU is installed."
-        yield Finding("error", "no-torch-backend", cause, setup_fix(machine, "torch"))
+        yield Diagnosis("error", "no-torch-backend", cause, setup_fix(machine, "torch"))
 
 
 def torch_fix(machine: Machine, version: str, *others: str) -> str:
@@ -45,10 +45,10 @@ def torch_fix(machine: Machine, version: str, *others: str) -> str:
     )
 
 
-def _torchvision(machine: Machine) -> Iterator[Finding]:
+def _torchvision(machine: Machine) -> Iterator[Diagnosis]:
     torch, wanted = machine.packages["torch"], versions.torchvision_for(machine.minor("torch"))
     if wanted and machine.minor("torchvision") not in ((), release(wanted)):
-        yield Finding(
+        yield Diagnosis(
             "error",
             "torchvision-mismatch",
             f"torchvision {machine.packages['torchvision']} does not work with torch {torch}, which needs "
@@ -57,22 +57,22 @@ def _torchvision(machine: Machine) -> Iterator[Finding]:
         )
 
 
-def _both_backends(machine: Machine) -> Finding:
+def _both_backends(machine: Machine) -> Diagnosis:
     cause = (
         "torch_xla and TorchTPU cannot share an environment: they need different torch and libtpu releases."
     )
     if versions.torch_suits_torch_tpu(machine) and versions.libtpu_suits_torch_tpu(machine):
-        return Finding("error", "xla-left-over", cause, pip_fix(machine, remove=("torch_xla",)))
+        return Diagnosis("error", "xla-left-over", cause, pip_fix(machine, remove=("torch_xla",)))
     if machine.platform.name == "local" and machine.minor("torch") == machine.minor("torch_xla"):
         fix = pip_fix(machine, remove=("torch-tpu",))
     else:
         fix = fresh_runtime_fix(machine)
-    return Finding("error", "both-backends", f"{cause} `import torch` is likely to fail.", fix)
+    return Diagnosis("error", "both-backends", f"{cause} `import torch` is likely to fail.", fix)
 
 
-def _torch_tpu(machine: Machine) -> Iterator[Finding]:
+def _torch_tpu(machine: Machine) -> Iterator[Diagnosis]:
     if obstacle := versions.torch_tpu_obstacle(machine):
-        yield Finding(
+        yield Diagnosis(
             "error", "torch-tpu-unsupported", f"{obstacle}.", pip_fix(machine, remove=("torch-tpu",))
         )
         return
@@ -81,7 +81,7 @@ def _torch_tpu(machine: Machine) -> Iterator[Finding]:
         later = machine.minor("torch-tpu") > (0, 2) and machine.minor("torch") >= (2, 15)
         if not later:
             cause = f"TorchTPU needs torch 2.11 to 2.15.0, not {machine.packages['torch']}."
-            yield Finding(
+            yield Diagnosis(
                 "error", "torch-tpu-mismatch", cause, pip_fix(machine, versions.TORCH_FOR_TORCH_TPU)
             )
     if machine.tpu and not versions.libtpu_suits_torch_tpu(machine):
@@ -89,10 +89,10 @@ def _torch_tpu(machine: Machine) -> Iterator[Finding]:
             "TorchTPU needs libtpu 0.0.50 or newer, but the installed libtpu is "
             f"{versions.libtpu_version(machine) or 'none'}."
         )
-        yield Finding("error", "torch-tpu-libtpu", cause, pip_fix(machine, "libtpu>=0.0.50"))
+        yield Diagnosis("error", "torch-tpu-libtpu", cause, pip_fix(machine, "libtpu>=0.0.50"))
 
 
-def _torch_xla(machine: Machine) -> Iterator[Finding]:
+def _torch_xla(machine: Machine) -> Iterator[Diagnosis]:
     installed, xla = machine.packages["torch_xla"], versions.XLA_RELEASES.get(machine.minor("torch_xla"))
     # torch_xla declares no torch requirement, so pip allows a mismatch. See
     # https://github.com/pytorch/xla/issues/3211
@@ -107,10 +107,10 @@ def _torch_xla(machine: Machine) -> Iterator[Finding]:
             fix = pip_fix(machine, remove=("torch_xla",))
         else:
             fix = pip_fix(machine, f"torch_xla=={versions.XLA_RELEASES[machine.minor('torch')].version}")
-        yield Finding("error", "xla-mismatch", cause, fix)
+        yield Diagnosis("error", "xla-mismatch", cause, fix)
     elif xla and not xla.runs_on(machine.python_minor):
         latest = versions.LATEST_XLA.version
-        yield Finding(
+        yield Diagnosis(
             "error",
             "xla-python",
             f"torch_xla {installed} is for Python {xla.pythons}, not {machine.python}.",
@@ -120,16 +120,16 @@ def _torch_xla(machine: Machine) -> Iterator[Finding]:
         yield from _libtpu(machine, xla)
 
 
-def _libtpu(machine: Machine, xla: versions.XlaRelease) -> Iterator[Finding]:
+def _libtpu(machine: Machine, xla: versions.XlaRelease) -> Iterator[Diagnosis]:
     libtpu = versions.libtpu_version(machine)
     if libtpu is None:
         cause = "torch_xla cannot reach the TPU without libtpu, and would run on the CPU."
-        yield Finding("error", "libtpu-missing", cause, setup_fix(machine, "torch"))
+        yield Diagnosis("error", "libtpu-missing", cause, setup_fix(machine, "torch"))
     elif "dev" not in xla.libtpu and not xla.fits_libtpu(libtpu):
         # Kaggle's image pins libtpu for this reason. See
         # https://github.com/Kaggle/docker-python/commit/3e031ba
         known_to_break = release(xla.version)[:2] == (2, 8) and release(libtpu) >= (0, 0, 23)
-        yield Finding(
+        yield Diagnosis(
             "error" if known_to_break else "warning",
             "libtpu-mismatch",
             f"torch_xla {xla.version} was built for libtpu {xla.libtpu}, and {libtpu} "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kit._extras import EXTRAS
-from kit.runtime.findings import Finding, pip_fix
+from kit.runtime.findings import Diagnosis, pip_fix
 from kit.runtime.machine import Machine
 from kit.runtime.plans.plan import Plan
 
@@ -24,7 +24,7 @@ def pretrained_plan(machine: Machine) -> Plan:
         install=(*missing, "peft>=0.22"),
         verify=(*missing, "peft"),
         optional=not missing,  # Everything except LoRA works without the upgrade.
-        notes=(Finding("warning", "peft-torchao", cause, pip_fix(machine, remove=("torchao",))),),
+        notes=(Diagnosis("warning", "peft-torchao", cause, pip_fix(machine, remove=("torchao",))),),
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from kit.errors import KitError
-from kit.runtime.findings import Finding
+from kit.runtime.findings import Diagnosis
 from kit.runtime.machine import Machine
 
 
@@ -43,7 +43,7 @@ class Plan:
     verify: tuple[str, ...] = ()
     optional: bool = False
     restart: bool = False
-    notes: tuple[Finding, ...] = ()
+    notes: tuple[Diagnosis, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.install or self.variables)
@@ -79,8 +79,8 @@ def refusal(framework: str, cause: str, fix: str) -> KitError:
 
 
 def notes_or_refusal(
-    framework: str, findings: Iterable[Finding], fatal: Iterable[str]
-) -> tuple[Finding, ...]:
+    framework: str, findings: Iterable[Diagnosis], fatal: Iterable[str]
+) -> tuple[Diagnosis, ...]:
     notes = tuple(findings)
     for finding in notes:
         if finding.level == "error" and finding.code in fatal:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from kit import rehearsal
 from kit._signals import HeldSignals
 from kit.checkpoints import frozen
 from kit.checkpoints.identity import Identity
@@ -22,7 +23,6 @@ from kit.pytorch.launching.group import current_group
 from kit.pytorch.resuming.hyperparameters import is_scheduler
 from kit.pytorch.resuming.parts import Parts
 from kit.pytorch.resuming.plain import from_plain, restore, state_of, to_plain
-from kit.runtime import rehearsal
 from kit.runtime.platforms import require_mounted
 from kit.trainer.reporter import Observation, Reporter, observe_models
 from kit.trainer.summary import is_scalar, is_weighted

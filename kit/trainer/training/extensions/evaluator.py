@@ -19,7 +19,7 @@ from kit.pytorch import Accelerator
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.modes import evaluating
 from kit.pytorch.resuming.plain import restore, state_of
-from kit.runtime.rehearsal import max_steps
+from kit.rehearsal import max_steps
 from kit.trainer.dataset.convert import Converter, Device, as_device, concat_examples
 from kit.trainer.iterators.loader import LoaderIterator, as_iterator
 from kit.trainer.iterators.serial import SerialIterator

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from kit import rehearsal
 from kit.checkpoints import Checkpoints, places
-from kit.checkpoints.lifecycle import LifeCycle, is_rehearsal
+from kit.checkpoints.lifecycle import LifeCycle
 from kit.checkpoints.names import NamePattern
 from kit.checkpoints.store import Folder, Store, as_folders, diverged, expand
 from kit.display.frontend import print_line
@@ -151,7 +152,7 @@ class Snapshot(Extension):
             store = self._store(trainer)
             if trainer.accelerator.is_main:
                 store.clear_partial_files(output_path(trainer, self.filename).parent)
-            if self.autoload and not is_rehearsal():
+            if self.autoload and not rehearsal.is_active():
                 self._load_target(store, trainer)
 
     def _store(self, trainer: Loop) -> Store:
@@ -190,7 +191,7 @@ class Snapshot(Extension):
 
     def __call__(self, trainer: Loop) -> None:
         # A later, real run would resume from a rehearsal's snapshot.
-        if (self.autoload or self.saves(trainer)) and is_rehearsal():
+        if (self.autoload or self.saves(trainer)) and rehearsal.is_active():
             return
         wanted = self.condition is None or bool(self.condition())
         if trainer.accelerator.broadcast(wanted) if self.saves(trainer) else wanted:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from kit.notebook.terminal import echo
-from kit.runtime import originals
-from kit.runtime.rehearsal import GAVE_UP, TRAINED, max_steps
+from kit.rehearsal import originals
+from kit.rehearsal.steps import GAVE_UP, TRAINED, max_steps
 
 CAVEAT = (
     "This was a rehearsal with shortened loops. If the error is about a length or a missing result, "
@@ -28,7 +27,7 @@ class Notes:
 
 
 @contextmanager
-def supervised(environment: dict[str, str], folder: Path) -> Iterator[Notes]:
+def supervised(environment: dict[str, str], folder: Path, echo: Callable[[str], None]) -> Iterator[Notes]:
     """Add the rehearsal's folder to `environment`. Outside a rehearsal, do nothing."""
     notes = Notes()
     if not max_steps(environment):
@@ -42,18 +41,19 @@ def supervised(environment: dict[str, str], folder: Path) -> Iterator[Notes]:
     finally:
         notes.trained, notes.gave_up = (store / TRAINED).exists(), (store / GAVE_UP).exists()
         try:
-            _list("The rehearsal changed these files, and they have been restored", originals.restore(store))
+            restored = originals.restore(store)
+            _list("The rehearsal changed these files, and they have been restored", restored, echo)
         except OSError as error:
             raise OSError(
                 f"A file that the rehearsal changed could not be restored ({error}). Copies are in {store}: "
                 "each NAME.original belongs at the path that NAME.path holds."
             ) from error
         made = (path for path in originals.created(store) if path.is_relative_to(folder.resolve()))
-        _list("The rehearsal created these files, which a full run should not start from", made)
+        _list("The rehearsal created these files, which a full run should not start from", made, echo)
         shutil.rmtree(store, ignore_errors=True)
 
 
-def _list(heading: str, paths: Iterable[Path]) -> None:
+def _list(heading: str, paths: Iterable[Path], echo: Callable[[str], None]) -> None:
     if names := sorted(map(str, paths)):
         more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
         echo(f"\n{heading}: {', '.join(names[:5])}{more}.\n")

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from kit.cli import main
-from kit.notebook.shortening import Shortener
-from kit.runtime import rehearsal
+from kit.rehearsal import steps as rehearsal
+from kit.rehearsal.rewriting import Shortener
 
 TRAIN = "def train():\n    for batch in range(50):\n        step()\n"
 
@@ -31,7 +31,7 @@ def rehearse(monkeypatch):
             "mark": seen.append,
         }
         if counted:
-            rehearsal.begin_counting()
+            rehearsal.begin()
         exec(compile(Shortener().visit(ast.parse(source)), "program", "exec"), names)
         return "".join(seen)
 

@@ -1,6 +1,6 @@
 """Rewrite a program's syntax tree for a rehearsal. Line numbers stay, so tracebacks show the user's code.
 
-Each loop goes through `rehearsal.shorten`, and each path that is saved to through `originals.protect`.
+Each loop goes through `steps.shorten`, and each path that is saved to through `originals.protect`.
 """
 
 from __future__ import annotations
@@ -20,10 +20,7 @@ _WRITERS = re.compile(r"save|export|imwrite|Checkpoint$|^File$|^to_(parquet|feat
 class Shortener(ast.NodeTransformer):
     def visit_Module(self, node: ast.Module) -> ast.AST:
         # Imported anew for each cell, because a bundle's first cell replaces the kit with its own copy.
-        rehearsal = importlib.import_module("kit.runtime.rehearsal")
-        if not hasattr(rehearsal, "shorten"):
-            return node
-        vars(rehearsal)["sees_every_loop"] = True
+        vars(importlib.import_module("kit.rehearsal.steps"))["sees_every_loop"] = True
         return ast.fix_missing_locations(self.generic_visit(node))
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
@@ -34,7 +31,7 @@ class Shortener(ast.NodeTransformer):
         options = _options(node, header=[node.target, node.iter])
         self.generic_visit(node)
         if options:
-            node.iter = _call("rehearsal", "shorten", node.iter, options)
+            node.iter = _call("steps", "shorten", node.iter, options)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -44,7 +41,7 @@ class Shortener(ast.NodeTransformer):
             return node
         forever = ast.Call(ast.Attribute(_module("itertools", node), "count", ast.Load()), [], [])
         leave = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
-        passes = _call("rehearsal", "shorten", ast.copy_location(forever, node.test), options)
+        passes = _call("steps", "shorten", ast.copy_location(forever, node.test), options)
         body = [ast.copy_location(leave, node.test), *node.body]
         return ast.copy_location(ast.For(ast.Name("_kit_pass", ast.Store()), passes, body, []), node)
 
@@ -103,7 +100,7 @@ def _protected(given: ast.expr) -> ast.expr:
 
 def _call(module: str, function: str, value: ast.expr, options: dict[str, bool]) -> ast.expr:
     keywords = [ast.keyword(name, ast.Constant(option)) for name, option in options.items()]
-    named = ast.Attribute(_module(f"kit.runtime.{module}", value), function, ast.Load())
+    named = ast.Attribute(_module(f"kit.rehearsal.{module}", value), function, ast.Load())
     return ast.copy_location(ast.Call(named, [value], keywords), value)
 
 

@@ -1,7 +1,7 @@
 """Start a rehearsal inside the process that runs the user's program.
 
 A kernel loads this module as an IPython extension. A script runs as
-`python -m kit.notebook.rehearsed SOURCE SCRIPT [ARG...]`, which executes SOURCE as if it were at SCRIPT.
+`python -m kit.rehearsal.startup SOURCE SCRIPT [ARG...]`, which executes SOURCE as if it were at SCRIPT.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from kit._lines import is_library
-from kit.notebook.shortening import Shortener
-from kit.runtime import originals
+from kit.rehearsal import originals
+from kit.rehearsal.rewriting import Shortener
 
 
 def _compiled(file: str) -> CodeType:

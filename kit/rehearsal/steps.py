@@ -1,18 +1,19 @@
-"""A rehearsal runs a program to its end with shortened loops. `kit run --max-steps` sets `KIT_MAX_STEPS`.
+"""Observe a program's batches and optimizer steps, and end each of its loops when it has done enough.
 
-The frameworks count optimizer steps and batches here, and `shorten` uses the counts to tell a training
-loop from a loop over epochs or an evaluation loop. Other loops are never shortened.
+`shorten` uses the counts to tell a training loop from a loop over epochs or an evaluation loop. Other loops
+are never shortened.
 """
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import length_hint
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -28,6 +29,17 @@ class RehearsalOver(SystemExit):
     """Not an Exception, so that the program's own `except Exception` does not swallow it."""
 
 
+class Profile(Protocol):
+    """A framework's profiler, as a context manager that prints as its report."""
+
+    device: str
+
+    @property
+    def steps(self) -> int: ...
+    def __enter__(self) -> Profile: ...
+    def __exit__(self) -> None: ...
+
+
 class _Counts(threading.local):
     """Each thread counts for itself, so that a loop that loads data in the background is not shortened."""
 
@@ -41,6 +53,8 @@ class _Counts(threading.local):
 _counts = _Counts()
 _is_counted_by_the_kit = False
 _limit: int | None = None
+_profile: Profile | None = None
+_shows_profile = True
 # Set when the program's source has been rewritten so that each of its loops calls `shorten`.
 sees_every_loop = False
 
@@ -53,10 +67,34 @@ def max_steps(environment: Mapping[str, str] = os.environ) -> int | None:
     return int(asked) if asked else None
 
 
-def begin_counting() -> None:
-    """Announce that an Accelerator or a Keras runtime will count the steps."""
-    global _is_counted_by_the_kit, _limit
+def is_active() -> bool:
+    return max_steps() is not None
+
+
+def begin(make_profile: Callable[[], Profile] | None = None, *, is_main: bool = True) -> None:
+    """Announce that an Accelerator or a Keras runtime will count the steps, and profile the first of them."""
+    global _is_counted_by_the_kit, _limit, _profile, _shows_profile
     _is_counted_by_the_kit, _limit = True, max_steps()
+    if not (_limit and make_profile) or (_profile and _profile.steps):
+        return
+    profile = make_profile()
+    if _profile:
+        # The last Accelerator is usually the one that trains, unless it only serves to compare with the CPU.
+        if profile.device == "cpu" and _profile.device != "cpu":
+            return
+        _profile.__exit__()
+    _profile, _shows_profile = profile.__enter__(), is_main
+    atexit.register(print_profile)
+
+
+def print_profile() -> None:
+    """End the profile and print it, unless that has been done."""
+    global _profile
+    profile, _profile = _profile, None
+    if profile:
+        profile.__exit__()
+        if _shows_profile:
+            print(profile, flush=True)
 
 
 def count_batch() -> None:
@@ -71,9 +109,11 @@ def count_step() -> None:
     """Count an optimizer step, and end the program if it trains in a loop that cannot be shortened."""
     if not _limit:
         return
+    if _profile and _profile.steps >= _limit:
+        print_profile()
     _counts.steps += 1
     is_watched = sees_every_loop or _counts.open_loops
-    if _counts.steps - _counts.checked_at >= _limit + _PATIENCE * bool(is_watched):
+    if _counts.steps - _counts.checked_at >= (_limit + _PATIENCE if is_watched else _limit):
         _give_up()
 
 
@@ -85,7 +125,8 @@ def count_training_loop(steps: int) -> None:
 
 def _end_training_loop() -> None:
     _counts.training_loops += 1
-    _counts.outermost_loops += not _counts.open_loops
+    if not _counts.open_loops:
+        _counts.outermost_loops += 1
     _counts.checked_at = _counts.steps
     _leave_note(TRAINED)
 
@@ -125,7 +166,8 @@ def shorten(items: Iterable[T], *, keep: bool = False, trains: bool = False) -> 
     try:
         for passes, item in enumerate(items, 1):
             yield item
-            counts.steps += trains and not _is_counted_by_the_kit and counts.training_loops == loops
+            if trains and not _is_counted_by_the_kit and counts.training_loops == loops:
+                counts.steps += 1
             if counts.steps == steps:
                 evaluates = counts.batches - batches >= passes and counts.backward_passes == backward_passes
                 if evaluates and passes >= limit and not keep:
@@ -142,9 +184,15 @@ def shorten(items: Iterable[T], *, keep: bool = False, trains: bool = False) -> 
                 is_hurrying, counts.hurrying = True, counts.hurrying + 1
     finally:
         counts.open_loops -= 1
-        counts.hurrying -= is_hurrying
+        if is_hurrying:
+            counts.hurrying -= 1
         if counts.steps > steps:
             _end_training_loop()
+
+
+def shorten_batches(batches: Iterator[T]) -> Iterator[T]:
+    """Shorten one of the kit's passes over the data, unless the loop that reads it shortens itself."""
+    return shorten(batches, keep=True) if is_active() and not sees_every_loop else batches
 
 
 def iterations() -> Iterator[bool]:
