@@ -10,7 +10,6 @@ kit run --full {"nargs": 0, ...}                      an argument of a command
 
 import argparse
 import ast
-import importlib
 import inspect
 import json
 import pkgutil

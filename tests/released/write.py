@@ -4,24 +4,21 @@ python -m tests.released.write    # in its checkout, with this folder's .py file
 """
 
 import contextlib
-import importlib
-import inspect
 import io
 import json
-import pkgutil
 import shutil
 import tempfile
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import nbformat
 import numpy as np
 
 import kit
-from kit.cli import COMMANDS, main
+from kit.cli import main
 from kit.pytorch import Accelerator, launch
 from kit.runtime.report import Report
-from tests.released import programs, surface
+from tests.released import programs
 from tests.runtime.recorded import machine
 
 HERE = Path(__file__).parent

@@ -15,8 +15,8 @@ import sys
 from pathlib import Path
 from types import FrameType
 
+from kit._lines import Line
 from kit.errors import KitError
-from kit.pytorch.profiling.findings import Line
 
 # The rows form a ring buffer. A process can be ahead of another only by the collectives that its device has
 # queued.
