@@ -58,6 +58,7 @@ def run_first_cell(python, folder, *, git_url="", before="", then="print(kit.__f
 
 def test_the_wheel_holds_the_sample_the_notebooks_and_nothing_outside_kit(wheel):
     names = zipfile.ZipFile(wheel).namelist()
+    assert {path.relative_to(ROOT).as_posix() for path in ROOT.glob("kit/**/*.toml")} <= set(names)
     assert {"kit/py.typed", "kit/data/mnist_sample.npz", "kit/data/mnist_sample.txt"} <= set(names)
     notebooks = sorted(name for name in names if name.startswith("kit/notebooks/"))
     assert notebooks == [f"kit/notebooks/{name}.ipynb" for name in catalog.names()]

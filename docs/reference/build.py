@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import pkgutil
 import re
 import textwrap
 from collections.abc import Container, Iterator
@@ -14,26 +13,28 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-FOLDER = Path(__file__).parent
+ROOT = Path(__file__).parents[2]
+FOLDER = ROOT / "docs" / "reference"
 # For each page: its subject, then the modules whose `__all__` it covers and the classes that they return.
+# Such a class is written as PACKAGE:NAME, and may be defined in any module of that package.
 PAGES = {
     "kit": (
         "Diagnosing and setting up a runtime, and checkpoint settings",
         "kit",
-        "kit.runtime.report:Report",
-        "kit.runtime.plans.plan:Plan",
-        "kit.runtime.explanation:Explanation",
+        "kit.runtime:Report",
+        "kit.runtime:Plan",
+        "kit.runtime:Explanation",
     ),
     "data": ("Datasets, cross-validation and submissions", "kit.data"),
     "display": ("The dashboard, pictures and controls", "kit.display"),
     "pytorch": (
         "The Accelerator and its helpers",
         "kit.pytorch",
-        "kit.pytorch.resuming.run:Run",
-        "kit.pytorch.profiling:Profile",
-        "kit.pytorch.memory:FitReport",
+        "kit.pytorch:Run",
+        "kit.pytorch:Profile",
+        "kit.pytorch:FitReport",
     ),
-    "keras": ("Keras on any accelerator", "kit.keras", "kit.keras.runtime:Runtime"),
+    "keras": ("Keras on any accelerator", "kit.keras", "kit.keras:Runtime"),
     "trainer": (
         "The Chainer-style Trainer",
         "kit.trainer",
@@ -100,6 +101,16 @@ def _exports(module: ModuleType) -> dict[str, Any]:
     return {name: getattr(module, name) for name in getattr(module, "__all__", ())}
 
 
+def _find_class(package: str, name: str) -> type:
+    # The source is searched because importing every module would also import torch_xla and TensorFlow.
+    files = ROOT.joinpath(*package.split(".")).rglob("*.py")
+    found = [file for file in files if re.search(rf"^class {name}\b", file.read_text("utf-8"), re.MULTILINE)]
+    if len(found) != 1:
+        raise LookupError(f"Expected one class called {name} in {package}, but found {len(found)}.")
+    module = ".".join(found[0].relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    return getattr(importlib.import_module(module), name)
+
+
 def entries(page: str) -> Iterator[Entry]:
     names: dict[Any, list[str]] = {}
     constants = []
@@ -113,7 +124,8 @@ def entries(page: str) -> Iterator[Entry]:
                 constants.append(Entry(path, value, constant_description=described.get(name, "")))
     for source in PAGES[page][1:]:
         if ":" in source:
-            names.setdefault(pkgutil.resolve_name(source), []).insert(0, source.partition(":")[2])
+            package, _, name = source.partition(":")
+            names.setdefault(_find_class(package, name), []).insert(0, name)
     for value, paths in names.items():
         # Of several names for one object, the heading is the one that it was defined with.
         own_name = getattr(value, "__name__", None)

@@ -14,7 +14,7 @@ from kit.display.curves import Curves, curves_figure
 from kit.display.pictures import LivePicture, save_figure
 from kit.display.progress import LiveProgress, PlainProgress, Status
 from kit.display.series import Series, plain_number
-from kit.display.sketch import sketch_curves
+from kit.display.svg import curves_svg
 from kit.display.text import duration, named_numbers
 from kit.display.throttle import TEXT_SHARE, Throttle
 
@@ -94,7 +94,7 @@ class Dashboard:
         self._picture = LivePicture(
             lambda: curves_figure(*self._curves()),
             f"{title}: curves" if title else "curves",
-            sketch=lambda: sketch_curves(*self._curves()),
+            preview=lambda: curves_svg(*self._curves()),
         )
         self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25, slows_to=5)
         self._start = time.monotonic()

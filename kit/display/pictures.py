@@ -80,19 +80,19 @@ def show_figure(draw: Callable[[], Figure], caption: str, path: str | os.PathLik
 class LivePicture:
     """A figure that is redrawn in place in an interactive notebook. `close` shows its final state.
 
-    If `sketch` is given, its HTML is shown in place of the figure until `close`. The HTML is cheaper to make,
-    so it can be updated more often.
+    If `preview` is given, its HTML is shown in place of the figure until `close`. The HTML is cheaper to
+    make, so it can be updated more often.
     """
 
     def __init__(
-        self, draw: Callable[[], Figure], caption: str, *, sketch: Callable[[], str] | None = None
+        self, draw: Callable[[], Figure], caption: str, *, preview: Callable[[], str] | None = None
     ) -> None:
         self._draw = draw
         self._caption = caption
-        self._sketch = sketch
+        self._preview = preview
         self._slot = frontend.Slot()
         self._stale = False  # The output lacks the latest data.
-        self._unfinished = False  # The output is a sketch.
+        self._unfinished = False  # The output is a preview.
         self._live = frontend.is_live()
         if self._live:
             self._slot.show({"text/plain": ""})  # Reserve a place above the loop's printed output.
@@ -102,7 +102,7 @@ class LivePicture:
             blank.text(0, 0, "0")
             to_png(blank)
         self._throttle = Throttle(
-            PICTURE_SHARE, shortest_pause=0.5, first_pause=0 if sketch else 4, slows_to=30
+            PICTURE_SHARE, shortest_pause=0.5, first_pause=0 if preview else 4, slows_to=30
         )
 
     def update(self) -> None:
@@ -120,11 +120,11 @@ class LivePicture:
             self._show_figure()
 
     def _redraw(self) -> None:
-        if self._sketch is None:
+        if self._preview is None:
             self._show_figure()
         else:
             self._stale, self._unfinished = False, True
-            self._slot.show({"text/html": self._sketch(), "text/plain": _label(self._caption)})
+            self._slot.show({"text/html": self._preview(), "text/plain": _label(self._caption)})
 
     def _show_figure(self) -> None:
         self._stale = self._unfinished = False

@@ -15,7 +15,7 @@ from kit.display import Dashboard, pictures, progress
 from kit.display.curves import curves_figure
 from kit.display.dashboard import MAX_CURVES, PRINTED_ROWS
 from kit.display.series import MAX_POINTS, Series
-from kit.display.sketch import sketch_curves
+from kit.display.svg import curves_svg
 from kit.display.table import SHOWN_ROWS, LiveTable
 from kit.display.throttle import Throttle
 
@@ -26,7 +26,7 @@ def train(board, clock, steps, seconds=1.0, examples=100):
         board.advance(examples)
 
 
-def points_sketched(cell):
+def points_previewed(cell):
     panels = ElementTree.fromstring(cell.outputs[1]["text/html"])
     return [[len(re.findall("[ML]", c.get("d"))) for c in p.findall("*[@class='curve']")] for p in panels]
 
@@ -94,11 +94,11 @@ def test_live_bar_compiles_advances_and_leaves_static_outputs(cell, clock, capsy
         assert "5 of 10 steps · 100 examples/s · 5.0 s left" in cell.outputs[0]["text/html"]
         assert 'aria-valuenow="50.0"' in cell.outputs[0]["text/html"]
         board.log(epoch=1, loss=0.5, val_loss=0.75, val_accuracy=0.25)
-        assert points_sketched(cell) == [[1, 1], [1]]
+        assert points_previewed(cell) == [[1, 1], [1]]
         board.log(epoch=2, loss=0.25)  # Too soon to draw, so a later step does it.
-        assert points_sketched(cell) == [[1, 1], [1]]
+        assert points_previewed(cell) == [[1, 1], [1]]
         train(board, clock, 5)
-        assert points_sketched(cell) == [[2, 1], [1]]
+        assert points_previewed(cell) == [[2, 1], [1]]
     assert cell.curves() == [[[[1, 0.5], [2, 0.25]], [[1, 0.75]]], [[[1, 0.25]]]]
     assert [set(output) for output in cell.outputs] == [
         {"text/html", "text/plain"},
@@ -183,8 +183,8 @@ def test_thinning_keeps_the_order_and_never_hides_a_nan(count, where):
     assert [y for y in ys if not math.isnan(y)] == [1.0] * (len(ys) - 1)
 
 
-def test_sketch_puts_points_on_their_grid_lines_and_leaves_gaps():
-    (panel,) = ElementTree.fromstring(sketch_curves({"<b>$": ([1, 2, 3, 4], [4, 0, math.nan, 2])}, "epoch"))
+def test_the_svg_puts_points_on_their_grid_lines_and_leaves_gaps():
+    (panel,) = ElementTree.fromstring(curves_svg({"<b>$": ([1, 2, 3, 4], [4, 0, math.nan, 2])}, "epoch"))
     across = {t.text: float(t.get("x")) for t in panel.findall("text[@text-anchor='middle']")}
     down = {t.text: round(float(t.get("y")) - 4, 1) for t in panel.findall("text[@text-anchor='end']")}
     points = [f"{across[x]} {down[y]}" for x, y in ("14", "20", "42")]
@@ -195,8 +195,8 @@ def test_sketch_puts_points_on_their_grid_lines_and_leaves_gaps():
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(st.lists(st.tuples(st.floats(), st.floats()), min_size=1, max_size=4))
-def test_any_numbers_are_sketched_inside_the_panel(points):
-    (panel,) = ElementTree.fromstring(sketch_curves({"loss": tuple(zip(*points, strict=True))}, "step"))
+def test_any_numbers_are_drawn_inside_the_panel(points):
+    (panel,) = ElementTree.fromstring(curves_svg({"loss": tuple(zip(*points, strict=True))}, "step"))
     assert len(panel.findall("text")) <= 16
     assert all(
         0 < float(dot.get("cx")) < 400 and 0 < float(dot.get("cy")) < 256 for dot in panel.iter("circle")

@@ -30,15 +30,15 @@ def train(folder, *more):
 
 
 def test_the_plot_moves_at_every_step_and_keeps_only_whole_intervals(cell, clock, tmp_path):
-    sketches = []
+    previews = []
 
     def watch(trainer):
         clock.now += 1
-        sketches.append(cell.outputs[1]["text/html"])
+        previews.append(cell.outputs[1]["text/html"])
 
     train(tmp_path, watch)
-    assert [sketch.count("<circle") for sketch in sketches] == [1, 1, 1, 1, 2, 2, 2, 2]
-    assert len(set(sketches)) == 8
+    assert [preview.count("<circle") for preview in previews] == [1, 1, 1, 1, 2, 2, 2, 2]
+    assert len(set(previews)) == 8
     assert cell.curves() == [[[[4, 2.5], [8, 6.5]]]]
 
 

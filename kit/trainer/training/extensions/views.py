@@ -13,7 +13,7 @@ from kit.checkpoints.files import remove_partial_files
 from kit.display import Dashboard, frontend
 from kit.display.curves import Curves, curves_figure
 from kit.display.pictures import LivePicture, save_figure
-from kit.display.sketch import sketch_curves
+from kit.display.svg import curves_svg
 from kit.display.table import LiveTable
 from kit.trainer._checks import require_count
 from kit.trainer.training._interval import IntervalMeans, as_keys
@@ -206,7 +206,7 @@ class PlotReport(Extension):
     def _show(self, trainer: Loop) -> None:
         if trainer.accelerator.is_main:
             self._picture = self._picture or LivePicture(
-                self._figure, ", ".join(self._curves), sketch=partial(self._sketch, trainer)
+                self._figure, ", ".join(self._curves), preview=partial(self._preview, trainer)
             )
             self._picture.update()
 
@@ -226,14 +226,14 @@ class PlotReport(Extension):
     def _finished(self) -> Curves:
         return {key: curve for key, curve in self._curves.items() if curve[0]}
 
-    def _sketch(self, trainer: Loop) -> str:
+    def _preview(self, trainer: Loop) -> str:
         row, curves = self._means.summary.compute_mean() | _position(trainer), {}
         for key, (xs, ys) in self._curves.items():
             if key in row and self._x_key in row:
                 xs, ys = [*xs, row[self._x_key]], [*ys, row[key]]
             if xs:
                 curves[key] = xs, ys
-        return sketch_curves(curves, self._x_key)
+        return curves_svg(curves, self._x_key)
 
     def _figure(self) -> Figure:
         figure = curves_figure(self._finished(), self._x_key, marker=self._marker, grid=self._grid)

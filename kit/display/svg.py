@@ -88,6 +88,6 @@ def _line(curve: tuple[Sequence[float], Sequence[float]], to_x: _Scale, to_y: _S
     return f'<path class="curve" d="{"".join(path)}" {style}/>{"".join(dots)}'
 
 
-def sketch_curves(curves: Curves, x_label: str) -> str:
+def curves_svg(curves: Curves, x_label: str) -> str:
     panels = list(split_into_panels(curves).items())[:MAX_PANELS]
     return f'<div style="display:flex;flex-wrap:wrap">{"".join(_panel(*p, x_label) for p in panels)}</div>'
