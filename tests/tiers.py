@@ -27,10 +27,7 @@ QUICK = [
     *(f"tests/port/test_{name}.py" for name in ("fast_path", "gpu_rules", "pasted", "tpu_rules")),
     *(f"tests/pytorch/test_{name}.py" for name in ("accelerator", "batches", "devices", "predict")),
     "tests/released/",
-    *(
-        f"tests/runtime/test_{name}.py"
-        for name in ("choice", "detection", "doctor", "explain_advice", "plans")
-    ),
+    *(f"tests/runtime/test_{name}.py" for name in ("choice", "detection", "doctor", "hints", "plans")),
     *(f"tests/trainer/test_{name}.py" for name in ("evaluator", "extensions", "snapshots", "trainer")),
     *(f"tests/trainer/test_{name}.py" for name in ("triggers", "updater")),
     "tests/test_tiers.py",

@@ -5,15 +5,17 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from html import escape
+from typing import Any
 
 from kit.errors import KitError
-from kit.runtime.hints import ERRORS, SYMPTOMS, WARNINGS
+from kit.runtime.hints import find_place, fix_for, load_hints
 from kit.runtime.hints.hint import Hint
-from kit.runtime.hints.places import find_place, fix_for
 from kit.runtime.logs import Failure, Log, one_line, read_log
+from kit.runtime.platforms import ipython_shell
 
 MAX_CHARACTERS = 5_000_000  # how much of the end of a text is read
 _MAX_CHAIN = 12
@@ -127,9 +129,26 @@ def explain(error: BaseException | str) -> Explanation:
     if hint is None:
         return Explanation()
     if hint.follows:
-        earlier = (other for other in ERRORS if other.code in hint.follows)
+        earlier = (other for other in load_hints().errors if other.code in hint.follows)
         hint = _first_match(earlier, log.lines[-_NEARBY_LINES:]) or hint
     return Explanation(hint.code, hint.cause, fix_for(hint, find_place(text)))
+
+
+def explain_failed_cells() -> None:
+    """Show an explanation under each failed cell's traceback, without changing the traceback."""
+    # IPython allows only one custom exception handler, and Colab installs its own, so this uses an event.
+    shell = ipython_shell()
+    if shell is not None and _after_cell not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _after_cell)
+
+
+def _after_cell(result: Any) -> None:
+    error = getattr(result, "error_in_exec", None)
+    # What failed the cell, such as a lost Drive, can also keep the hints from being read. A second traceback
+    # would then hide the user's own.
+    with suppress(OSError, ImportError):
+        if isinstance(error, Exception) and (found := explain(error)):
+            ipython_shell().display_pub.publish({"text/plain": str(found), "text/html": found._repr_html_()})
 
 
 def _explain_failures(failures: list[Failure], log: Log) -> Hint | None:
@@ -138,12 +157,13 @@ def _explain_failures(failures: list[Failure], log: Log) -> Hint | None:
         return None
     if earlier and last.is_chained and _WHILE_PRINTING.search(one_line([*last.traceback, last.lines[0]])):
         return _explain_failures(earlier, log)
-    hint = _first_match(ERRORS, last.message, last.traceback)
+    errors = load_hints().errors
+    hint = _first_match(errors, last.message, last.traceback)
     if hint and hint.code not in _VAGUE_CODES:
         return hint
     if _REPORTS_ANOTHER.search(last.lines[0]):
         if not earlier:
-            return _first_match(ERRORS, log.plain_lines[-_NEARBY_LINES:]) or hint
+            return _first_match(errors, log.plain_lines[-_NEARBY_LINES:]) or hint
         if len(earlier[-1].lines) < _NEARBY_LINES:
             return _explain_failures(earlier, log) or hint
     if earlier and hint is None and last.is_chained and not _NEW_BUG.match(last.lines[0]):
@@ -154,11 +174,14 @@ def _explain_failures(failures: list[Failure], log: Log) -> Hint | None:
 
 
 def _explain_other_text(log: Log) -> Hint | None:
+    hints = load_hints()
+    others = hints.warnings
+    if log.lines != log.plain_lines:
+        others += hints.errors  # A warning can quote an error.
     # Symptoms are loose phrases, so they would be a guess at the meaning of a traceback.
-    symptoms = () if log.has_traceback else SYMPTOMS
-    errors_in_warnings = () if log.lines == log.plain_lines else ERRORS
-    others = WARNINGS + errors_in_warnings + symptoms
-    return _first_match(ERRORS, log.plain_lines, log.lines) or _first_match(others, log.lines)
+    if not log.has_traceback:
+        others += hints.symptoms
+    return _first_match(hints.errors, log.plain_lines, log.lines) or _first_match(others, log.lines)
 
 
 def _first_match(hints: Iterable[Hint], lines: list[str], frames: Iterable[str] = ()) -> Hint | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kit.errors import KitError
 from kit.runtime import installer
-from kit.runtime.hook import explain_failed_cells
+from kit.runtime.explanation import explain_failed_cells
 from kit.runtime.plans import make_plan
 from kit.runtime.plans.plan import Plan
 from kit.runtime.probe import probe_machine

@@ -19,7 +19,7 @@ import pytest
 import kit
 from kit.cli import main
 from kit.errors import KitError
-from kit.runtime.hints import ERRORS, SYMPTOMS, WARNINGS
+from kit.runtime.hints import load_hints
 
 ROWS = [
     line.split("\t")
@@ -64,7 +64,7 @@ def test_known_errors_plain_coloured_and_wrapped():
 
 
 def test_every_hint_has_an_example():
-    assert {hint.code for hint in ERRORS + WARNINGS + SYMPTOMS} == {row[0] for row in ROWS + IN_FILES}
+    assert {hint.code for hints in load_hints() for hint in hints} == {row[0] for row in ROWS + IN_FILES}
 
 
 @pytest.mark.parametrize(("code", "file", "message"), IN_FILES)

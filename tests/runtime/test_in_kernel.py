@@ -9,6 +9,9 @@ CELLS = {
     "before": "{}['COLAB_TPU_ADDR']",
     "setup": "import kit, os\nos.environ['KIT_DEVICE'] = 'cpu'\nkit.setup('torch')",
     "setup again": "kit.setup('torch')",
+    "lose the hints": "from kit.runtime import hints\nfolder = hints.FOLDER\nhints.FOLDER /= 'lost'",
+    "unreadable": "{}['COLAB_TPU_ADDR']",
+    "find the hints": "hints.FOLDER = folder",
     "known": "{}['COLAB_TPU_ADDR']",
     "unknown": "1 / 0",
     "doctor": "kit.doctor()",
@@ -41,6 +44,10 @@ def test_one_hint_appears_under_the_unchanged_traceback(outputs):
 
 def test_an_unknown_error_stands_alone(outputs):
     assert [output.output_type for output in outputs["unknown"]] == ["error"]
+
+
+def test_hints_that_cannot_be_read_add_no_second_error(outputs):
+    assert [output.get("ename") for output in outputs["unreadable"]] == ["KeyError"]
 
 
 def test_the_report_is_one_table(outputs):
