@@ -13,7 +13,7 @@ import kit
 from benchmarks.timing import interleave, print_ratio
 from benchmarks.torch_recipes import classic_cnn, kit_epoch, plain_classic_cnn, slices
 from kit.pytorch import Accelerator
-from kit.pytorch.backends.xla import counters
+from kit.pytorch.xla.backend import counters
 
 ROUNDS = 9
 

@@ -6,7 +6,9 @@ import functools
 import linecache
 import os
 import re
+import sys
 import sysconfig
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -23,6 +25,14 @@ def is_library(file: str | None) -> bool:
         return True
     # After `pip install --target`, only the .dist-info folder next to a package shows that it is one.
     return any(any(folder.parent.glob(f"{folder.name}-*.dist-info")) for folder in Path(file).parents[:-1])
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called the kit, however deep in the kit the cause was found."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ContextDecorator, contextmanager, nullcontext
 from typing import Any, TypeVar
-from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import nn
@@ -16,28 +15,22 @@ from torch.utils.data import DataLoader
 from kit import rehearsal
 from kit.checkpoints import Checkpoints
 from kit.checkpoints.identity import attributes_of
-from kit.errors import KitError
-from kit.pytorch import prediction, private, saving
-from kit.pytorch.backends import moving, start_backend
-from kit.pytorch.backends.devices import count_eager_devices, resolve_device
-from kit.pytorch.batching.batches import Batches, PreparedLoader
-from kit.pytorch.batching.choice import source_of
-from kit.pytorch.batching.feed import Feed
+from kit.pytorch import prediction, private
+from kit.pytorch.backend import Backend
+from kit.pytorch.batching.batches import Batches, PreparedLoader, source_of
+from kit.pytorch.batching.rows import Layout
 from kit.pytorch.batching.sources import IndexedSource, Loading
-from kit.pytorch.launching.group import current_group
+from kit.pytorch.devices import count_eager_devices, resolve_device
 from kit.pytorch.modes import evaluating
-from kit.pytorch.nested import map_tensors
-from kit.pytorch.pretrained import adapters, generation, half
-from kit.pytorch.profiling.profile import Profile
-from kit.pytorch.randomness import Randomness
+from kit.pytorch.pretrained import half
+from kit.pytorch.profiling import Profile
 from kit.pytorch.resuming.run import Run
-from kit.pytorch.stepping import Stepping
+from kit.pytorch.strategy import Strategy
 from kit.runtime.choice import require_precision
 
 T = TypeVar("T")
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_STATE_VERSION = 1
 _BATCH_SIZE = prediction.DefaultBatchSize(1024)
 
 
@@ -48,7 +41,15 @@ class _NoAutocast(nullcontext[None], ContextDecorator):
 _NO_AUTOCAST = _NoAutocast()
 
 
-class Accelerator(Stepping):
+def _start(device: str, precision: str, seed: int | None, channels_last: bool) -> Strategy:
+    if device != "xla":
+        return Strategy(Backend(device), precision, seed, channels_last)
+    from kit.pytorch.xla.strategy import XlaStrategy
+
+    return XlaStrategy(precision, seed)
+
+
+class Accelerator:
     """Run one PyTorch training loop on a CPU, a GPU or a TPU.
 
     Pass the model and the optimizer to `prepare`, and take batches from `batches`. Then call
@@ -118,28 +119,22 @@ class Accelerator(Stepping):
         name = resolve_device(device)
         if precision == "fp16" and name in ("xla", "tpu"):
             raise ValueError('TPUs do not support fp16. Use precision="bf16", which needs no loss scaling.')
-        backend, group = start_backend(name), current_group()
-        self.device_count: int = backend.cores * group.size
-        self.process_count: int = group.size
-        self.is_main: bool = group.rank == 0
-        self.accelerated: bool = backend.accelerated
-        self.precision: str = backend.best_precision() if precision == "auto" else precision
-
-        self._asked: dict[str, Any] = {"precision": precision, "seed": seed}
-        self._dtype = _DTYPES[self.precision]
-        self._channels_last = channels_last and backend.kind in ("cpu", "cuda")
-        self._randomness = Randomness(backend, group, seed)
-        self._optimizers: WeakSet[Optimizer] = WeakSet()
-        # What was passed to `prepare` and has a state, oldest first. A run saves what it changes of this.
-        self._prepared: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        super().__init__(Feed(backend, group, self._randomness), scales_loss=self.precision == "fp16")
-        rehearsal.begin(lambda: Profile(backend), is_main=self.is_main)
+        self._strategy = strategy = _start(name, precision, seed, channels_last)
+        self.device: torch.device = strategy.device
+        self.device_count: int = strategy.backend.cores * strategy.group.size
+        self.process_count: int = strategy.group.size
+        self.is_main: bool = strategy.group.rank == 0
+        self.accelerated: bool = strategy.backend.accelerated
+        self.precision: str = strategy.precision
+        self._dtype, self._layout = _DTYPES[self.precision], Layout()
+        rehearsal.begin(self.profile, is_main=self.is_main)
 
     def __repr__(self) -> str:
-        unit = "core" if self._backend.lazy else "device"
-        count = f"{self.device_count} {unit}{'s' * (self.device_count > 1)}"
-        text = f"Device: {self._backend.kind} ({self._backend.hardware()}), {count}, {self.precision}"
-        if (present := count_eager_devices(self._backend.kind)) > self.device_count:
+        backend = self._strategy.backend
+        unit = "core" if backend.lazy else "device"
+        count = f"1 {unit}" if self.device_count == 1 else f"{self.device_count} {unit}s"
+        text = f"Device: {backend.kind} ({backend.hardware()}), {count}, {self.precision}"
+        if (present := count_eager_devices(backend.kind)) > self.device_count:
             text += f". `kit.pytorch.launch` would use all {present}"
         return text
 
@@ -172,43 +167,18 @@ class Accelerator(Stepping):
         for model in objects:
             if isinstance(model, nn.Module):
                 half.make_trainable(model, self._dtype)
-                self._prepare_model(model, shard_weights)
+                self._strategy.prepare_model(model, shard_weights)
         prepared = tuple(self._prepare_other(item, scale_images) for item in objects)
         for item in objects:
             if hasattr(item, "state_dict") and not isinstance(item, DataLoader | PreparedLoader):
-                self._prepared[id(item)] = item
+                self._strategy.prepared[id(item)] = item
         return prepared[0] if len(prepared) == 1 else prepared
 
-    def _prepare_model(self, model: nn.Module, shard_weights: bool = False) -> None:
-        adapters.adapt(model, self._backend.lazy)
-        if shard_weights:
-            self._sharding.add_model(model)
-        moving.move_model(model, self.device)
-        self._backend.lay_out(model)
-        if self._channels_last and model not in self._sharding.models:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if self._replicas:
-            self._replicas.add(model)
-        self._models[model] = None
-        for optimizer in self._optimizers:
-            moving.follow_model(optimizer, self.device, ())
-        self._stepped_after.clear()
-        if self._feed.indices:
-            self._feed.indices.forget()
-
     def _prepare_other(self, item: Any, scale_images: bool | None) -> Any:
-        if isinstance(item, PreparedLoader):
-            scale_images = item._source.scales_images if scale_images is None else scale_images
-            item = item.original
-        if isinstance(item, DataLoader):
-            return PreparedLoader(self._feed, item, bool(scale_images))
+        if isinstance(item, DataLoader | PreparedLoader):
+            return self._strategy.prepare_loader(item, scale_images)
         if isinstance(item, Optimizer):
-            moving.follow_model(item, self.device, self._models)
-            self._backend.tune(item)
-            self._sharding.add_optimizer(item)
-            self._optimizers.add(item)
-            if self._scaler:
-                self._scaler.optimizers.add(item)
+            self._strategy.prepare_optimizer(item)
         elif not (item is None or isinstance(item, nn.Module) or hasattr(item, "optimizer")):
             raise TypeError(
                 "`prepare` takes models, optimizers, schedulers and DataLoaders, but it was given an "
@@ -266,12 +236,12 @@ class Accelerator(Stepping):
             (3, 1, 28, 28) torch.float32 [0, 1, 2]
             (2, 1, 28, 28) torch.float32 [3, 4]
         """
-        shuffler = self._randomness.shuffler if shuffle else None
+        shuffler = self._strategy.randomness.shuffler if shuffle else None
         source = source_of(data, batch_size, shuffler, drop_last, Loading(workers, collate_fn))
         source.scales_images = scale_images
         if isinstance(source, IndexedSource):
-            source.settle(self._backend)
-        return Batches(self._feed, source)
+            source.settle(self._strategy.backend)
+        return Batches(self._strategy.dispatcher, source)
 
     def shard(self, batch: Any) -> Any:
         """Put a batch that you built yourself on the device.
@@ -283,7 +253,7 @@ class Accelerator(Stepping):
         Returns:
             This process's part of the batch, on the device and with the same structure.
         """
-        return self._feed.deliver(self._feed.layout.cut(batch, self._group))
+        return self._strategy.dispatcher.deliver(self._layout.cut(batch, self._strategy.group))
 
     @property
     def batch_rows(self) -> int:
@@ -291,7 +261,8 @@ class Accelerator(Stepping):
 
         It is 0 before the first batch and after a loop over the batches has finished.
         """
-        return self._feed.current.total if self._feed.current else 0
+        rows = self._strategy.gatherer.current
+        return rows.total if rows else 0
 
     def autocast(self, enabled: bool = True) -> torch.autocast | _NoAutocast:
         """Return a context manager that runs the forward pass and the loss in the Accelerator's precision.
@@ -302,9 +273,121 @@ class Accelerator(Stepping):
         Returns:
             A `torch.autocast` for the device. With fp32 it is a context manager that does nothing.
         """
-        return (
-            _NO_AUTOCAST if self._dtype is None else torch.autocast(self._backend.kind, self._dtype, enabled)
-        )
+        return _NO_AUTOCAST if self._dtype is None else torch.autocast(self.device.type, self._dtype, enabled)
+
+    def backward(
+        self, loss: torch.Tensor, *, weight: torch.Tensor | float | None = None, **options: Any
+    ) -> None:
+        """Compute the gradients of a loss. Use this method in place of `loss.backward()`.
+
+        With fp16 it scales the loss, and under `launch` it averages the gradients over all processes. To
+        accumulate gradients, call it several times before one `step`.
+
+        Args:
+            loss: A scalar tensor that is a mean over the batch.
+            weight: The number that the mean was divided by, if that is not the number of examples. Pass
+                `(y != -100).sum()` for ignored labels, or `class_weights[y].sum()` for class weights.
+                `launch` needs it to combine the gradients of several processes correctly, and a single
+                process does not use it.
+            **options: Further arguments for `Tensor.backward`, such as `retain_graph`.
+
+        Raises:
+            ValueError: `weight` is a tensor with more than one element.
+            IndexError: On XLA, a label or an embedding index is out of range. Other devices report this in
+                the forward pass.
+        """
+        if torch.is_tensor(weight) and weight.numel() != 1:
+            raise ValueError(
+                f"weight must be one number, but it has the shape {tuple(weight.shape)}. Pass its `.sum()`."
+            )
+        self._strategy.backward(loss, weight, options)
+
+    def step(
+        self,
+        optimizer: Optimizer,
+        clip_norm: float | None = None,
+        *,
+        closure: Callable[[], Any] | None = None,
+    ) -> None:
+        """Update the weights. Use this method in place of `optimizer.step()`.
+
+        With fp16 it unscales the gradients first, and skips the update if they overflowed. On XLA it also
+        starts running the recorded step on the device. It does not clear the gradients.
+
+        Args:
+            optimizer: The optimizer of a prepared model.
+            clip_norm: If given, the gradients are clipped to this total norm before the update.
+            closure: For optimizers such as LBFGS, a function that clears the gradients, computes the loss,
+                calls `acc.backward` and returns the loss.
+
+        Raises:
+            ValueError: `clip_norm` is not above 0.
+            TypeError: The optimizer needs a closure, and none was given.
+            KitError: The optimizer holds parameters that were not prepared, or a closure was used with fp16.
+                With fp16 or under `launch`, it is also raised if `acc.backward` was not called since the last
+                step.
+        """
+        if clip_norm is not None and not clip_norm > 0:
+            raise ValueError(f"clip_norm must be above 0, or None for no clipping, not {clip_norm!r}.")
+        self._strategy.step(optimizer, clip_norm, closure)
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        """Undo fp16 loss scaling, so that you can read or clip the gradients yourself before `step`.
+
+        It is safe to call this method more than once. With other precisions it does nothing.
+
+        Args:
+            optimizer: The optimizer whose gradients are unscaled.
+        """
+        self._strategy.unscale(optimizer)
+
+    def compile(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Speed up a training step on XLA by tracing it once and then replaying the compiled program.
+
+        torch_xla normally traces every step again in Python, which can take longer than running the step. The
+        returned function traces the step until two traces agree, and after that only replays it. Each
+        combination of argument shapes gets its own program.
+
+        A step cannot be replayed if it reads a tensor's value, prints, or changes Python state as
+        `scheduler.step()` does. Such a step still runs correctly, but it is traced at every call, and a
+        warning gives the reason.
+
+        Args:
+            function: A function that performs one step. Its arguments should be tensors on the device or
+                plain Python values.
+
+        Returns:
+            A function with the same arguments and results. On XLA, the tensors that a replay returns are
+            detached. On other devices, `function` itself is returned.
+
+        Raises:
+            TypeError: `function` is not callable.
+            RuntimeError: The returned function raises this if its periodic check finds that the step no
+                longer matches the recorded program.
+
+        Example:
+            >>> import torch
+            >>> from kit.pytorch import Accelerator
+            >>> acc, model = Accelerator(), torch.nn.Linear(1, 1, bias=False)
+            >>> model, optimizer = acc.prepare(model, torch.optim.SGD(model.parameters(), lr=0.25))
+            >>> @acc.compile
+            ... def train_step(x, y):
+            ...     optimizer.zero_grad()
+            ...     loss = torch.nn.functional.mse_loss(model(x), y)
+            ...     acc.backward(loss)
+            ...     acc.step(optimizer)
+            ...     return loss
+            >>> for x, y in acc.batches((torch.ones(80, 1), torch.full((80, 1), 3.0)), 4):
+            ...     loss = train_step(x, y)
+            >>> round(model.weight.item(), 2)
+            3.0
+        """
+        if not callable(function):
+            raise TypeError(
+                "`acc.compile` takes a function that performs one training step. Write `@acc.compile` "
+                "above that function, with no brackets."
+            )
+        return self._strategy.compile(function)
 
     def predict(
         self,
@@ -347,7 +430,7 @@ class Accelerator(Stepping):
             torch.Size([10, 3])
         """
         with self._evaluating(model):
-            return prediction.predict(self._feed, self._replayed, model, inputs, batch_size, scale_images)
+            return prediction.predict(self._strategy, model, inputs, batch_size, scale_images)
 
     def generate(self, model: nn.Module, inputs: Any, max_new_tokens: int, **options: Any) -> Any:
         """Generate tokens with a transformers or peft model.
@@ -371,26 +454,27 @@ class Accelerator(Stepping):
                 encoder's input is longer than the model allows, or the model uses one of peft's
                 prompt-learning methods.
         """
-        if self.process_count > 1 and self._sharding.models:
-            options.setdefault("synced_gpus", True)
+        if not hasattr(model, "generate"):
+            raise TypeError("`generate` takes a transformers or peft model that has a `generate` method.")
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
         with self._evaluating(model):
-            return generation.generate(self._feed, self._replayed, model, inputs, max_new_tokens, options)
+            return self._strategy.generate(model, inputs, max_new_tokens, options)
 
     @contextmanager
     def _evaluating(self, model: Callable[..., Any]) -> Iterator[None]:
         modules = prediction.modules_of(model)
         for module in modules:
-            if module not in self._models:
-                self._prepare_model(module)
-        if self._replicas:
-            self._replicas.align_buffers()
+            if module not in self._strategy.models:
+                self._strategy.prepare_model(module)
+        if self._strategy.replicas:
+            self._strategy.replicas.align_buffers()
         # Half-precision weights need autocast to work with float32 inputs or layers. On XLA, the kit uses
         # autocast only for bf16.
         dtype = next(filter(None, map(half.half_type, modules)), None)
-        has_autocast = dtype is torch.bfloat16 or (dtype is not None and not self._backend.lazy)
+        has_autocast = dtype is torch.bfloat16 or (dtype is not None and not self._strategy.backend.lazy)
         with (
-            evaluating(*(modules if isinstance(model, nn.Module) else self._models)),
-            torch.autocast(self._backend.kind, dtype) if has_autocast else nullcontext(),
+            evaluating(*(modules if isinstance(model, nn.Module) else self._strategy.models)),
+            torch.autocast(self.device.type, dtype) if has_autocast else nullcontext(),
         ):
             yield
 
@@ -413,7 +497,7 @@ class Accelerator(Stepping):
             ValueError: Under `launch`, the number of rows differs from the number of examples that the
                 process received.
         """
-        return self._feed.gather(rows)
+        return self._strategy.gatherer.gather(rows)
 
     def mean(self, value: Any, *, weight: torch.Tensor | float | None = None) -> Any:
         """Average a value over the examples of all processes.
@@ -434,7 +518,7 @@ class Accelerator(Stepping):
         """
         if isinstance(value, Mapping):
             return {name: self.mean(each, weight=weight) for name, each in value.items()}
-        return self._feed.mean(torch.as_tensor(value), weight)
+        return self._strategy.gatherer.mean(torch.as_tensor(value), weight)
 
     def broadcast(self, value: T) -> T:
         """Send a value from the main process to all processes. Under `launch`, every process must call it.
@@ -445,7 +529,7 @@ class Accelerator(Stepping):
         Returns:
             The value that the main process passed.
         """
-        return self._group.broadcast(value)
+        return self._strategy.group.broadcast(value)
 
     def sync(self) -> None:
         """Start running the operations that XLA has recorded so far, without waiting for the results.
@@ -453,11 +537,11 @@ class Accelerator(Stepping):
         You rarely need this method, because `step` and the batch iterators call it. On other devices it does
         nothing.
         """
-        self._backend.sync()
+        self._strategy.backend.sync()
 
     def wait(self) -> None:
         """Block until the device has finished all pending work. Call it before you measure time."""
-        self._backend.wait()
+        self._strategy.backend.wait()
 
     def save(self, value: Any, path: str | os.PathLike[str]) -> None:
         """Save a value to a file that `torch.load` can open on any machine, without the kit or torch_xla.
@@ -483,9 +567,7 @@ class Accelerator(Stepping):
             >>> list(torch.load("model.pth"))
             ['weight', 'bias']
         """
-        self._backend.sync()
-        value = map_tensors(self._sharding.whole, value) if self._sharding.models else value
-        self._group.write_once(os.fspath(path), lambda: saving.save(value, path))
+        self._strategy.save(value, path)
 
     def resume(self, checkpoints: Checkpoints, /, **parts: Any) -> Run:
         """Load the newest checkpoint, if there is one, and return a run that saves further checkpoints.
@@ -507,7 +589,7 @@ class Accelerator(Stepping):
                 two methods.
             KitError: The checkpoint is of another experiment, or another run is using the folder.
         """
-        return Run(self, checkpoints, parts)
+        return Run(self._strategy, self.batches, checkpoints, parts)
 
     def manual_seed(self, seed: int) -> None:
         """Seed torch, the device and the shuffling of `batches` again, for example before the next fold.
@@ -518,7 +600,7 @@ class Accelerator(Stepping):
         Args:
             seed: The new seed.
         """
-        self._randomness.seed_torch(int(seed))
+        self._strategy.randomness.seed_torch(int(seed))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of the random generators and of the fp16 loss scaler.
@@ -529,8 +611,7 @@ class Accelerator(Stepping):
         Returns:
             A dict that you can save with `save` and restore with `load_state_dict`.
         """
-        scaler = self._scaler.state_dict() if self._scaler else None
-        return {"version": _STATE_VERSION, "random": self._randomness.state_dict(), "scaler": scaler}
+        return self._strategy.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the random generators and the fp16 loss scaler.
@@ -544,14 +625,7 @@ class Accelerator(Stepping):
             KitError: The dict is not an Accelerator's state, or a newer version of the kit saved it in
                 another format.
         """
-        if state.get("version") != _STATE_VERSION:
-            raise KitError(
-                f"This is not an Accelerator state in format version {_STATE_VERSION}. Pass the dict that "
-                "`acc.state_dict()` returned. If a newer version of the kit saved it, update the kit."
-            )
-        if self._scaler:
-            self._scaler.load_state_dict(state["scaler"])
-        self._randomness.load_state_dict(state["random"])
+        self._strategy.load_state_dict(state)
 
     def profile(self) -> Profile:
         """Find the lines of a training loop that make it slow on a TPU.
@@ -562,8 +636,8 @@ class Accelerator(Stepping):
         Returns:
             A `Profile`, which is both the context manager and the report.
         """
-        return Profile(self._backend)
+        return Profile(self._strategy.backend)
 
 
 # Its device and its counts differ between the sessions of a run.
-attributes_of.register(Accelerator, lambda acc: dict(acc._asked))
+attributes_of.register(Accelerator, lambda acc: dict(acc._strategy.asked))

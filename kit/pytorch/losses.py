@@ -1,20 +1,15 @@
-"""Detect two silent bugs in a loss: a missing `weight`, and on XLA a label that is out of range.
-
-Both checks inspect the loss's autograd graph, so the training loop does not have to change.
-"""
+"""Find the cross-entropies and embeddings in a loss's autograd graph, without changing the training loop."""
 
 from __future__ import annotations
 
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from kit._lines import warn
 from kit.pytorch import private
-from kit.pytorch.batching.convert import is_image
-from kit.pytorch.nested import tensors_in, to_cpu
+from kit.pytorch.nested import to_cpu
 
 WEIGHT_CURE = (
     "Pass the number that the mean was divided by. Use `acc.backward(loss, weight=(y != -100).sum())` for "
@@ -64,126 +59,8 @@ def lookups_in(loss: torch.Tensor) -> Iterator[Lookup]:
 
 def warn_if_weighted(loss: torch.Tensor, parts: str) -> None:
     if any(lookup.is_mean and not lookup.divides_by_rows() for lookup in lookups_in(loss)):
-        warnings.warn(
+        warn(
             "The gradient will differ from the gradient of the whole batch. The loss has ignored labels or "
             f"class weights, but {parts} are weighted by their number of examples. {WEIGHT_CURE}",
             RuntimeWarning,
-            stacklevel=3,
         )
-
-
-class IndexCheck:
-    """Raises an error on XLA if a label or a token id is out of range.
-
-    XLA silently continues to train with such an index: https://github.com/pytorch/xla/issues/4552
-
-    Reading the indices back from the device would slow down every step. So this class compares the smallest
-    and largest values of each batch, while it is still on the host, with the known numbers of classes and
-    embedding sizes. It examines a step only if that comparison gives a result that it has not seen before.
-    """
-
-    def __init__(self, read: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._read = read
-        # One step may use batches from several sources.
-        self._batches: deque[tuple[Any, Any]] = deque(maxlen=4)
-        self._backward_passes = 0
-        self.forget()
-
-    def forget(self) -> None:
-        self._limits: set[tuple[int, int | None]] = set()
-        # The limits of indices that the loop computes, instead of taking them directly from the batch.
-        self._derived: set[tuple[int, int | None]] = set()
-        self._passed: set[Any] = set()
-
-    def got_batch(self, on_host: Any, on_device: Any) -> None:
-        if self._backward_passes:
-            self._batches.clear()
-            self._backward_passes = 0
-        self._batches.append((on_host, on_device))
-
-    def _candidates(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        # The labels may be floats that the loop converts to integers later.
-        return [
-            (host, placed)
-            for batches in self._batches
-            for host, placed in zip(*map(tensors_in, batches), strict=True)
-            if host.is_cpu and host.ndim and host.numel() and _may_be_indices(host)
-        ]
-
-    def _next_pass(self) -> int:
-        return min(self._backward_passes + 1, 4)
-
-    def count_pass(self) -> None:
-        self._backward_passes = self._next_pass()
-
-    def has_news(self) -> bool:
-        """Return whether the next backward pass must be examined."""
-        return self._outline(self._next_pass(), self._candidates()) not in self._passed
-
-    def check(self, loss: torch.Tensor) -> None:
-        has_news = self.has_news()
-        self.count_pass()
-        if not has_news:
-            return
-        candidates = self._candidates()
-        on_host = {id(placed): host for host, placed in candidates if not placed._version}
-        was_read = set()
-        for lookup in lookups_in(loss):
-            limit = (lookup.size, lookup.ignored)
-            self._limits.add(limit)
-            # A view such as `labels.view(-1)` has the same values as `labels`. Check the host's copy of
-            # `labels`, because reading the view from the device would compile a program.
-            base = private.base_of(lookup.indices)
-            source = base if base is not None and base.numel() == lookup.indices.numel() else lookup.indices
-            if id(source) in on_host:
-                _require_in_range(on_host[id(source)], lookup)
-            # Read only one lookup for each embedding size, because a recurrent loop makes hundreds.
-            elif lookup.is_loss or limit not in was_read:
-                was_read.add(limit)
-                self._derived.add(limit)
-                _require_in_range(self._read(lookup.indices), lookup)
-        self._passed.add(self._outline(self._backward_passes, candidates))
-
-    def _outline(self, backward_pass: int, candidates: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
-        """Summarise whether the batch's values fall below or above each known range.
-
-        If the loop computes the indices, it may add or subtract 1, so those shifted ranges are included.
-        """
-        outline: list[Any] = [backward_pass]
-        for host, _ in candidates if self._limits else ():
-            values = host.detach().numpy()
-            ends = values.min().item(), values.max().item()
-            for size, ignored in self._limits:
-                kept = values[values != ignored] if ignored in ends else None
-                low, high = (kept.min().item(), kept.max().item()) if kept is not None and kept.size else ends
-                outline.append((low < 0, high >= size))
-                outline += (
-                    [low < 1, high >= size - 1, high > size] if (size, ignored) in self._derived else []
-                )
-        return tuple(outline)
-
-
-def _may_be_indices(tensor: torch.Tensor) -> bool:
-    if tensor.dtype in (torch.float32, torch.float64):
-        return tensor.numel() == len(tensor)
-    integers = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-    return tensor.dtype in integers and not is_image(tensor)
-
-
-def _require_in_range(indices: torch.Tensor, lookup: Lookup) -> None:
-    indices = indices.long()
-    outside = indices[(indices < 0) | (indices >= lookup.size)]
-    outside = outside if lookup.ignored is None else outside[outside != lookup.ignored]
-    if not outside.numel():
-        return
-    found, last = outside[0].item(), lookup.size - 1
-    if lookup.is_loss:
-        raise IndexError(
-            f"A label is {found}, but the model scores {lookup.size} classes, numbered 0 to {last}. Number "
-            f"the classes from 0, give the model one output for each class, and use {lookup.ignored} for "
-            "labels that the loss should ignore."
-        )
-    raise IndexError(
-        f"An embedding with entries 0 to {last} received the index {found}. Make the embedding as large as "
-        "the vocabulary, and truncate sequences to the model's maximum length."
-    )

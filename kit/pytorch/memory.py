@@ -17,11 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kit.errors import KitError
 from kit.pytorch import private
-from kit.pytorch.backends.moving import parameters_of
 from kit.pytorch.batching.calling import Caller, loss_of
 from kit.pytorch.batching.convert import scale_image
 from kit.pytorch.batching.rows import Layout, count_rows
 from kit.pytorch.modes import training
+from kit.pytorch.moving import parameters_of
 from kit.pytorch.nested import from_numpy, map_leaves, map_tensors, tensors_in
 from kit.pytorch.pretrained import half
 from kit.pytorch.randomness import undisturbed

@@ -14,7 +14,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from kit.pytorch import private
-from kit.pytorch.backends.moving import move_model
+from kit.pytorch.moving import move_model
 
 
 def split(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
@@ -105,7 +105,7 @@ def to_cpu(value: Any) -> Any:
     tensors = {_identity(tensor): tensor for tensor in tensors_in(value)}
     copies = {key: t.detach().to("cpu", copy=True) for key, t in tensors.items() if t.device.type != "xla"}
     if lazy := [key for key in tensors if key not in copies]:
-        from kit.pytorch.backends.xla import fetch
+        from kit.pytorch.xla.backend import fetch
 
         copies.update(zip(lazy, fetch([tensors[key] for key in lazy]), strict=True))
 

@@ -14,18 +14,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from kit.pytorch.batching.batches import Batches, PreparedLoader
+from kit.pytorch.batching.batches import Batches, PreparedLoader, require_batch_size, source_of
 from kit.pytorch.batching.calling import Arguments, Caller
-from kit.pytorch.batching.choice import require_batch_size, source_of
 from kit.pytorch.batching.columns import Columns
 from kit.pytorch.batching.convert import scale_image
-from kit.pytorch.batching.feed import Feed
-from kit.pytorch.batching.joining import RowsMismatch, is_ambiguous, join_rows
 from kit.pytorch.batching.loaders import source_of_loader
 from kit.pytorch.batching.order import in_known_order
-from kit.pytorch.batching.rows import Layout
+from kit.pytorch.batching.rows import Layout, RowsMismatch, is_ambiguous, join_rows
 from kit.pytorch.batching.sources import Loading, Source
 from kit.pytorch.nested import fields_of, from_numpy, map_leaves, map_tensors, split
+from kit.pytorch.strategy import Strategy
 
 
 class DefaultBatchSize(int):
@@ -83,15 +81,15 @@ def _fetch(output: Any) -> Any:
 
 
 def _outputs(
-    feed: Feed, replayed: Callable[..., Any], model: Callable[..., Any], source: Source, has_labels: bool
+    strategy: Strategy, model: Callable[..., Any], source: Source, has_labels: bool
 ) -> Iterator[Any]:
     """Yield each batch's output on the device, its padded number of rows, and its number of real rows.
 
     The last item is None for an extra batch that only serves to reveal the structure of the output.
     """
-    backend, group, caller, layout = feed.backend, feed.group, Caller(model), Layout()
+    backend, group, caller, layout = strategy.backend, strategy.group, Caller(model), Layout()
 
-    @replayed
+    @strategy.replayed
     def forward(model: Callable[..., Any], inputs: Arguments, scale_images: bool) -> Any:
         args, keywords = map_tensors(scale_image, inputs) if scale_images else inputs
         return map_tensors(backend.replicate, _without_loss(model(*args, **keywords)))
@@ -103,7 +101,7 @@ def _outputs(
         chosen = slice(None) if padded == rows else [min(row, rows - 1) for row in range(padded)]
         data = layout.select(data, rows, chosen)
         inputs = ((data,), {}) if are_examples else caller.inputs(data, has_labels)
-        output = forward(model, feed.place(inputs), source.scales_images)
+        output = forward(model, strategy.dispatcher.place(inputs), source.scales_images)
         if torch.is_tensor(output) and not output.ndim and not caller.withholds_labels:
             # Many models return only the loss if they receive labels, so call the model again without them.
             caller.withholds_labels = True
@@ -118,7 +116,7 @@ def _outputs(
         output = run(data, rows.held, padded)
         yield output, padded, rows.own
         if not number:
-            feed.note_images(data, source.scales_images)
+            strategy.dispatcher.note_images(data, source.scales_images)
             # Either all processes run the extra batch or none does, because a sharded model needs all of
             # them.
             if any(group.gather_objects(is_ambiguous(output, padded))):
@@ -128,21 +126,16 @@ def _outputs(
 
 
 def predict(
-    feed: Feed,
-    replayed: Callable[..., Any],
-    model: Callable[..., Any],
-    inputs: Any,
-    batch_size: int,
-    scale_images: bool,
+    strategy: Strategy, model: Callable[..., Any], inputs: Any, batch_size: int, scale_images: bool
 ) -> Any:
     source = _source(inputs, batch_size, scale_images)
     has_labels = isinstance(inputs, Batches | TensorDataset) or not isinstance(source.dataset, Columns)
     mine: list[list[Any]] = []
-    feed.backend.sync()
-    # Use `no_grad`, because `inference_mode` fails on XLA (see `gaps.make_inference_mode_no_grad`). Fork the
+    strategy.backend.sync()
+    # Use `no_grad`, because `inference_mode` fails on XLA (see `xla/patches.py`). Fork the
     # generator, because a DataLoader draws a seed, which must not affect training.
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for result in _outputs(feed, replayed, model, source, has_labels):
+        for result in _outputs(strategy, model, source, has_labels):
             # Copy the previous batch's output to the CPU while the device works on the current batch.
             if mine:
                 mine[-1][0] = _fetch(mine[-1][0])
@@ -150,7 +143,7 @@ def predict(
     if not mine:
         raise ValueError("The data has no rows. Pass at least one example to `predict`.")
     mine[-1][0] = _fetch(mine[-1][0])
-    everyones = feed.group.gather_objects(mine)
+    everyones = strategy.group.gather_objects(mine)
     counted = zip(*([part for part in parts if part[2] is not None] for parts in everyones), strict=True)
     probes = [part for parts in everyones for part in parts if part[2] is None]
     outputs, sizes, own = zip(*(part for batch in counted for part in batch), *probes, strict=True)

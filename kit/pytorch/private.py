@@ -1,6 +1,6 @@
 """Access to torch's private API, and a check that it still exists when an Accelerator is created.
 
-Code that runs only on XLA uses private names directly, because each torch_xla release requires one version of
+`kit.pytorch.xla` uses private names directly, because each torch_xla release requires one version of
 torch.
 """
 
@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint as checkpointing
 from torch import nn
+
+from kit._lines import warn
 
 _NAMES = (
     "torch:_foreach_mul_",
@@ -57,11 +59,10 @@ def missing() -> list[str]:
 @functools.cache
 def warn_if_changed() -> None:
     if names := missing():
-        warnings.warn(
+        warn(
             f"torch {torch.__version__} lacks {', '.join(names)}, so parts of the kit will fail. "
             "Update the kit, or choose a runtime with torch 2.8 to 2.14.",
             RuntimeWarning,
-            stacklevel=3,
         )
 
 
@@ -145,3 +146,23 @@ def fake_tensors() -> Any:
 
 def dispatch_mode() -> Any:
     return find("torch.utils._python_dispatch:TorchDispatchMode")
+
+
+def avoid_reentrant_checkpoints() -> None:
+    """Run every reentrant checkpoint as a non-reentrant one, which computes the same gradients.
+
+    The reentrant form runs a nested backward pass, which hides parameters from DistributedDataParallel when
+    it searches for unused ones. See the note on `use_reentrant` in that class's docstring:
+    https://github.com/pytorch/pytorch/blob/v2.9.0/torch/nn/parallel/distributed.py
+    """
+    reentrant = checkpointing.CheckpointFunction
+
+    def apply(cls: Any, *args: Any) -> Any:
+        if cls is not reentrant:
+            return super(reentrant, cls).apply(*args)
+        function, preserves_rng, *inputs = args
+        return checkpointing.checkpoint(
+            function, *inputs, use_reentrant=False, preserve_rng_state=preserves_rng, determinism_check="none"
+        )
+
+    reentrant.apply = classmethod(apply)  # type: ignore[method-assign, assignment]

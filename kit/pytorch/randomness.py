@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kit.pytorch.backends import Backend
+from kit.pytorch.backend import Backend
 from kit.pytorch.launching.group import Group
 
 # The torch seed that was last copied to XLA. Copying the same seed again would repeat the dropout masks.
@@ -107,7 +107,7 @@ class Randomness:
             backend.seed(torch.initial_seed() % 2**62)
         if backend.lazy:
             _followed[:] = [torch.initial_seed()]
-        self._passes = 0
+        self._blocks = 0
         # True if the loaded state was saved by fewer processes and has no entry for this one.
         self._is_newcomer = False
 
@@ -115,7 +115,7 @@ class Randomness:
         # Every process gets the same host seed, so that all build the same model and the same data splits.
         torch.default_generator.manual_seed(seed)
         self.shuffler.manual_seed(seed)
-        self._passes = 0
+        self._blocks = 0
         # If a `worker_init_fn` calls this, it runs in a forked worker, which must not use the device.
         if torch.utils.data.get_worker_info() is None:
             self._backend.seed(seed % 2**62 + self._group.rank)
@@ -133,8 +133,9 @@ class Randomness:
             return
         _shared.append(resumed or host_state())
         if resumed is None or self._is_newcomer:
-            self._passes += resumed is None and not key
-            seed_host(mixed_seed(torch.initial_seed(), *(key or (self._passes,)), self._group.rank))
+            if resumed is None and not key:
+                self._blocks += 1
+            seed_host(mixed_seed(torch.initial_seed(), *(key or (self._blocks,)), self._group.rank))
         try:
             yield
         finally:
@@ -158,12 +159,12 @@ class Randomness:
             "device_kind": self._backend.kind,
             "processes": self._group.gather_objects(mine),
             "shuffler": self.shuffler.get_state(),
-            "passes": self._passes,
+            "passes": self._blocks,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.shuffler.set_state(state["shuffler"].cpu())
-        self._passes = state["passes"]
+        self._blocks = state["passes"]
         saved, rank = state["processes"], self._group.rank
         self._is_newcomer = rank >= len(saved)
         set_host_state(saved[0 if self._is_newcomer else rank])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections import defaultdict
 from pathlib import PurePath
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from kit._atomic import atomic_path
+from kit._lines import warn
 from kit.pytorch.nested import from_numpy, split, to_cpu
 
 
@@ -41,9 +41,8 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
     # Users expect a whole module to need `weights_only=False`, so only warn about other objects, such as an
     # `argparse.Namespace` inside a checkpoint.
     if refused and not isinstance(value, torch.nn.Module):
-        warnings.warn(
+        warn(
             f"{path} can be opened only with `torch.load(..., weights_only=False)`, because it contains "
             f"{', '.join(sorted(refused)[:3])}. To avoid that, save state dicts instead of objects, and "
             "save settings as a dict, such as `vars(args)`.",
-            stacklevel=5,
         )

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from kit.pytorch import private
-from kit.pytorch.backends.moving import parameters_of
+from kit.pytorch.moving import parameters_of
 
 
 class LossScaler:

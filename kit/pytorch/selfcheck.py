@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from kit.pytorch import Accelerator, launch
+from kit.pytorch.accelerator import Accelerator
+from kit.pytorch.launcher import launch
 from kit.runtime import selfcheck
 from kit.runtime.selfcheck import BATCH, EPOCHS, LEARNING_RATE, ROWS
 

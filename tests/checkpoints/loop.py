@@ -60,9 +60,9 @@ def train(
     """`plain` leaves out what differs between devices: dropout and BatchNorm."""
     acc = Accelerator(acc.device if acc else "auto", acc.precision if acc else "fp32")
     seed_all(seed)
-    acc._randomness.shuffler.manual_seed(seed)
+    acc._strategy.randomness.shuffler.manual_seed(seed)
     if acc.accelerated or acc.device.type == "xla":
-        acc._backend.seed(seed)
+        acc._strategy.backend.seed(seed)
     # A process's share of the last batch is one row, too few for BatchNorm.
     model = Classifier(dropout=0.3 * (not plain), norm=not plain and acc.process_count == 1)
     model, optimizer = acc.prepare(model, torch.optim.Adam(model.parameters(), lr))

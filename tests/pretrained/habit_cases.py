@@ -189,12 +189,12 @@ def case_an_epoch_of_texts_of_every_length_compiles_six_times_at_most(acc):
     examples = [{"input_ids": draw.choices(range(1, WORDS), k=n), "label": n % 2} for n in lengths]
     collate = bucketed(library("transformers").DataCollatorWithPadding(tokenizer()))
     acc.wait()
-    before = acc._backend.compiles()
+    before = acc._strategy.backend.compiles()
     for batch in acc.batches(examples, 2, collate_fn=collate):
         acc.backward(model(**batch).loss)
         acc.step(optimizer)
         optimizer.zero_grad()
-    assert acc._backend.compiles() - before <= 6
+    assert acc._strategy.backend.compiles() - before <= 6
 
 
 def case_a_timm_model_trains_with_checkpointing_and_frozen_statistics(acc):
@@ -215,7 +215,7 @@ def case_generation_equals_the_cpus_and_compiles_nothing_for_more_tokens(acc):
         for count in (3, 12):
             tokens = acc.generate(model, prompts, count, **options)
             assert tokens.tolist() == plain.generate(**prompts, max_new_tokens=count, **options).tolist()
-            compiles.append(acc._backend.compiles())
+            compiles.append(acc._strategy.backend.compiles())
         assert len(set(tokens[0].tolist())) > 4
         assert compiles[0] == compiles[1]
     one = {name: part[:1] for name, part in prompts.items()}

@@ -63,9 +63,9 @@ def share_held(acc, model, optimizer):
     tensors += [each for state in optimizer.state.values() for each in state.values() if each.ndim]
     acc.wait()
     if acc.device.type == "xla":
-        from kit.pytorch.backends.xla import _native
+        from kit.pytorch.xla.backend import native
 
-        held = sum(shards[0][0].numel() for shards in _native._get_local_shards(tensors))
+        held = sum(shards[0][0].numel() for shards in native._get_local_shards(tensors))
     else:
         held = sum((each.to_local() if each.ndim else each).numel() for each in tensors)
     return held / sum(each.numel() for each in tensors)
@@ -120,9 +120,9 @@ def case_a_compiled_run_is_cut_resumed_saved_and_equal(acc):
             session(folder, 0, cut=5)
         model, optimizer = session(folder, 9)
         assert_spread(acc, model, optimizer)
-        compiles = acc._backend.compiles()
+        compiles = acc._strategy.backend.compiles()
         acc.save(model.state_dict(), folder / "model.pth")
-        assert acc._backend.compiles() == compiles
+        assert acc._strategy.backend.compiles() == compiles
         saved = torch.load(folder / "model.pth")
     expected = on_one_device(adam, 4, 0.5)
     assert_close(saved, expected)
@@ -152,7 +152,7 @@ def case_the_trainer_with_another_optimizer_resumes_sharded(acc):
 
 
 def loading_sends_each_core_only_its_part(acc):
-    from kit.pytorch.backends import xla
+    from kit.pytorch.xla import backend as xla
 
     model = nn.Linear(512, 512, bias=False)
     state, size = copy.deepcopy(model.state_dict()), model.weight.nbytes

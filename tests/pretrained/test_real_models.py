@@ -18,10 +18,10 @@ words = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", pa
 prompts = words(["The cheapest way to train a model is", "Once upon"], padding=True, return_tensors="pt")
 model = acc.prepare(opened(name, dtype=torch.float16), shard_weights=True)
 acc.generate(model, prompts, 3)
-compiles = acc._backend.compiles()
+compiles = acc._strategy.backend.compiles()
 tokens = acc.generate(model, prompts, 12)
 model.save_pretrained(sys.argv[1])
-assert acc._backend.compiles() == compiles <= 4, (compiles, acc._backend.compiles())
+assert acc._strategy.backend.compiles() == compiles <= 4, (compiles, acc._strategy.backend.compiles())
 assert tokens.tolist() == opened(sys.argv[1]).generate(**prompts, max_new_tokens=12).tolist()
 assert len(set(tokens[0, -12:].tolist())) > 6
 """

@@ -35,7 +35,9 @@ def launched(module, processes):
 
         from tests.isolated import run_here
 
-        return acc._group.gather_objects(run_here(importlib.import_module(f"tests.pretrained.{module}"), acc))
+        return acc._strategy.group.gather_objects(
+            run_here(importlib.import_module(f"tests.pretrained.{module}"), acc)
+        )
 
     return launch(run_cases, processes, device="cpu", precision="fp32")
 

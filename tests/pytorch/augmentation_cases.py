@@ -24,14 +24,14 @@ def case_each_image_gets_its_own_move_from_one_program_that_resumes():
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)  # that a step is not replayed
         first, state = three_steps(), acc.state_dict()
-        before = acc._backend.compiles()
+        before = acc._strategy.backend.compiles()
         later = three_steps()
         acc.load_state_dict(state)
         again = three_steps()
     if acc.device.type == "xla":
-        assert acc._backend.compiles() == before
-        assert not acc._backend.fallbacks()
-        assert "devices=[8,1,1,1]" in acc._backend.programs.shardings(later)[0]
+        assert acc._strategy.backend.compiles() == before
+        assert not acc._strategy.backend.fallbacks()
+        assert "devices=[8,1,1,1]" in acc._strategy.programs.shardings(later)[0]
     first, later, again = (list(map(moves_in, results)) for results in (first, later, again))
     assert len(set(first[0])) == 18
     assert len(set(first + later)) == 6

@@ -28,7 +28,7 @@ FACTOR = 1.0
 def start(way, make_optimizer=lambda weights: optim.Adam(weights, 0.01), precision="fp32", seed=0):
     acc = Accelerator(precision=precision, seed=seed)
     if way == "torch":
-        acc._updater = None
+        acc._strategy._fused = None
     layers = [nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 2)]
     model = nn.Sequential(*layers)
     return acc, *acc.prepare(model, make_optimizer(model.parameters()))
@@ -83,7 +83,7 @@ def case_fifty_steps_equal_torchs_with_clipping_a_schedule_dropout_and_a_short_b
 
 
 def case_a_replay_traces_nothing_and_is_one_execution_without_a_wait():
-    from kit.pytorch.backends.xla import counters
+    from kit.pytorch.xla.backend import counters
 
     acc, model, optimizer = start("compile", precision="bf16")
     step, batch = acc.compile(usual_step(acc, model, optimizer)), acc.shard(DATA)
@@ -167,7 +167,7 @@ def case_whatever_happens_between_steps_counts():
 
 
 def case_a_large_step_reuses_the_weights_memory_and_spoils_no_copy():
-    from kit.pytorch.replay import recording
+    from kit.pytorch.xla.replay import recording
 
     def train(way):
         acc, model, optimizer = start(way)
@@ -186,7 +186,7 @@ def case_a_large_step_reuses_the_weights_memory_and_spoils_no_copy():
             kept.append(keep())
             step(*batch), step(*batch)
         if way == "compile" and acc.device_count == 1:  # On several, reading deleted memory is not safe.
-            old = acc._backend.programs.inputs([weight])[1][0]
+            old = acc._strategy.programs.inputs([weight])[1][0]
             step(*batch)
             acc.wait()
             with pytest.raises(RuntimeError, match="HasValue"):
@@ -200,7 +200,7 @@ def case_a_large_step_reuses_the_weights_memory_and_spoils_no_copy():
 
 
 def case_what_the_loop_traces_between_replays_does_not_pile_up():
-    from kit.pytorch.backends.xla import counters
+    from kit.pytorch.xla.backend import counters
 
     acc, model, optimizer = start("compile")
     step, batch = acc.compile(usual_step(acc, model, optimizer)), acc.shard(DATA)
@@ -319,7 +319,7 @@ def case_another_optimizer_is_right_too():
 
 
 def case_a_change_that_no_guard_sees_is_found_by_the_next_check():
-    from kit.pytorch.replay import step as module
+    from kit.pytorch.xla.replay import step as module
 
     acc = Accelerator()
     step, x = acc.compile(lambda x: x * np.get_printoptions()["precision"]), acc.shard(torch.ones(4))

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from kit.errors import KitError
 from kit.pytorch import Accelerator, pad_to_bucket, private, selfcheck
-from kit.pytorch.backends.eager import defer_and_fuse, fuse
+from kit.pytorch.backend import defer_and_fuse, fuse
 from tests.isolated import case_names, run_python
 from tests.pytorch import any_device_cases
 from tests.pytorch.problem import difference, make_data, make_model, make_optimizer, take_step, train_plainly
@@ -140,7 +140,7 @@ def test_fp16_gradients_are_unscaled_once_in_any_order_of_calls(calls):
         acc, (x, y), model = Accelerator(precision=precision), make_data(16), make_model()
         optimizer, other = acc.prepare(make_optimizer(model[0]), make_optimizer(model[4]))
         if precision == "fp16":  # The scale changes at every chance.
-            acc._scaler._scaler.set_growth_interval(1)
+            acc._strategy.scaler._scaler.set_growth_interval(1)
         actions = {
             "b": lambda: acc.backward(F.cross_entropy(model(x), y)),
             "u": lambda: acc.unscale(optimizer),
@@ -276,7 +276,7 @@ from tests.pytorch.problem import *
 acc = Accelerator()
 model = make_model()
 train(acc, model, acc.batches(make_data(), 2))
-print("steps", acc._steps)
+print("steps", acc._strategy.steps)
 
 from kit.trainer import iterators, training
 from kit.trainer.training import extensions

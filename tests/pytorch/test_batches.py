@@ -9,9 +9,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from kit.errors import KitError
 from kit.pytorch import Accelerator
-from kit.pytorch.backends.eager import pinned
-from kit.pytorch.batching.joining import join_rows
-from kit.pytorch.batching.rows import Layout
+from kit.pytorch.backend import pinned
+from kit.pytorch.batching.rows import Layout, join_rows
 from kit.pytorch.launching.group import Group
 from kit.trainer import training
 from tests.pytorch import positions

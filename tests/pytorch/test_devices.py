@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kit.errors import KitError
-from kit.pytorch.backends import devices
-from kit.pytorch.backends.eager import EagerBackend
+from kit.pytorch import devices
+from kit.pytorch.backend import Backend
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_nothing_falls_back_silently(machine, facts, asked, message):
 def test_a_tpu_that_torchtpu_did_not_register_is_explained(monkeypatch):
     monkeypatch.setattr(torch, "tpu", SimpleNamespace(), raising=False)  # TorchTPU adds it without a chip too
     with pytest.raises(KitError, match="did not register the TPU"):
-        EagerBackend("tpu")
+        Backend("tpu")
 
 
 def test_a_gpu_that_torch_cannot_use_is_announced(machine):
@@ -75,4 +75,4 @@ def test_a_gpu_that_torch_cannot_use_is_announced(machine):
 @pytest.mark.parametrize(("capability", "precision"), [((6, 0), "fp32"), ((7, 5), "fp16"), ((8, 0), "bf16")])
 def test_a_gpu_gets_bf16_only_where_it_is_native(monkeypatch, capability, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert EagerBackend("cuda:0").best_precision() == precision
+    assert Backend("cuda:0").best_precision() == precision

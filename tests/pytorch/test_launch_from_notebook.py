@@ -27,7 +27,7 @@ def test_workers_get_its_options_and_their_outputs_arrive_in_order(monkeypatch, 
         if acc.is_main:
             browse_mistakes(np.zeros((2, 8, 8, 1), np.uint8), [0, 1], [1, 1])
             print("after")
-        return acc.process_count, acc.precision, acc._channels_last, torch.initial_seed()
+        return acc.process_count, acc.precision, acc._strategy.channels_last, torch.initial_seed()
 
     slots = {}
 

@@ -31,7 +31,7 @@ def errors(tmp_path_factory):
         for name, call in OTHER_CALLS.items():
             if not acc.is_main:
                 # The main process must arrive first, so that this one gets the error and can catch up.
-                while not acc._group._ledger.main_has_moved_on():
+                while not acc._strategy.group._ledger.main_has_moved_on():
                     time.sleep(0.01)
                 with pytest.raises(KitError) as caught:
                     call(acc, model, path)
@@ -53,7 +53,7 @@ def errors(tmp_path_factory):
             acc.mean(2.0)
         acc.save({}, path.with_name("together.pt"))
         assert path.with_name("together.pt").exists()
-        return acc._group.gather_objects(found)[1]
+        return acc._strategy.group.gather_objects(found)[1]
 
     return launch(diverge, 2, device="cpu")
 

@@ -69,7 +69,7 @@ def test_fork_per_core_applies_kaggles_rules_and_refuses_a_started_runtime():
     program = """
 import os
 from kit.pytorch import Accelerator
-from kit.pytorch.backends import xla
+from kit.pytorch.xla import backend as xla
 def show(index, word):
     print(index, word, os.getenv("TPU_PROCESS_ADDRESSES"), os.getenv("CLOUD_TPU_TASK_ID"), flush=True)
 xla.fork_per_core(show, ("hello",))

@@ -16,7 +16,7 @@ from tests.pytorch.problem import BATCH, difference, make_data, make_model, make
 
 
 def counters():
-    from kit.pytorch.backends import xla
+    from kit.pytorch.xla import backend as xla
 
     return xla.counters()
 

@@ -29,7 +29,7 @@ from tests.trainer.programs import (
 
 
 def counters():
-    from kit.pytorch.backends import xla
+    from kit.pytorch.xla import backend as xla
 
     # Not `acc.wait()`, which would also run what an iteration had wrongly left for the next.
     xla.xm.wait_device_ops()

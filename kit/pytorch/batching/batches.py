@@ -1,29 +1,84 @@
-"""What a loop iterates over: `acc.batches` and a prepared DataLoader."""
+"""What a loop iterates over, `acc.batches` or a prepared DataLoader, and its position in the epoch."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from kit.errors import KitError
-from kit.pytorch.batching.feed import Feed
-from kit.pytorch.batching.loaders import source_of_loader
-from kit.pytorch.batching.position import Position
+from kit.pytorch.batching.columns import Columns
+from kit.pytorch.batching.convert import collate, collate_table_rows
+from kit.pytorch.batching.dispatcher import Dispatcher
+from kit.pytorch.batching.loaders import StreamSource, source_of_loader
 from kit.pytorch.batching.rows import Batch
-from kit.pytorch.batching.sources import Source
-from kit.pytorch.batching.workers import one_ahead
-from kit.pytorch.randomness import shared_state
+from kit.pytorch.batching.sources import IndexedSource, Loading, Source
+from kit.pytorch.launching.group import Group
+from kit.pytorch.randomness import set_source_state, shared_state, source_state, together, undisturbed
 
 _STATE_VERSION = 1
+
+
+class Position:
+    """The position in an epoch.
+
+    A sampler's position cannot be saved, so the state of the random generators at the start of the epoch is
+    saved instead. A resumed run draws the same order again from that state, and skips the batches that were
+    already used.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.epoch = 0
+        self.served = 0
+        self._start: dict[str, Any] | None = None
+
+    def open(
+        self, sharers: Group, then: Callable[[Iterator[Batch]], Iterator[Batch]] = iter
+    ) -> Iterator[Batch]:
+        """Iterate over the remaining batches of the epoch.
+
+        `then` wraps the iterator and may read ahead. It runs while the generators are in their state from the
+        start of the epoch, so that reading ahead does not change the random numbers of a resumed run.
+        """
+        generators = self.source.generators
+        with together():
+            if not (self.served and self._start):
+                self._start = source_state(generators)
+                return then(self.source.open(self.epoch, self.served, sharers))
+            with undisturbed(generators):
+                set_source_state(generators, self._start)
+                return then(self.source.open(self.epoch, self.served, sharers))
+
+    def end_epoch(self) -> None:
+        self.epoch, self.served = self.epoch + 1, 0
+
+    def fits(self, state: dict[str, Any]) -> bool:
+        """Return whether the state fits this source. A state from between epochs fits any source."""
+        return not state["current_position"] or state["stated_batches"] == self.source.stated_length()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "stated_batches": self.source.stated_length(),
+            "epoch": self.epoch,
+            "current_position": self.served,
+            "epoch_start": self._start if self.served else None,
+            "generators": [generator.get_state() for generator in self.source.generators],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self.served, self._start = state["epoch"], state["current_position"], state["epoch_start"]
+        set_source_state(self.source.generators, {"own": state["generators"]})
 
 
 class Batches:
     """The batches of one epoch. Iterating again gives the next epoch, in a new order if it shuffles."""
 
-    def __init__(self, feed: Feed, source: Source) -> None:
-        self._feed, self._source, self._position = feed, source, Position(source)
+    def __init__(self, dispatcher: Dispatcher, source: Source) -> None:
+        self._dispatcher, self._source, self._position = dispatcher, source, Position(source)
         self._was_left = False  # Whether the last epoch has been begun but not ended.
         self._resumed: dict[str, Any] | None = None
 
@@ -34,10 +89,10 @@ class Batches:
         if self._was_left:
             self._position.end_epoch()
         self._was_left, resumed, self._resumed = True, self._resumed, None
-        batches = self._position.open(self._feed.group)
+        batches = self._position.open(self._dispatcher.group)
         if self._source.reads_ahead:
-            batches = one_ahead(batches, self._feed.send_ahead)
-        return self._feed.serve(self._counted(batches), self._source, resumed)
+            batches = self._dispatcher.prefetch(batches)
+        return self._dispatcher.serve(self._counted(batches), self._source, resumed)
 
     def _begin_epoch(self, epoch: int) -> None:
         self._position.epoch, self._position.served = epoch, 0
@@ -47,7 +102,8 @@ class Batches:
         position, epoch = self._position, self._position.epoch
         for batch in batches:
             # If two loops run over the same batches, only the later one moves the position.
-            position.served += position.epoch == epoch
+            if position.epoch == epoch:
+                position.served += 1
             yield batch
         if position.epoch == epoch:
             position.end_epoch()
@@ -77,8 +133,8 @@ class Batches:
 class PreparedLoader(Batches):
     """A DataLoader whose batch size is global and whose batches arrive on the device."""
 
-    def __init__(self, feed: Feed, loader: DataLoader[Any], scale_images: bool = False) -> None:
-        super().__init__(feed, source_of_loader(loader))
+    def __init__(self, dispatcher: Dispatcher, loader: DataLoader[Any], scale_images: bool = False) -> None:
+        super().__init__(dispatcher, source_of_loader(loader))
         self.original, self._source.scales_images = loader, scale_images
         # A loader that saves its own position, such as torchdata's, keeps its own state format.
         for name in ("state_dict", "load_state_dict"):
@@ -89,3 +145,65 @@ class PreparedLoader(Batches):
         if name == "original" or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.original, name)
+
+
+def require_batch_size(batch_size: int) -> None:
+    if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
+        raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+
+
+def source_of(
+    data: Any, batch_size: int, shuffler: torch.Generator | None, drop_last: bool, loading: Loading
+) -> Source:
+    """Check the arguments, and return the source for arrays, a Dataset or a list of examples."""
+    require_batch_size(batch_size)
+    if isinstance(loading.workers, bool) or not isinstance(loading.workers, int) or loading.workers < 0:
+        raise ValueError(f"workers must be a whole number of at least 0, not {loading.workers!r}.")
+    has_own_collate = loading.collate_fn is not None
+    is_table = type(data).__module__.startswith("datasets.")
+    if not has_own_collate:
+        loading = loading._replace(collate_fn=collate_table_rows if is_table else collate)
+    if is_table and isinstance(data, Mapping):
+        raise TypeError(
+            f"The data is a dict of the splits {list(data)}. Pass one split, such as `data['train']`."
+        )
+    if isinstance(data, IterableDataset):
+        if shuffler is not None:
+            raise ValueError(
+                "shuffle=True does not work with an IterableDataset. Remove it, and shuffle inside the "
+                "dataset."
+            )
+        if loading.workers:
+            raise ValueError(
+                "`workers` does not work with an IterableDataset, because each worker would read all of "
+                "it. If the dataset divides itself among workers, pass a DataLoader with num_workers to "
+                "`acc.prepare`."
+            )
+        loader = DataLoader(data, int(batch_size), collate_fn=loading.collate_fn, drop_last=drop_last)
+        stream = StreamSource(loader)
+        stream.loading = loading  # `predict` needs this to build its own source for the same data.
+        return stream
+    if has_own_collate and (isinstance(data, Mapping | Columns) or type(data) is tuple):
+        raise TypeError(
+            "`collate_fn` combines single examples, but the data is a tuple or dict of arrays. Pass a "
+            "Dataset or a list of examples, or remove `collate_fn`."
+        )
+    columns = None if has_own_collate else Columns.of(data)
+    if columns is None and (
+        isinstance(data, str) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+    ):
+        raise TypeError(
+            f"Cannot make batches from a {type(data).__name__}. Pass an array, a tuple or dict of arrays, "
+            "or a Dataset. To use a DataLoader, pass it to `acc.prepare` instead."
+        )
+    if not len(data if columns is None else columns):
+        raise ValueError("The data has no rows. Pass at least one example.")
+    source = IndexedSource(
+        columns or data, int(batch_size), shuffler, drop_last, Loading() if columns else loading
+    )
+    if not len(source):
+        raise ValueError(
+            f"drop_last=True leaves nothing to iterate over, because the data has {len(source.dataset)} "
+            f"examples and the batch size is {batch_size}. Use a smaller batch size, or drop_last=False."
+        )
+    return source

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kit._lines import warn
 from kit.pytorch import private
 from kit.pytorch.nested import fields_of, tensors_in
 
@@ -98,10 +98,9 @@ class Caller:
         for name in fields.keys() - names - self._left_out:
             self._left_out.add(name)
             if name not in (*_LABEL_NAMES, *_ID_NAMES) and _has_tensors(fields[name]):
-                warnings.warn(
+                warn(
                     f"The model has no parameter {name!r}, so that field of the batch is not passed to it. "
                     "Rename the field if the model needs it, or else remove it from the data.",
-                    stacklevel=4,
                 )
         return {name: field for name, field in fields.items() if name in names}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,7 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from kit.pytorch.backends import Backend
+from kit._lines import warn
+from kit.pytorch.backend import Backend
 from kit.pytorch.batching.convert import as_model_input, is_image
 from kit.pytorch.nested import items_of, split
 
@@ -35,11 +35,10 @@ def _lists_fields(arrays: list[Any]) -> bool:
     if len(lengths) > 1 or len(arrays) > _MOST_FIELDS or (arrays[0].shape or [0])[0] <= len(arrays):
         return False
     are_fields = len(arrays) <= _MOST_FIELDS // 2 < len(arrays[0])
-    warnings.warn(
+    warn(
         f"A list of {len(arrays)} arrays of shape {tuple(arrays[0].shape)} is ambiguous, and was read as "
         f"{len(arrays)} {'fields, each with a row per example' if are_fields else 'examples'}. To make it "
         "clear, pass fields as a tuple, or stack the examples into one array.",
-        stacklevel=5,
     )
     return are_fields
 
@@ -99,6 +98,8 @@ class Columns:
     @classmethod
     def of(cls, data: Any) -> Columns | None:
         """Return the data as columns, or None for a Dataset or a list of examples that has to be collated."""
+        if isinstance(data, Columns):
+            return data
         if type(data) is TensorDataset:
             return cls(data.tensors)
         if isinstance(data, list):

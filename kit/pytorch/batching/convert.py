@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from kit.pytorch.nested import from_numpy, items_of, split
 
 _CHANNEL_COUNTS = (1, 3, 4)
+_BYTES = (torch.uint8, np.uint8)
 
 
 def collate(examples: Sequence[Any]) -> Any:
@@ -59,9 +60,6 @@ def as_model_input(array: np.ndarray) -> torch.Tensor:
 
 def is_image(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 4 and value.dtype in _BYTES
-
-
-_BYTES = (torch.uint8, np.uint8)
 
 
 def scale_image(tensor: torch.Tensor) -> torch.Tensor:

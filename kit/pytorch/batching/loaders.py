@@ -20,8 +20,7 @@ from torch.utils.data import (
 from kit.pytorch.batching import order
 from kit.pytorch.batching.columns import can_slice, slice_rows
 from kit.pytorch.batching.rows import Batch, Layout, Rows
-from kit.pytorch.batching.sources import Source
-from kit.pytorch.batching.workers import Seeding
+from kit.pytorch.batching.sources import Seeding, Source
 from kit.pytorch.launching.group import Group, current_group
 from kit.pytorch.randomness import (
     mixed_seed,
@@ -66,7 +65,7 @@ class _NextEpoch:
 class LoaderSource(Source):
     """A DataLoader with a batch sampler. It draws the same random numbers as a plain loop over the loader."""
 
-    # 4dcb11f trained only on a DistributedSampler's share. An epoch that it began is finished in that way.
+    # The oldest snapshots trained only on a DistributedSampler's share. Their last epoch ends that way.
     keeps_share = False
 
     def __init__(self, loader: DataLoader[Any]) -> None:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
-from kit.pytorch.backends import Backend
+from kit.pytorch.backend import Backend
 from kit.pytorch.batching.columns import Columns
 from kit.pytorch.batching.rows import Batch, Rows
-from kit.pytorch.batching.workers import Seeding
 from kit.pytorch.launching.group import Group
-from kit.pytorch.randomness import mixed_seed
+from kit.pytorch.randomness import mixed_seed, seed_host
 
 # For a smaller batch, handing it over from a thread takes longer than slicing and sending it directly.
 _LEAST_BYTES_AHEAD = 1 << 20
@@ -97,7 +96,7 @@ class IndexedSource(Source):
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)
-        return whole + (rest > 0 and not self._drop_last)
+        return whole + 1 if rest and not self._drop_last else whole
 
     def open(self, epoch: int, skip: int, sharers: Group) -> Iterator[Batch]:
         count = len(self.dataset)
@@ -106,11 +105,10 @@ class IndexedSource(Source):
         )
         chunks = indices.to(self._index_device).split(self.batch_size)[skip : len(self)]
         whole, rest = divmod(count, self.batch_size)
-        rows = [Rows.of(self.batch_size, sharers)] * whole + [Rows.of(rest, sharers)] * (len(self) - whole)
-        rows = rows[skip:]
-        mine = (
-            chunks if sharers.size == 1 else [chunk[r.share] for chunk, r in zip(chunks, rows, strict=True)]
-        )
+        rows = [*[Rows.of(self.batch_size, sharers)] * whole, Rows.of(rest, sharers)][skip : len(self)]
+        mine: Sequence[torch.Tensor] = chunks
+        if sharers.size > 1:
+            mine = [chunk[each.share] for chunk, each in zip(chunks, rows, strict=True)]
         if isinstance(self.dataset, Columns):
             return map(Batch, map(self.dataset.take, mine), rows)
         dataset, (workers, collate_fn) = self.dataset, self.loading
@@ -121,3 +119,31 @@ class IndexedSource(Source):
             dataset, requests = Seeding(dataset), zip(seeds, requests, strict=True)
         loader = DataLoader(dataset, batch_sampler=requests, collate_fn=collate_fn, num_workers=workers)
         return map(Batch, loader, rows)
+
+
+class Seeding:
+    """Wraps a dataset so that a worker seeds itself with a seed that arrives with each batch of indices."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitems__(self, request: tuple[int, list[Any]]) -> Any:
+        seed, indices = request
+        seed_host(seed)
+        load_all = getattr(self._dataset, "__getitems__", None)
+        return load_all(indices) if load_all else [self._dataset[index] for index in indices]
+
+    # A `worker_init_fn` sees this wrapper as its dataset, so forward everything else to the real one.
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_dataset" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_dataset":
+            vars(self)[name] = value
+        else:
+            setattr(self._dataset, name, value)

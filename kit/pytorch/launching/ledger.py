@@ -88,7 +88,7 @@ def _caller(frame: FrameType | None) -> str:
     asking = ""
     while frame:
         module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
-        if module in ("kit.pytorch.accelerator", "kit.pytorch.stepping") and function[0] not in "_<":
+        if module == "kit.pytorch.accelerator" and function[0] not in "_<":
             return f"`acc.{function}`"
         if not asking and module.startswith("kit.") and not module.startswith(__package__):
             asking = module

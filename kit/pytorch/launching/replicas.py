@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kit.errors import KitError
-from kit.pytorch.backends.recomputing import avoid_reentrant_form
+from kit.pytorch import private
 from kit.pytorch.launching.group import Group
 from kit.pytorch.losses import nodes_of
 
@@ -49,7 +49,7 @@ class _Gate(nn.Module):
 class Replicas:
     def __init__(self, group: Group) -> None:
         self._group = group
-        avoid_reentrant_form()
+        private.avoid_reentrant_checkpoints()
         self._gates: WeakKeyDictionary[nn.Module, DistributedDataParallel | None] = WeakKeyDictionary()
         self._buffers: list[tuple[ref[nn.Module], list[torch.Tensor]]] = []
 

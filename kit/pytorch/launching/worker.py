@@ -19,7 +19,6 @@ import torch.distributed as dist
 from kit import rehearsal
 from kit._atomic import write_text
 from kit.errors import KitError
-from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.launching import messages, outputs
 from kit.pytorch.launching.group import join_group
 from kit.pytorch.launching.ledger import Ledger
@@ -58,7 +57,7 @@ def _without_native_output() -> Iterator[None]:
 
 
 def _train(folder: Path, rank: int) -> None:
-    device, options, asked, cells, has_notebook = messages.read(folder / messages.SETTINGS)
+    device, cells, has_notebook = messages.read(folder / messages.SETTINGS)
     if has_notebook and rank == 0:
         outputs.send_to_notebook(folder)
     linecache.cache.update(cells)
@@ -69,9 +68,7 @@ def _train(folder: Path, rank: int) -> None:
     ledger = Ledger(folder / "ledger", rank, size)
     with _without_native_output():
         join_group(device, rank, size, str(folder / "rendezvous"), ledger)
-    acc = Accelerator(device, **options)
-    acc._asked |= asked  # A run is the same experiment in one process and in several.
-    result = train(acc)
+    result = train()
     ledger.leave()
     rehearsal.print_profile()
     if rank == 0:

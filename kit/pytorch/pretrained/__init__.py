@@ -1,1 +1,1 @@
-"""Support for pretrained models: half-precision weights, saving, padding text and generating text."""
+"""What transformers, timm and peft need: half-precision weights, saving and padding text."""

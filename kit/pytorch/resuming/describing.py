@@ -1,7 +1,9 @@
-"""Tell `kit.checkpoints.identity` which attributes define PyTorch's objects."""
+"""Describe PyTorch's objects, and the data of a plain loop, for `kit.checkpoints.identity`."""
 
 from __future__ import annotations
 
+import ast
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,22 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
-from kit.checkpoints.identity import Data, attributes_of, objects
+from kit.checkpoints.identity import Data, Described, Identity, Tree, attributes_of, objects, source
+from kit.checkpoints.identity.comparing import ROWS
 from kit.checkpoints.identity.describing import to_numpy
+from kit.checkpoints.identity.variables import is_about_the_machine, values_read
 from kit.pytorch import private
 from kit.pytorch.batching.batches import Batches
 from kit.pytorch.batching.loaders import loader_options
 from kit.pytorch.batching.sources import Source
 from kit.pytorch.pretrained.tokens import _Bucketed
-from kit.pytorch.resuming.matching import DEVICE_OPTIONS
+from kit.pytorch.resuming.loading import DEVICE_OPTIONS
 
 DATA, BATCH_SIZE, BATCHING = "the data", "the batch size", "the batching"
+# This changes also when only a variable is renamed, so it counts only if no epoch is left to show the data.
+LOOP = "the loop"
+# These choose the folder of a named run. Otherwise the data itself is compared, if an epoch is left.
+VARIABLE = "the variable "
 _SCHEDULER_STATE = (
     "optimizer",
     "base_lrs",
@@ -120,3 +128,49 @@ def _(generator: torch.Generator) -> dict[str, Any]:
 
 
 attributes_of.register(_Bucketed, objects.own_attributes)
+
+
+def describe_loop(frame: FrameType, identity: Identity, run: Any, has_batches: bool) -> dict[str, Any]:
+    """Find the data of a loop over `run.epochs` without entering it.
+
+    `run.batches` is usually called inside that loop, which a finished run never enters. The loop's source
+    says which variables it would pass. `has_batches` says that `run.batches` was called before the loop.
+    """
+    nodes = source.nodes_around(frame.f_code, frame.f_code.co_filename)
+    loops = [
+        node
+        for node in nodes
+        if isinstance(node, ast.For) and node.lineno <= frame.f_lineno <= (node.iter.end_lineno or 0)
+    ]
+    if not loops:
+        return {}
+    variables, whole = {**frame.f_globals, **frame.f_locals}, source.read_code(loops[-1])
+    things, texts, is_complete = {}, [], has_batches
+    for node in ast.walk(loops[-1]):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(owner), "batches"), args, keywords) if (
+                variables.get(owner) is run
+            ):
+                arguments = source.read_code(*args, *(keyword.value for keyword in keywords))
+                texts.append(", ".join(map(ast.unparse, args)))
+                is_complete = not any(map(whole.changes, arguments.reads))
+                for chain, value in values_read(arguments.reads, variables).items():
+                    name = "".join(chain)
+                    if not (whole.changes(chain) or chain[0] == owner or is_about_the_machine(name, value)):
+                        things[VARIABLE + name] = Data(value)
+    found = {".arguments for run.batches": "; ".join(texts)} if texts else {}
+    if not is_complete:
+        found |= _data_in(identity.describer(LOOP).used_by(whole, variables, False))
+    return things | {LOOP: Described(found)} if found else things
+
+
+def _data_in(used: dict[str, Tree]) -> dict[str, Tree]:
+    """Keep the variables that hold data, also inside the functions and objects that the loop uses."""
+    found = {}
+    for name, tree in used.items():
+        if name[0] in " ." and isinstance(tree, dict):
+            if tree.get(ROWS) or ".dataset" in tree:
+                found[name] = tree
+            elif inner := _data_in(tree):
+                found[name] = inner
+    return found

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from kit.checkpoints import files
+from kit.checkpoints.driver import Driver
 from kit.checkpoints.identity import Describer, Difference, Tree
 from kit.checkpoints.store import diverged
+from kit.display.frontend import print_line
 from kit.errors import KitError
 from kit.pytorch import private
-from kit.pytorch.backends.moving import follow_model, parameters_of
-from kit.pytorch.resuming import hyperparameters, matching, structure
+from kit.pytorch.moving import follow_model, parameters_of
+from kit.pytorch.resuming import loading, structure
 from kit.pytorch.resuming.describing import chosen_seed
-from kit.pytorch.resuming.hyperparameters import is_optimizer, is_scheduler
-from kit.pytorch.resuming.plain import to_plain, without_functions
+from kit.pytorch.resuming.loading import is_optimizer, is_scheduler
+from kit.pytorch.resuming.plain import read_plain, to_plain, without_functions
+from kit.pytorch.strategy import Strategy
 
 
 def _state_of(part: Any) -> Any:
@@ -25,7 +30,10 @@ def _state_of(part: Any) -> Any:
 
 
 def _load(part: Any, state: Any) -> None:
-    matching.load_optimizer(part, state) if is_optimizer(part) else part.load_state_dict(state)
+    if is_optimizer(part):
+        loading.load_optimizer(part, state)
+    else:
+        part.load_state_dict(state)
 
 
 def _fingerprint(state: Any) -> Tree:
@@ -35,8 +43,8 @@ def _fingerprint(state: Any) -> Tree:
 class Parts:
     """An Accelerator outlives its runs, so a prepared object belongs to a run only once that changes it."""
 
-    def __init__(self, acc: Any, named: Mapping[str, Any]) -> None:
-        self._acc = acc
+    def __init__(self, strategy: Strategy, named: Mapping[str, Any]) -> None:
+        self._strategy = strategy
         # Remove the `torch.compile` wrapper, so that the checkpoint loads with or without compiling.
         self.named = {name: private.uncompiled(part) for name, part in named.items()}
         self.types = {name: type(part).__name__ for name, part in self.named.items()}
@@ -44,13 +52,13 @@ class Parts:
         self.untouched: dict[str, Tree] = {}  # The first state of each prepared object that still has it.
         for part in self.named.values():
             if isinstance(part, torch.optim.Optimizer):
-                follow_model(part, acc.device, acc._models)
+                follow_model(part, strategy.device, strategy.models)
 
     def find_prepared(self) -> None:
         """Look for prepared objects that were not named. The newest of each class gets the plain name."""
         self.prepared, owned = {}, self.known()
         counts: Counter[str] = Counter()
-        for part in map(private.uncompiled, reversed(list(self._acc._prepared.values()))):
+        for part in map(private.uncompiled, reversed(list(self._strategy.prepared.values()))):
             if id(part) not in owned:
                 counts[name := f"the prepared {type(part).__name__.removeprefix('FSDP')}"] += 1
                 self.prepared[name if counts[name] == 1 else f"{name} {counts[name]}"] = part
@@ -62,14 +70,14 @@ class Parts:
     def describe(self) -> dict[str, Any]:
         asked = {
             "the seed": chosen_seed(torch.initial_seed()),
-            "the precision": self._acc._asked["precision"],
+            "the precision": self._strategy.asked["precision"],
         }
         return {**self.named, "the list of parts": ", ".join(sorted(self.named)), **asked}
 
     def compiled_steps(self) -> dict[str, Any]:
         """Return the functions that were passed to `acc.compile` and that use one of the parts."""
         known, steps = self.known(), {}
-        for name, function in list(self._acc._compiled.items()):
+        for name, function in list(self._strategy.compiled.items()):
             describer = Describer(known)
             describer.describe(function)
             if not describer.reached.isdisjoint(known.values()):
@@ -142,34 +150,58 @@ class Parts:
         return [p for part in self.named.values() if is_optimizer(part) for p in parameters_of(part)]
 
     def gradients(self) -> list[torch.Tensor | None]:
-        return [self._acc._sharding.whole(parameter.grad) for parameter in self._trained()]
+        return [self._strategy.whole(parameter.grad) for parameter in self._trained()]
 
     def load_gradients(self, gradients: list[torch.Tensor | None] | None) -> None:
         """Restore accumulated gradients. None clears the gradients, which belong to a discarded step."""
         trained = self._trained()
         for parameter, gradient in zip(trained, gradients or [None] * len(trained), strict=True):
-            parameter.grad = (
-                None if gradient is None else self._acc._sharding.placed_like(parameter, gradient)
-            )
+            parameter.grad = None if gradient is None else self._strategy.placed_like(parameter, gradient)
 
     def require_finite(self, state: Mapping[str, Any], iteration: int) -> None:
         for name, part in self.named.items():
-            if isinstance(part, nn.Module) and (found := matching.non_finite(state[name], part)):
+            if isinstance(part, nn.Module) and (found := loading.non_finite(state[name], part)):
                 raise diverged(f"{name}.{found}", iteration)
 
     def require_same(self, state: Mapping[str, Any], types: Mapping[str, str]) -> None:
-        matching.require_same_names("set of parts", state, self.named)
+        loading.require_same_names("set of parts", state, self.named)
         for name, part in self.named.items():
             if isinstance(part, nn.Module):
-                matching.require_same_model(state[name], part)
+                loading.require_same_model(state[name], part)
             elif is_optimizer(part):
-                matching.require_same_optimizer(state[name], types[name], part)
+                loading.require_same_optimizer(state[name], types[name], part)
             elif types[name] != self.types[name]:
-                raise matching.mismatch(
+                raise loading.mismatch(
                     name, f"its type is {types[name]}, but the program now uses {self.types[name]}"
                 )
 
     def load(self, state: Mapping[str, Any], changed: Collection[str] = ()) -> None:
-        with hyperparameters.keeping_new(self.named, changed):
+        with loading.keeping_new(self.named, changed):
             for name, part in self.named.items():
                 _load(part, state[name])
+
+
+class TorchDriver(Driver):
+    """What the checkpoints of the plain loop and of the Trainer have in common."""
+
+    ending = ".pt"
+    parts: Parts
+
+    def say(self, text: str) -> None:
+        print_line(text)
+
+    def known(self) -> dict[int, str]:
+        return self.parts.known()
+
+    def schedules(self) -> list[str]:
+        return self.parts.schedules()
+
+    def omitted(self) -> list[str]:
+        return list(self.parts.untouched)
+
+    def read_file(self, path: Path) -> Any:
+        return read_plain(path)
+
+    def write_file(self, content: Any, path: Path) -> None:
+        with files.writing(path) as partial, partial.open("wb") as file:
+            torch.save(content, file)

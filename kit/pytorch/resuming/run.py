@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,9 @@ from kit.checkpoints.lifecycle import LifeCycle
 from kit.checkpoints.record import Progress
 from kit.errors import KitError
 from kit.pytorch.batching.batches import Batches, PreparedLoader
-from kit.pytorch.resuming.describing import DATA, of_source
-from kit.pytorch.resuming.loop_source import LOOP, describe_loop
+from kit.pytorch.resuming.describing import DATA, LOOP, describe_loop, of_source
 from kit.pytorch.resuming.state import LoopState, loop_suffix
+from kit.pytorch.strategy import Strategy
 
 _BEST, _BEST_SCORE = "best.pt", "best.json"
 _UNSEEN = "the data (call `run.batches` before `run.epochs`, or list the data in `settings`)"
@@ -78,9 +78,16 @@ class Run:
         Trained epoch 2
     """
 
-    def __init__(self, acc: Any, checkpoints: Checkpoints, named: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        strategy: Strategy,
+        make_batches: Callable[..., Batches],
+        checkpoints: Checkpoints,
+        named: Mapping[str, Any],
+    ) -> None:
         _require_parts(named)
-        self._acc, self._state = acc, LoopState(acc, named, bool(getattr(checkpoints, "_experiments", None)))
+        self._strategy, self._make_batches = strategy, make_batches
+        self._state = LoopState(strategy, named, bool(getattr(checkpoints, "_experiments", None)))
         self._cycle = LifeCycle(checkpoints, self._state)
         self.values: dict[str, Any] = self._state.values
         self.batch = 0
@@ -93,7 +100,7 @@ class Run:
         self._data: dict[str, Any] = {}
         self._compared: set[str] = set()
         self._changed: set[str] = set()
-        self._prepared_before = set(acc._prepared)
+        self._prepared_before = set(strategy.prepared)
         self._has_begun = self._is_looping = self._has_checked_parts = False
         self._cycle.open()
         self._read_best()
@@ -155,7 +162,7 @@ class Run:
         if not hasattr(count, "__index__") or count < 0:
             raise ValueError(f"count must be the run's total number of epochs, such as 12, not {count!r}.")
         state, cycle = self._state, self._cycle
-        if state.passes:
+        if state.loops:
             self._go_back()
         caller = (frame := inspect.currentframe()) and frame.f_back
         things = self._loop_things(caller)
@@ -172,7 +179,7 @@ class Run:
         return self._epochs(count)
 
     def _go_back(self) -> None:
-        if self._acc.is_main:
+        if self._strategy.group.rank == 0:
             self._state.say(
                 f"Epoch {self.epoch + 1} was left unfinished, so the run goes back to its last checkpoint."
             )
@@ -208,7 +215,7 @@ class Run:
         state, cycle = self._state, self._cycle
         # The program may have copied loaded values, or made an EMA model from the loaded weights.
         has_copies = state.loaded and (
-            state.values.was_read or set(self._acc._prepared) - self._prepared_before
+            state.values.was_read or set(self._strategy.prepared) - self._prepared_before
         )
         if cycle.would_move(things, state.count) and state.may_move and not has_copies:
             state.unload()
@@ -234,7 +241,7 @@ class Run:
                         "longer reaches. Restore that loop, or choose another folder to start a new run."
                     )
                 if not self.out_of_time:
-                    state.epoch, state.passes = state.epoch + 1, 0
+                    state.epoch, state.loops = state.epoch + 1, 0
                     self._pause(is_last=state.is_stopped or self.epoch == count)
             is_finished = not self.out_of_time
         finally:
@@ -263,11 +270,11 @@ class Run:
         Returns:
             Whether the value was saved.
         """
-        score, path = self._acc.broadcast(float(score)), self._cycle.folder / _BEST_SCORE
+        score, path = self._strategy.group.broadcast(float(score)), self._cycle.folder / _BEST_SCORE
         is_best = not self.out_of_time and score > (-math.inf if self._best is None else self._best)
         if not is_best and self._best is not None:
             return False
-        self._acc.save(value, self.best_path)
+        self._strategy.save(value, self.best_path)
         if self._cycle.is_active and is_best:
             write_text(path, json.dumps({"version": 1, "score": score, "epoch": self.epoch}))
         elif self._cycle.is_active:
@@ -310,16 +317,16 @@ class Run:
                 `accept_changes=True`, or the weights have diverged to NaN or infinity.
         """
         if not isinstance(data, Batches | DataLoader):
-            return self._numbered(self._acc.batches(data, batch_size, shuffle, **options))
+            return self._numbered(self._make_batches(data, batch_size, shuffle, **options))
         if batch_size is not None or shuffle or options:
             raise TypeError(
                 "A DataLoader has its own batch size and order. Pass it alone, as in `run.batches(loader)`."
             )
-        if type(data) is Batches:
+        if not isinstance(data, DataLoader | PreparedLoader):
             return self._numbered(data)
-        loader: Any = data.original if isinstance(data, PreparedLoader) else data
+        loader = data.original if isinstance(data, PreparedLoader) else data
         if (batches := self._loaders.get(loader)) is None:
-            batches = self._acc.prepare(data)
+            batches = self._strategy.prepare_loader(data)
             batches._source.is_checkpointed = True
             if loader.persistent_workers:
                 self._loaders = {loader: batches}
@@ -334,11 +341,11 @@ class Run:
         return made
 
     def _serve(self, batches: Batches, suffix: str) -> Iterator[Any]:
-        state, acc = self._state, self._acc
+        state, strategy = self._state, self._strategy
         if not self._has_begun:
             self._begin()
-        state.passes += 1
-        if self.out_of_time or (state.loaded and state.passes < state.loaded["position"]["pass"]):
+        state.loops += 1
+        if self.out_of_time or (state.loaded and state.loops < state.loaded["position"]["pass"]):
             return
         data = of_source(batches._source, suffix)
         self._data |= data
@@ -350,13 +357,17 @@ class Run:
             state.reach_position(batches, is_other_data=not self._changed.isdisjoint(data))
         with HeldSignals() as signals, closing(iter(batches)) as served:
             for batch in served:
-                self.batch, steps = batches._position.served - 1, acc._steps
+                self.batch, steps = batches._position.served - 1, strategy.steps
                 try:
                     yield batch
                 finally:
                     # If the loop uses neither `acc.backward` nor `acc.step`, count every batch as a step.
-                    has_stepped = acc._steps > steps or (acc._steps, acc._backward_passes) == (0, 0)
-                    state.iteration += has_stepped
+                    has_stepped = strategy.steps > steps or (strategy.steps, strategy.backward_passes) == (
+                        0,
+                        0,
+                    )
+                    if has_stepped:
+                        state.iteration += 1
                 if has_stepped and self._pause(batches, signals):
                     return
 
@@ -365,14 +376,14 @@ class Run:
     ) -> bool:
         """Save a checkpoint between two steps if one is due, and return whether the loop should stop."""
         state, cycle = self._state, self._cycle
-        if batches is not None and not self._has_checked_parts and self._acc._last_stepped:
+        if batches is not None and not self._has_checked_parts and self._strategy.last_stepped:
             self._has_checked_parts = True
-            state.parts.require_saved(self._acc._last_stepped())
+            state.parts.require_saved(self._strategy.last_stepped())
         at = Progress(state.iteration, state.epoch + (0 if batches is None else 0.5))
         if not cycle.is_due(at, signals, is_last):
             return False
         # Describe the data again, at most once an epoch, to learn what of it changes during training.
-        if self._described_in != (epoch := state.epoch - (0 if state.passes else 1)):
+        if self._described_in != (epoch := state.epoch - (0 if state.loops else 1)):
             self._described_in = epoch
             cycle.observe(self._data)
         state.batches = batches

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from kit.checkpoints.frozen import Place
 from kit.checkpoints.identity import Difference
@@ -12,13 +15,69 @@ from kit.checkpoints.names import NamePattern
 from kit.checkpoints.record import Progress, Record
 from kit.errors import KitError
 from kit.pytorch.batching.batches import Batches
-from kit.pytorch.resuming.driver import TorchDriver
-from kit.pytorch.resuming.loop_source import LOOP, VARIABLE
-from kit.pytorch.resuming.parts import Parts
+from kit.pytorch.nested import map_tensors, tensors_in
+from kit.pytorch.resuming.describing import LOOP, VARIABLE
+from kit.pytorch.resuming.parts import Parts, TorchDriver
 from kit.pytorch.resuming.plain import from_plain, to_plain
-from kit.pytorch.resuming.values import Values
+from kit.pytorch.strategy import Strategy
 
 FORMAT, FORMAT_VERSION = "kit.run", 2
+
+
+class Values(dict[str, Any]):
+    """`run.values`. It can take back what it has loaded, unless the program may have copied some of it.
+
+    A named run learns its data only at `run.epochs`, and may then have to move to another experiment.
+    """
+
+    def __init__(self) -> None:
+        self._defaults: dict[str, Any] = {}
+        self.was_read = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self.items()),)
+
+    def __getitem__(self, key: str) -> Any:
+        self.was_read |= key not in self._defaults
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self.was_read = True
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.was_read = True
+        return super().get(key, default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if isinstance(default, list | dict):
+            self._defaults.setdefault(key, copy.deepcopy(default))
+        else:
+            self.was_read = True
+        return super().setdefault(key, default)
+
+    def keys_on_device(self) -> list[str]:
+        return [key for key, value in self.items() if not all(t.is_cpu for t in tensors_in(value))]
+
+    def refill(self, saved: Mapping[str, Any], on_device: list[str], device: torch.device) -> None:
+        """Load the saved values in place, because the loop may hold a reference to a list or a tensor."""
+        for key, value in saved.items():
+            value = map_tensors(lambda t: t.to(device), value) if key in on_device else value
+            held = super().get(key)
+            if isinstance(held, list) and isinstance(value, list):
+                held[:] = value
+            elif isinstance(held, dict) and isinstance(value, dict):
+                held.clear()
+                held.update(value)
+            elif torch.is_tensor(held) and torch.is_tensor(value) and held.shape == value.shape:
+                held.detach().copy_(value)
+            else:
+                self[key] = value
+
+    def unload(self, saved: Mapping[str, Any]) -> None:
+        for key in saved.keys() - self._defaults.keys():
+            self.pop(key, None)
+        self.refill(copy.deepcopy(self._defaults), [], torch.device("cpu"))
 
 
 def loop_suffix(number: int) -> str:
@@ -28,11 +87,11 @@ def loop_suffix(number: int) -> str:
 class LoopState(TorchDriver):
     pattern = NamePattern("checkpoint-{.iteration}.pt", SimpleNamespace(iteration=0))
 
-    def __init__(self, acc: Any, named: Mapping[str, Any], may_move: bool) -> None:
-        self._acc, self.group, self.parts = acc, acc._group, Parts(acc, named)
+    def __init__(self, strategy: Strategy, named: Mapping[str, Any], may_move: bool) -> None:
+        self._strategy, self.group, self.parts = strategy, strategy.group, Parts(strategy, named)
         self.values, self.epoch, self.iteration, self.count = Values(), 0, 0, 0
         self.is_stopped, self.may_move = False, may_move
-        self.passes = 0  # The number of loops over `run.batches` that this epoch has begun.
+        self.loops = 0  # The number of loops over `run.batches` that this epoch has begun.
         self.batches: Batches | None = None  # The loop that is running.
         # The checkpoint is kept until the run reaches it: the start of the loop, or the middle of an epoch.
         self.loaded: dict[str, Any] | None = None
@@ -52,22 +111,21 @@ class LoopState(TorchDriver):
         return super().allows(change, saved)
 
     def capture(self) -> dict[str, Any]:
-        acc, batches = self._acc, self.batches
-        acc.sync()
-        # The gradients are saved too if an epoch ends in the middle of gradient accumulation.
-        is_accumulating = acc._backward_passes > acc._passes_at_step
+        strategy, batches = self._strategy, self.batches
+        strategy.backend.sync()
         state = {
             "format": FORMAT,
             "version": FORMAT_VERSION,
             "epoch": self.epoch,
             "iteration": self.iteration,
             "stopped": self.is_stopped and batches is None,
-            "position": None if batches is None else {"pass": self.passes, "batches": batches.state_dict()},
+            "position": None if batches is None else {"pass": self.loops, "batches": batches.state_dict()},
             "types": self.parts.types,
             "values": self.group.gather_objects(to_plain(self.values)),
             "values_on_device": self.values.keys_on_device(),
-            "accelerator": acc.state_dict(),
-            "gradients": self.parts.gradients() if is_accumulating else None,
+            "accelerator": strategy.state_dict(),
+            # An epoch may end in the middle of gradient accumulation.
+            "gradients": self.parts.gradients() if strategy.is_accumulating else None,
             "parts": self.parts.state(),
             "details": self.parts.details(),
         }
@@ -94,11 +152,11 @@ class LoopState(TorchDriver):
         return Progress(state["iteration"], state["epoch"] + (0.5 if state["position"] else 0))
 
     def old_settings(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        passes = dict(state["data"])
+        loops = dict(state["data"])
         if position := state["position"]:
-            passes[position["pass"] - 1] = position["data"]
+            loops[position["pass"] - 1] = position["data"]
         data = {
-            name + loop_suffix(at): was for at, each in passes.items() for name, was in (each or {}).items()
+            name + loop_suffix(at): was for at, each in loops.items() for name, was in (each or {}).items()
         }
         return {**state["settings"], **data}
 
@@ -107,7 +165,7 @@ class LoopState(TorchDriver):
             self._pristine = to_plain(self.capture())
         self._changes, changed = changes, {change.root for change in changes}
         self.epoch, self.iteration, self.is_stopped = state["epoch"], state["iteration"], state["stopped"]
-        self.passes = 0
+        self.loops = 0
         self._apply(state, changed)
         self.loaded = {**state, "parts": to_plain(self.parts.state())} if changed else state
 
@@ -120,8 +178,8 @@ class LoopState(TorchDriver):
             self.parts.load_details(details, self._changes)
         self.parts.load_gradients(state["gradients"])
         values = state["values"][self.group.rank if len(state["values"]) == self.group.size else 0]
-        self.values.refill(from_plain(values), state["values_on_device"], self._acc.device)
-        self._acc.load_state_dict(state["accelerator"])
+        self.values.refill(from_plain(values), state["values_on_device"], self._strategy.device)
+        self._strategy.load_state_dict(state["accelerator"])
 
     def unload(self) -> None:
         """Undo `restore`, because the checkpoint has turned out to be of another experiment."""

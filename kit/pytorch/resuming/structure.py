@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from kit.checkpoints.identity.variables import is_about_the_machine
-from kit.pytorch.backends.moving import parameters_of
-from kit.pytorch.resuming.hyperparameters import is_optimizer
+from kit.pytorch.moving import parameters_of
+from kit.pytorch.resuming.loading import is_optimizer
 
 
 def names_of(parts: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kit.pytorch import Accelerator
-from kit.pytorch.backends.devices import resolve_device
+from kit.pytorch.devices import resolve_device
 from kit.pytorch.nested import fields_of, from_numpy, items_of, map_leaves, split
 
 __all__ = ["concat_examples", "converter", "to_device"]

@@ -9,11 +9,10 @@ from typing import Any
 from torch.utils.data import DataLoader, default_collate
 
 from kit.errors import KitError
-from kit.pytorch.batching.batches import Batches, PreparedLoader
+from kit.pytorch.batching.batches import Batches, Position, PreparedLoader
 from kit.pytorch.batching.convert import scale_image
 from kit.pytorch.batching.loaders import LoaderSource, source_of_loader
 from kit.pytorch.batching.order import changed, samplers_of
-from kit.pytorch.batching.position import Position
 from kit.pytorch.batching.rows import Batch
 from kit.pytorch.batching.sources import Source
 from kit.pytorch.launching.group import Group

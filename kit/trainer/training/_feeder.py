@@ -13,8 +13,8 @@ from torch import nn
 
 from kit.pytorch import Accelerator
 from kit.pytorch.batching.calling import Caller
-from kit.pytorch.batching.rows import Batch, Rows
-from kit.pytorch.profiling.profile import active_profiles
+from kit.pytorch.batching.dispatcher import report_wait
+from kit.pytorch.batching.rows import Batch, Layout, Rows
 from kit.pytorch.randomness import together
 from kit.trainer.dataset.convert import Collated, Converter, Device, as_device, concat_examples
 from kit.trainer.iterators.loader import LoaderIterator
@@ -78,7 +78,8 @@ class Feeder:
         self.replays: bool | None = None  # The updater's `compile` argument.
         self._split = accelerator.device_count > 1
         self._moves = self._split or accelerator.device.type != "cpu"
-        self._feed, self.group = accelerator._feed, accelerator._group
+        self.strategy, self.group = accelerator._strategy, accelerator._strategy.group
+        self._layout = Layout()
         self._callers: dict[str, Caller] = {}
         self._has_placed = False
         # The last iterator and dataset for which `can_slice` was true. Checking at every step would be slow.
@@ -101,16 +102,13 @@ class Feeder:
 
     def apart(self, *key: int) -> AbstractContextManager[None]:
         """In this block, each process draws different random numbers, so that augmentations differ."""
-        return self._feed.randomness.apart(key=key)
+        return self.strategy.randomness.apart(key=key)
 
     def take(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:
         """Return this process's part of the next batch, after conversion."""
-        if not active_profiles:
-            return self._take(iterator, converter, device)
         asked = time.perf_counter()
         batch = self._take(iterator, converter, device)
-        for profile in active_profiles:
-            profile.got_batch(time.perf_counter() - asked)
+        report_wait(asked)
         return batch
 
     def _take(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:
@@ -130,7 +128,7 @@ class Feeder:
             rows = Rows.of(len(examples), group)
             mine = examples if group.size == 1 else examples[rows.share]
             return Batch(self._convert(mine, converter, device), rows)
-        return self._feed.layout.cut(self._convert(examples, converter, device), group)
+        return self._layout.cut(self._convert(examples, converter, device), group)
 
     def _convert(self, examples: Any, converter: Converter, device: torch.device | None) -> Any:
         if converter is concat_examples:
@@ -145,11 +143,11 @@ class Feeder:
         scale = isinstance(iterator, LoaderIterator) and iterator.source.scales_images
         if not self._has_placed:
             self._has_placed = True
-            self._feed.note_images(batch.data, scale)
+            self.strategy.dispatcher.note_images(batch.data, scale)
         # A custom converter from a Chainer program may leave some tensors on the CPU on purpose.
         places_itself = converter is not concat_examples and not _is_collator(converter)
         stays = not self._moves or (self.plain and not self._split and places_itself)
-        return self._feed.deliver(batch, scale, not stays)
+        return self.strategy.dispatcher.deliver(batch, scale, not stays)
 
     def call(self, role: str, function: Callable[..., Any], batch: Any) -> Any:
         if (caller := self._callers.get(role)) is None or caller.function != function:

@@ -20,7 +20,7 @@ from kit.checkpoints.identity import Identity
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.pytorch.launching.group import current_group
-from kit.pytorch.resuming.hyperparameters import is_scheduler
+from kit.pytorch.resuming.loading import is_scheduler
 from kit.pytorch.resuming.parts import Parts
 from kit.pytorch.resuming.plain import from_plain, restore, state_of, to_plain
 from kit.runtime.platforms import require_mounted
@@ -307,7 +307,7 @@ class Loop:
             for name, entry in self._entries.items():
                 if is_scheduler(scheduler := getattr(entry.extension, "scheduler", None)):
                     named[name] = scheduler
-            self._own_parts = Parts(self.accelerator, named)
+            self._own_parts = Parts(self.accelerator._strategy, named)
             self._own_parts.find_prepared()
         return self._own_parts
 

@@ -24,7 +24,7 @@ def replayed(feeder: Feeder, function: Callable[..., Any]) -> Callable[..., Any]
     A replay runs no Python code, so the values that `function` reports become outputs of its graph. The
     wrapper reports them after each call.
     """
-    if feeder.replays is False or not feeder.accelerator._backend.programs:
+    if feeder.replays is False or not feeder.strategy.backend.lazy:
         return function
 
     def with_reports(reports: bool, *arguments: Any) -> Any:
@@ -33,7 +33,7 @@ def replayed(feeder: Feeder, function: Callable[..., Any]) -> Callable[..., Any]
             return function(*arguments), observation
 
     with_reports.__name__ = "StandardUpdater.update_core"
-    compiled = feeder.accelerator._replayed(with_reports, warns=bool(feeder.replays))
+    compiled = feeder.accelerator._strategy.replayed(with_reports, warns=bool(feeder.replays))
 
     def call(*arguments: Any) -> Any:
         result, observation = compiled(is_reporting(), *arguments)

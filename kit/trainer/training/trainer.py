@@ -10,7 +10,7 @@ from typing import Any
 from kit.checkpoints import Checkpoints
 from kit.checkpoints.identity import Describer
 from kit.errors import KitError
-from kit.pytorch.resuming.hyperparameters import is_scheduler
+from kit.pytorch.resuming.loading import is_scheduler
 from kit.runtime.platforms import ipython_shell
 from kit.trainer.training._loop import Loop
 from kit.trainer.training.extensions._kept import KeptSnapshots

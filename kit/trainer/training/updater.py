@@ -11,17 +11,17 @@ import torch
 from torch import nn
 
 from kit.pytorch import Accelerator
-from kit.pytorch.backends.moving import follow_model
 from kit.pytorch.losses import warn_if_weighted
 from kit.pytorch.modes import ensure_training
-from kit.pytorch.resuming.matching import (
+from kit.pytorch.moving import follow_model
+from kit.pytorch.resuming.loading import (
     load_optimizer,
     require_same_model,
     require_same_names,
     require_same_optimizer,
 )
 from kit.pytorch.resuming.plain import restore, state_of
-from kit.pytorch.stepping import needs_closure
+from kit.pytorch.strategy import needs_closure
 from kit.trainer._checks import require_count
 from kit.trainer.dataset.convert import Converter, Device, concat_examples
 from kit.trainer.iterators.loader import as_iterator
@@ -292,7 +292,7 @@ class StandardUpdater(Updater):
         self.accelerator.sync()
         if self.accelerator.process_count == 1:
             return
-        if (rows := self.accelerator._feed.trained) is None:
+        if (rows := self._feeder.strategy.gatherer.trained) is None:
             warnings.warn(
                 "This `update_core` trains on the whole batch in every process. To split the work, read "
                 "batches with `self.next_batch()`, and call `self.accelerator.backward` and "
@@ -373,13 +373,13 @@ class StandardUpdater(Updater):
             if at:
                 # Execute one graph for each batch. Otherwise XLA could keep the activations of all batches in
                 # memory at once.
-                acc._backend.sync_if_traced()
+                acc._strategy.backend.sync_if_traced()
             share, placed = weight / sum(weights), feeder.place(batch, iterator, self.converter)
-            masks = acc._randomness.own_masks(self.iteration * len(batches) + at)
+            masks = acc._strategy.randomness.own_masks(self.iteration * len(batches) + at)
             with masks, report_scope(part.observation) if is_reporting() else nullcontext():
-                if acc._backend.lazy and weight and not examines:
+                if acc._strategy.backend.lazy and weight and not examines:
                     # Pass the factor as a tensor, so that the same traced graph works for every value.
-                    factor = feeder.accelerator._feed.place(torch.tensor(share))
+                    factor = feeder.strategy.dispatcher.place(torch.tensor(share))
                     stepping = optimizer if at == len(batches) - 1 else None
                     given = (placed, factor, 1 if is_weighted else None, stepping, self._clip_norm)
                     self._train_on(feeder, model, self.loss_func, *given)

@@ -14,10 +14,10 @@ from kit.checkpoints.names import NamePattern
 from kit.checkpoints.record import Progress
 from kit.checkpoints.store import diverged
 from kit.pytorch.launching.group import current_group
-from kit.pytorch.resuming import hyperparameters
+from kit.pytorch.resuming import loading
 from kit.pytorch.resuming.describing import BATCH_SIZE, BATCHING, DATA, of_source
-from kit.pytorch.resuming.driver import TorchDriver
-from kit.pytorch.resuming.matching import non_finite
+from kit.pytorch.resuming.loading import non_finite
+from kit.pytorch.resuming.parts import TorchDriver
 from kit.pytorch.resuming.plain import from_plain, state_of
 from kit.trainer.iterators.loader import LoaderIterator
 from kit.trainer.training._loop import SPLIT_VERSION, require_known_format
@@ -177,5 +177,5 @@ class TrainerState(TorchDriver):
             self.parts.regroup(details, may_shrink=details["groups"].keys() - changed)
             edited = {change.root + change.place for change in changes}
             state["details"]["flags"] = {k: v for k, v in details["flags"].items() if k not in edited}
-        with hyperparameters.keeping_new(self.parts.named, changed):
+        with loading.keeping_new(self.parts.named, changed):
             self._trainer.load_state_dict(state)

@@ -234,7 +234,7 @@ class Evaluator(Extension):
                         v for k, v in part.observation.items() if k.rpartition("/")[2] == "prediction"
                     )
                     predictions.add(next(reported, output), batch, max(part.rows, 1))
-                feeder.accelerator._backend.sync_if_traced()
+                feeder.accelerator._strategy.backend.sync_if_traced()
                 predictions.make_room()
                 summary.add(part.weighted())
         result = merged(current_group().gather_objects(summary.state_dict())).compute_mean()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kit.pytorch.backends.moving import parameters_of
+from kit.pytorch.moving import parameters_of
 from kit.pytorch.nested import to_cpu
 from kit.trainer.training._interval import IntervalMeans
 from kit.trainer.training.extension import (

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from kit.pytorch.resuming.hyperparameters import is_scheduler
-from kit.pytorch.resuming.matching import mismatch
+from kit.pytorch.resuming.loading import is_scheduler, mismatch
 from kit.pytorch.resuming.plain import restore, state_of, without_functions
 from kit.trainer.training._interval import IntervalMeans, not_reported
 from kit.trainer.training.extension import EACH_EPOCH, EACH_ITERATION, Extension

@@ -18,7 +18,7 @@ from kit.checkpoints.lifecycle import LifeCycle
 from kit.checkpoints.names import NamePattern
 from kit.checkpoints.store import Folder, Store, as_folders, diverged, expand
 from kit.display.frontend import print_line
-from kit.pytorch.resuming.matching import require_same_model
+from kit.pytorch.resuming.loading import require_same_model
 from kit.pytorch.resuming.plain import from_plain, read_plain, to_plain
 from kit.trainer._checks import require_count
 from kit.trainer.training.extension import EACH_EPOCH, Extension

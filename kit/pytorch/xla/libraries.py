@@ -1,4 +1,4 @@
-"""Patch transformers, peft and safetensors to work with a prepared model, for the whole process."""
+"""Patch transformers and safetensors to work with XLA tensors, for the whole process."""
 
 from __future__ import annotations
 
@@ -8,35 +8,20 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
 
 from torch import nn
 
-from kit.pytorch.launching.group import current_group
-from kit.pytorch.nested import tensors_in, to_cpu
-
-_adapted: WeakSet[type] = WeakSet()
-_prepared: WeakSet[nn.Module] = WeakSet()
+from kit.pytorch.nested import to_cpu
+from kit.pytorch.pretrained.saving import is_lazy, patch_save_pretrained
 
 
-def _is_lazy(value: Any) -> bool:
-    return any(tensor.device.type == "xla" for tensor in tensors_in(value))
-
-
-def adapt(model: nn.Module, lazy: bool) -> None:
+def adapt(model: nn.Module) -> None:
     """Apply the patches that this model needs. Call this before the model is moved to the device."""
-    if lazy:
-        _adapt_safetensors()
-        if "transformers" in sys.modules:
-            _adapt_masks()
-            _drop_hub_kernels(model)
-    if lazy or current_group().size > 1:
-        for module in model.modules():
-            _prepared.add(module)
-            owner = next((kind for kind in type(module).__mro__ if "save_pretrained" in vars(kind)), None)
-            if owner and owner not in _adapted and owner.__module__.startswith(("transformers.", "peft.")):
-                _adapted.add(owner)
-                setattr(owner, "save_pretrained", _saving_from_host(vars(owner)["save_pretrained"]))  # noqa: B010
+    _adapt_safetensors()
+    if "transformers" in sys.modules:
+        _adapt_masks()
+        _drop_hub_kernels(model)
+    patch_save_pretrained(model)
 
 
 def _drop_hub_kernels(model: nn.Module) -> None:
@@ -51,26 +36,6 @@ def _drop_hub_kernels(model: nn.Module) -> None:
             if module.device.type == "cpu":
                 module.set_use_kernels(False)
             module._use_kernels = False
-
-
-def _saving_from_host(save: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `save_pretrained` so that it saves CPU copies, and so that only one process writes under `launch`.
-
-    Saving finds tied weights by their memory address, which XLA tensors do not have:
-    https://github.com/huggingface/transformers/issues/29608
-    """
-
-    @functools.wraps(save)
-    def save_pretrained(self: nn.Module, save_directory: Any, *args: Any, **options: Any) -> None:
-        if self not in _prepared and not _is_lazy(next(self.parameters(), None)):
-            save(self, save_directory, *args, **options)
-            return
-        if len(args) < 2 and options.get("state_dict") is None:
-            state = self.state_dict()
-            options["state_dict"] = to_cpu(state) if _is_lazy(state) else state
-        current_group().write_once("save_pretrained", lambda: save(self, save_directory, *args, **options))
-
-    return save_pretrained
 
 
 @functools.cache
@@ -90,7 +55,7 @@ def _adapt_safetensors() -> None:
 def _on_host(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(tensors: Any, *args: Any, **options: Any) -> Any:
-        return function(to_cpu(tensors) if _is_lazy(tensors) else tensors, *args, **options)
+        return function(to_cpu(tensors) if is_lazy(tensors) else tensors, *args, **options)
 
     return call
 

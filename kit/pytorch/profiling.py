@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from kit._lines import Line
 from kit.display import profile
-from kit.pytorch.backends import Backend
+from kit.pytorch.backend import Backend
 from kit.pytorch.batching.buckets import is_bucketed
+from kit.pytorch.batching.dispatcher import wait_listeners
 from kit.pytorch.losses import WEIGHT_CURE, Lookup, lookups_in
 from kit.pytorch.nested import tensors_in
 
@@ -128,6 +129,8 @@ class Profile(profile.Report):
         self._hooks.enter_context(self._calls)
         active_profiles.append(self)
         self._hooks.callback(active_profiles.remove, self)
+        wait_listeners.append(self._on_batch)
+        self._hooks.callback(wait_listeners.remove, self._on_batch)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -169,11 +172,7 @@ class Profile(profile.Report):
             caller = caller.f_back
         return Line.of_user(caller).file == caller.f_code.co_filename
 
-    def got_batch(self, seconds: float) -> None:
-        """Record how long the loop waited for a batch.
-
-        :meta private:
-        """
+    def _on_batch(self, seconds: float) -> None:
         self._current.input += seconds
         self._input_line = self._input_line or Line.of_user(sys._getframe())
 

@@ -11,10 +11,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint as checkpointing
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.utils.rnn import PackedSequence
 
 from kit.errors import KitError
+from kit.pytorch import private
+from kit.pytorch.xla.backend import core_count, is_pending, keep_rows_split, split_axis, xm
 
 _NO_PACKING = (
     "XLA cannot run a PackedSequence that was packed on the device, and its shape would change with every "
@@ -32,7 +36,20 @@ _SCATTERS = {
 _libraries: list[torch.library.Library] = []
 
 
-def narrow_scatter_indices(core_count: Callable[[], int]) -> None:
+@functools.cache
+def apply() -> None:
+    _add_device_module()
+    _make_inference_mode_no_grad()
+    _restore_recurrent_layers()
+    _adapt_batch_norm()
+    if core_count() > 1:
+        _narrow_scatter_indices()
+    _separate_copies()
+    private.avoid_reentrant_checkpoints()
+    _keep_recomputation()
+
+
+def _narrow_scatter_indices() -> None:
     """Convert a scatter's int64 indices to int32 if their length is not a multiple of the number of cores.
 
     XLA's partitioner aborts the process on such indices. They occur in a short last batch, in `one_hot` and
@@ -50,7 +67,7 @@ def narrow_scatter_indices(core_count: Callable[[], int]) -> None:
         _convert_argument(name, at, narrowed)
 
 
-def separate_copies(is_stored: Callable[[torch.Tensor], bool]) -> None:
+def _separate_copies() -> None:
     """Give the copy of an XLA tensor its own memory.
 
     In torch_xla a copy shares the memory of its source. A step that reuses the weights' memory would
@@ -61,7 +78,9 @@ def separate_copies(is_stored: Callable[[torch.Tensor], bool]) -> None:
     def computed(source: Any, device: Any = None, dtype: Any = None, **options: Any) -> Any:
         is_plain = torch.is_tensor(source) and source.device.type == "xla" and dtype in (None, source.dtype)
         stays = device is None or device.type == "xla"
-        return torch.stack([source]).select(0, 0) if is_plain and stays and is_stored(source) else source
+        if is_plain and stays and not any(is_pending([source])):
+            return torch.stack([source]).select(0, 0)
+        return source
 
     _convert_argument("copy.default", 1, computed)
     _convert_argument("_to_copy.default", 0, computed, "ADInplaceOrView")
@@ -85,7 +104,7 @@ def _convert_argument(
     _libraries[-1].impl(operation, kernel, key_name, with_keyset=True)
 
 
-def add_device_module(get_rng_state: Callable[[], int], set_rng_state: Callable[[int], None]) -> None:
+def _add_device_module() -> None:
     """Register `torch.xla`, from which `torch.utils.checkpoint` and `fork_rng` get the generator's state.
 
     torch_xla does not register this module: https://github.com/huggingface/transformers/issues/29314
@@ -96,14 +115,14 @@ def add_device_module(get_rng_state: Callable[[], int], set_rng_state: Callable[
         is_available=lambda: True,
         device_count=lambda: 1,
         device=lambda index: nullcontext(),
-        get_rng_state=lambda device=None: get_rng_state(),
-        set_rng_state=lambda state, device=None: set_rng_state(state),
+        get_rng_state=lambda device=None: xm.get_rng_state(),
+        set_rng_state=lambda state, device=None: xm.set_rng_state(state),
     )
     if not hasattr(torch, "xla"):
         torch._register_device_module("xla", module)
 
 
-def make_inference_mode_no_grad() -> None:
+def _make_inference_mode_no_grad() -> None:
     """Make `torch.inference_mode` act like `torch.no_grad`.
 
     In inference mode, taking a view of an XLA tensor fails with "Cannot set version_counter for inference
@@ -123,7 +142,7 @@ def make_inference_mode_no_grad() -> None:
         setattr(torch.inference_mode, name, method)
 
 
-def restore_recurrent_layers() -> None:
+def _restore_recurrent_layers() -> None:
     """Restore PyTorch's own `nn.GRU`, and make recurrent layers reject sequences packed on the device.
 
     Importing torch_xla replaces `nn.GRU` with a class whose backward pass fails on several cores. See
@@ -146,7 +165,7 @@ def _refusing_device_packing(forward: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def adapt_batch_norm(keep_rows_split: Callable[[torch.Tensor], None]) -> None:
+def _adapt_batch_norm() -> None:
     """Make BatchNorm differentiable in evaluation mode, and keep its output split across the cores."""
     native = F.batch_norm
 
@@ -175,3 +194,45 @@ def adapt_batch_norm(keep_rows_split: Callable[[torch.Tensor], None]) -> None:
         return (scaled if bias is None else scaled + bias.view(shape)).to(input.dtype)
 
     F.batch_norm = batch_norm
+
+
+def _keep_recomputation() -> None:
+    """Stop XLA from optimising the recomputation of a checkpointed block away.
+
+    XLA would merge the second forward pass with the first, and so keep the activations in memory after all.
+    An optimization barrier hides that both passes have the same inputs, and makes the second pass wait for
+    the gradient of the following block. Sharded weights get a barrier too, because XLA would otherwise keep
+    the full copies that the first pass gathered.
+
+    torch_xla has its own copy of `checkpoint` for the same reason:
+    https://github.com/pytorch/xla/blob/v2.9.0/torch_xla/utils/checkpoint.py
+    """
+    begin = checkpointing._checkpoint_without_reentrant_generator
+    latest: list[torch.Tensor] = []
+
+    def note(gradient: torch.Tensor) -> None:
+        latest[:] = [gradient]
+        torch.autograd.Variable._execution_engine.queue_callback(latest.clear)
+
+    def gather_again(module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+        if weights := [each for each in module.parameters(recurse=False) if split_axis(each) is not None]:
+            xm.optimization_barrier_([*weights, *_activations(inputs)])
+
+    def begin_behind_barrier(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        def recompute(*inputs: Any, **named: Any) -> Any:
+            if activations := _activations(inputs):
+                xm.optimization_barrier_([*activations, *latest])
+            with register_module_forward_pre_hook(gather_again):
+                return function(*inputs, **named)
+
+        latest.clear()  # A backward pass that failed may have left its gradient here.
+        for activation in _activations(arguments):
+            activation.register_hook(note)
+        return begin(recompute, *arguments, **keywords)
+
+    checkpointing._checkpoint_without_reentrant_generator = begin_behind_barrier  # type: ignore[assignment]
+
+
+def _activations(values: tuple[Any, ...]) -> list[torch.Tensor]:
+    tensors = (value for value in values if type(value) is torch.Tensor)
+    return [tensor for tensor in tensors if tensor.device.type == "xla" and tensor.requires_grad]

@@ -9,16 +9,103 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from kit.pytorch import private
-from kit.pytorch.replay.rules import Rule, rule_for
+from kit.pytorch.xla.programs import Programs
+
+Group = dict[str, Any]
 
 _TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
+
+
+class Rule(NamedTuple):
+    """The update formula of SGD, Adam, AdamW or RMSprop.
+
+    `update` takes a parameter, its gradient, its state and the scalars that `numbers` computed on the host,
+    and returns the new parameter and the new state.
+    """
+
+    state: tuple[str, ...]
+    numbers: Callable[[Group, float], list[float]]  # It takes the group and the step's number, from 1.
+    update: Callable[..., tuple[Any, ...]]
+    counts_steps: bool = True
+
+
+def _sgd_numbers(group: Group, step: float) -> list[float]:
+    return [group["lr"], group["weight_decay"], group["momentum"], 1 - group["dampening"]]
+
+
+def _sgd(weight: Any, gradient: Any, rate: Any, decay: Any, *_: Any) -> tuple[Any, ...]:
+    return (weight - rate * (gradient + decay * weight),)
+
+
+def _momentum(weight: Any, gradient: Any, velocity: Any, rate: Any, decay: Any, kept: Any, added: Any) -> Any:
+    velocity = kept * velocity + added * (gradient + decay * weight)
+    return weight - rate * velocity, velocity
+
+
+def _nesterov(weight: Any, gradient: Any, velocity: Any, rate: Any, decay: Any, kept: Any, added: Any) -> Any:
+    gradient = gradient + decay * weight
+    velocity = kept * velocity + added * gradient
+    return weight - rate * (gradient + kept * velocity), velocity
+
+
+def _adam_numbers(group: Group, step: float) -> list[float]:
+    rate, decay, (first, second) = group["lr"], group["weight_decay"], group["betas"]
+    decays = [1 - rate * decay, 0] if group["decoupled_weight_decay"] else [1, decay]
+    corrected = [rate / (1 - first**step), (1 - second**step) ** 0.5]
+    return [*decays, 1 - first, second, 1 - second, *corrected, group["eps"]]
+
+
+def _adam(weight: Any, gradient: Any, mean: Any, square: Any, *numbers: Any) -> tuple[Any, ...]:
+    shrink, decay, mean_added, square_kept, square_added, rate, correction, epsilon = numbers
+    gradient = gradient + decay * weight
+    mean = mean + mean_added * (gradient - mean)
+    square = square_kept * square + square_added * gradient * gradient
+    return shrink * weight - rate * (mean / (square.sqrt() / correction + epsilon)), mean, square
+
+
+def _rmsprop_numbers(group: Group, step: float) -> list[float]:
+    return [group["lr"], group["weight_decay"], group["alpha"], 1 - group["alpha"], group["eps"]]
+
+
+def _rmsprop(weight: Any, gradient: Any, square: Any, *numbers: Any) -> tuple[Any, ...]:
+    rate, decay, kept, added, epsilon = numbers
+    gradient = gradient + decay * weight
+    square = kept * square + added * gradient * gradient
+    return weight - rate * (gradient / (square.sqrt() + epsilon)), square
+
+
+_SGD = Rule((), _sgd_numbers, _sgd, False)
+_MOMENTUM = Rule(("momentum_buffer",), _sgd_numbers, _momentum, False)
+_NESTEROV = Rule(("momentum_buffer",), _sgd_numbers, _nesterov, False)
+_ADAM = Rule(("exp_avg", "exp_avg_sq"), _adam_numbers, _adam)
+_RMSPROP = Rule(("square_avg",), _rmsprop_numbers, _rmsprop)
+_RARE_OPTIONS = ("maximize", "amsgrad", "centered", "differentiable", "capturable", "fused")
+
+
+def rule_for(optimizer: Any, group: Group) -> Rule | None:
+    """Return the rule for a parameter group, or None if the optimizer's own `step` must run.
+
+    Subclasses of the supported optimizers get None, because they may change the update.
+    """
+    kind = type(optimizer)
+    if any(map(group.get, _RARE_OPTIONS)) or any(
+        map(torch.is_tensor, (group.get("lr"), *group.get("betas", ())))
+    ):
+        return None
+    if kind is torch.optim.SGD:
+        if not group["momentum"]:
+            return _SGD
+        return _NESTEROV if group["nesterov"] else _MOMENTUM
+    if kind in (torch.optim.Adam, torch.optim.AdamW):
+        return _ADAM
+    return _RMSPROP if kind is torch.optim.RMSprop and not group["momentum"] else None
 
 
 class Cohort(NamedTuple):
@@ -39,7 +126,7 @@ def _is_plain(optimizer: Any) -> bool:
     return not any(hooks) and (step is None or hasattr(step, "_wrapped_by_lr_sched"))
 
 
-def _first_state(rule: Rule, parameter: torch.Tensor, programs: Any) -> dict[str, torch.Tensor]:
+def _first_state(rule: Rule, parameter: torch.Tensor, programs: Programs) -> dict[str, torch.Tensor]:
     """Create the initial optimizer state from uploaded zeros.
 
     torch would trace the creation of the zeros, and the first step would then need its own program.
@@ -48,7 +135,7 @@ def _first_state(rule: Rule, parameter: torch.Tensor, programs: Any) -> dict[str
     return {**counter, **{name: programs.zeros_like(parameter) for name in rule.state}}
 
 
-def cohorts_of(optimizer: Any, programs: Any) -> list[Cohort] | None:
+def cohorts_of(optimizer: Any, programs: Programs) -> list[Cohort] | None:
     """Group the optimizer's parameters into cohorts, or return None if its own `step` must run."""
     if not isinstance(optimizer, torch.optim.Optimizer) or not _is_plain(optimizer):
         return None
@@ -72,11 +159,12 @@ def cohorts_of(optimizer: Any, programs: Any) -> list[Cohort] | None:
             key = (number, 0 if counter is None else counter.item())
             cohort = cohorts.get(key) or cohorts.setdefault(key, Cohort(group, rule, [], []))
             cohort.arrays.append(arrays)
-            cohort.counters.extend([] if counter is None else [counter])
+            if counter is not None:
+                cohort.counters.append(counter)
     return list(cohorts.values()) or None
 
 
-class Numbers:
+class Scalars:
     """Computes an update's scalars on the host. It holds no device tensor, so a recording can keep it."""
 
     def __init__(self, optimizer: Any, cohorts: Sequence[Cohort], clip_norm: float | None) -> None:
@@ -114,16 +202,16 @@ class Numbers:
         return torch.tensor(numbers, dtype=torch.float32)
 
 
-class Updater:
-    def __init__(self, programs: Any) -> None:
+class FusedUpdate:
+    def __init__(self, programs: Programs) -> None:
         self._programs = programs
         self._operations: dict[Any, Any] = {}
 
-    def step(self, optimizer: Any, clip_norm: float | None) -> tuple[Numbers, torch.Tensor] | None:
+    def step(self, optimizer: Any, clip_norm: float | None) -> tuple[Scalars, torch.Tensor] | None:
         """Take the step and return its scalars, or do nothing and return None for other optimizers."""
         if (cohorts := cohorts_of(optimizer, self._programs)) is None:
             return None
-        numbers, clips = Numbers(optimizer, cohorts, clip_norm), clip_norm is not None
+        numbers, clips = Scalars(optimizer, cohorts, clip_norm), clip_norm is not None
         on_device = self._programs.upload(numbers.advance())
         inputs = [on_device, *(array for cohort in cohorts for arrays in cohort.arrays for array in arrays)]
         layout = tuple(
@@ -162,5 +250,5 @@ def _update(inputs: Sequence[Any], layout: Sequence[tuple[Rule, int, int]], clip
     for rule, (weight, gradient, *state), own in work:
         gradient = gradient * factor if clips else gradient
         weight, *state = rule.update(weight, gradient, *state, *own)
-        results += [weight, *[gradient] * clips, *state]
+        results += [weight, gradient, *state] if clips else [weight, *state]
     return results

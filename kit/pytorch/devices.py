@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-
 import torch
 
+from kit._lines import warn
 from kit.errors import KitError
 from kit.runtime.choice import asked_device, torch_tpu_backend
 from kit.runtime.gpu import find_gpus
@@ -59,10 +58,9 @@ def _best_device() -> str:
     if torch.backends.mps.is_available():
         return "mps"
     if find_gpus():
-        warnings.warn(
+        warn(
             "Training on the CPU, because torch cannot use this machine's GPU. Run `kit.doctor()` to see "
             "the cause and the fix.",
-            stacklevel=4,
         )
     return "cpu"
 

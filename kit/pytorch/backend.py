@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 
 from kit.errors import KitError
 from kit.pytorch import private
-from kit.pytorch.backends.moving import parameters_of
+from kit.pytorch.moving import parameters_of
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -61,11 +60,11 @@ def _tpu_device() -> torch.device:
         ) from None
 
 
-class EagerBackend:
+class Backend:
+    """An eager device. `XlaBackend` overrides these methods, including those that have nothing to do here."""
+
     lazy = False
     cores = 1
-    programs = None
-    is_tracing = expects_compile = False
 
     def __init__(self, name: str) -> None:
         self.device = _tpu_device() if name == "tpu" else torch.device(name)
@@ -87,7 +86,9 @@ class EagerBackend:
         if self.kind == "cuda":
             # `is_bf16_supported()` also returns True on a T4, which only emulates bf16.
             major, _ = torch.cuda.get_device_capability(self.device)
-            return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+            if major >= 8:
+                return "bf16"
+            return "fp16" if major == 7 else "fp32"
         return "bf16" if self.kind == "tpu" or (self.kind == "cpu" and private.cpu_has_bf16()) else "fp32"
 
     def has_room_for(self, size: int) -> bool:
@@ -102,10 +103,8 @@ class EagerBackend:
         return tensor.to(self.device)
 
     def replicate(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor that each of this process's cores holds in full."""
         return tensor
-
-    def lay_out(self, model: torch.nn.Module) -> None:
-        """Do nothing, because there is only one device to put the weights on."""
 
     def tune(self, optimizer: Optimizer) -> None:
         if self.kind in ("cuda", "tpu"):
@@ -113,12 +112,6 @@ class EagerBackend:
 
     def sync(self) -> None:
         """Do nothing, because every operation was sent to the device when it was called."""
-
-    def end_step(self, sync: bool = True) -> None:
-        """Do nothing, because an eager device has no graph to end."""
-
-    def tracing_nothing(self) -> nullcontext[None]:
-        return nullcontext()
 
     def sync_if_traced(self) -> None:
         """Do nothing, because an eager device never traces."""

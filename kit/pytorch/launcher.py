@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import pickle
@@ -19,7 +20,7 @@ from kit._signals import Terminated, pass_on
 from kit.display import frontend
 from kit.errors import KitError
 from kit.pytorch.accelerator import Accelerator
-from kit.pytorch.backends.devices import count_eager_devices, resolve_device
+from kit.pytorch.devices import count_eager_devices, resolve_device
 from kit.pytorch.launching import messages
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.launching.supervisor import run_workers
@@ -101,8 +102,9 @@ def launch(
                 "The Accelerator that you passed as `device` already has its options. Remove the argument "
                 f"{min(options)}, or pass it to the Accelerator."
             )
-        options = {"precision": given._asked["precision"], "channels_last": given._channels_last}
-        options["seed"] = given._randomness.shuffler.initial_seed() % 2**62
+        strategy = given._strategy
+        options = {"precision": strategy.asked["precision"], "channels_last": strategy.channels_last}
+        options["seed"] = strategy.randomness.shuffler.initial_seed() % 2**62
         if name == "tpu" and count > 1:
             print(
                 f"This process has already opened the TPU, so training uses only 1 of its {count} chips. To "
@@ -124,7 +126,8 @@ def launch(
     try:
         with tempfile.TemporaryDirectory(prefix="kit-launch-") as name_of_folder:
             folder = Path(name_of_folder)
-            _send(folder, train, name, options, given._asked if given else {})
+            asked = given._strategy.asked if given else {}
+            _send(folder, name, functools.partial(_in_worker, train, name, options, asked))
             run_workers(folder, count, _worker_environment(name, count))
             return messages.read(folder / messages.RESULT)
     except Terminated:
@@ -149,16 +152,22 @@ def _count_processes(name: str, asked: int | None) -> int:
     return asked or present
 
 
-def _send(
-    folder: Path, train: Callable[..., Any], device: str, options: dict[str, Any], asked: dict[str, Any]
-) -> None:
+def _in_worker(
+    train: Callable[[Accelerator], T], device: str, options: dict[str, Any], asked: dict[str, Any]
+) -> T:
+    acc = Accelerator(device, **options)
+    acc._strategy.asked |= asked  # A run is the same experiment in one process and in several.
+    return train(acc)
+
+
+def _send(folder: Path, device: str, train: Callable[[], Any]) -> None:
     # The source of notebook cells exists only in this process's memory, but the workers need it for their
     # tracebacks. Remove the time stamp that IPython 7 sets, so that linecache does not look for a file.
     loaded = [(file, entry) for file, entry in linecache.cache.copy().items() if len(entry) == 4]
     cells = {
         file: (size, None, lines, name) for file, (size, _, lines, name) in loaded if not Path(name).exists()
     }
-    messages.write(folder / messages.SETTINGS, (device, options, asked, cells, frontend.in_kernel()))
+    messages.write(folder / messages.SETTINGS, (device, cells, frontend.in_kernel()))
     try:
         messages.write(folder / messages.FUNCTION, train, refers_to_files=True)
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
@@ -218,6 +227,6 @@ def launch_per_core(function: Callable[..., object], args: tuple[Any, ...] = ())
         # https://github.com/pytorch/xla/blob/v2.9.0/torch_xla/_internal/tpu.py
         function(0, *args)
         return
-    from kit.pytorch.backends.xla import fork_per_core
+    from kit.pytorch.xla.backend import fork_per_core
 
     fork_per_core(function, args)

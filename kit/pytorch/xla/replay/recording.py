@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,8 +11,9 @@ import torch
 
 from kit._signals import HeldSignals
 from kit.pytorch.nested import map_leaves, map_tensors, tensors_in, to_cpu
-from kit.pytorch.replay.guards import CONSTANT, Guards
-from kit.pytorch.replay.update import Numbers
+from kit.pytorch.xla.optimizers import Scalars
+from kit.pytorch.xla.programs import Programs
+from kit.pytorch.xla.replay.guards import CONSTANT, Guards
 
 _GRADIENT = operator.attrgetter("grad")
 LEAST_BYTES_DONATED = 1 << 27
@@ -40,12 +41,12 @@ class Recording:
     can reach, or the gradient of such a tensor.
     """
 
-    def __init__(self, programs: Any, guards: Guards, arguments: list[torch.Tensor]) -> None:
+    def __init__(self, programs: Programs, guards: Guards, arguments: list[torch.Tensor]) -> None:
         self._programs, self.guards = programs, guards
         self._trained = [tensor for tensor in guards.tensors if tensor.requires_grad and tensor.is_leaf]
         self.calls: list[Any] = []  # Has None for each `acc.backward`, and the optimizer for each `acc.step`.
         self.is_checked = False
-        self._numbers: list[Numbers] = []
+        self._numbers: list[Scalars] = []
         self._uploaded: list[torch.Tensor] = []
         self._before = self._slots(arguments)
         self._had_gradients = [gradient is not None for gradient in map(_GRADIENT, self._trained)]
@@ -57,7 +58,7 @@ class Recording:
         gradients = [gradient for gradient in map(_GRADIENT, self._trained) if gradient is not None]
         return [*arguments, *self.guards.tensors, *gradients]
 
-    def add_numbers(self, numbers: Numbers, uploaded: torch.Tensor) -> None:
+    def add_numbers(self, numbers: Scalars, uploaded: torch.Tensor) -> None:
         self._numbers.append(numbers)
         self._uploaded.append(uploaded)
 
@@ -99,16 +100,18 @@ class Recording:
         seeds = [tensor for source, tensor in zip(self._sources, inputs, strict=True) if source is None]
         # Gradient checkpointing and `fork_rng` restore an earlier seed, which becomes another input.
         starts = [int(seed) for seed in to_cpu(seeds)] if len(seeds) > 1 else [self._seed] * len(seeds)
-        *self._seed_paths, self._seed_after = (
-            programs.seed_path(self._seed, each) for each in (*starts, end)
-        )
-        if not (all(self._seed_paths) and self._seed_after):
-            raise Unrecordable("it sets the random seed")
+        self._seed_paths = list(map(self._seed_path, starts))
+        self._seed_after = self._seed_path(end)
         self.program = programs.compile(outputs, self._donated(inputs))
         programs.set_seed(end)
         self._return_ownership(inputs)
         del self._before, self._uploaded, self._held
         return self._run(before, inputs)
+
+    def _seed_path(self, end: int) -> Callable[[int], int]:
+        if path := self._programs.seed_path(self._seed, end):
+            return path
+        raise Unrecordable("it sets the random seed")
 
     def _return_ownership(self, inputs: Sequence[torch.Tensor]) -> None:
         """Make the parameters that the step did not change the owners of their device memory again.
@@ -130,7 +133,7 @@ class Recording:
 
         Donating memory costs a sync at each replay, so it is done only if it saves a lot of memory.
         """
-        replaced = set(self._changed) - {at for twins in self._twins for at in twins}
+        replaced = set(self._changed) - {at for aliased in self._aliased for at in aliased}
         pairs = zip(self._sources, inputs, strict=True)
         donated = [tensor for source, tensor in pairs if type(source) is int and source in replaced]
         self._donates = sum(tensor.nbytes for tensor in donated) >= LEAST_BYTES_DONATED
@@ -143,13 +146,14 @@ class Recording:
         for at, handle in enumerate([*self._handles, *programs.handles(self._uploaded)]):
             slots.setdefault(handle, []).append(at)
         self._sources: list[int | torch.Tensor | None] = []
-        self._twins: list[list[int]] = []
+        self._aliased: list[list[int]] = []
         for tensor_id, tensor, handle in zip(ids, inputs, programs.handles(inputs), strict=True):
             if tensor_id == programs.seed_id:
                 self._sources.append(None)
             elif handle in slots:
                 self._sources.append(slots[handle][0])
-                self._twins += [slots[handle]] * (len(slots[handle]) > 1)
+                if len(slots[handle]) > 1:
+                    self._aliased.append(slots[handle])
             elif 0 < tensor_id < self._first_id and tensor.ndim:
                 raise Unrecordable(
                     f"it uses a tensor of shape {tuple(tensor.shape)} that the kit cannot find; pass that "
@@ -165,17 +169,20 @@ class Recording:
         self._used = [source for source, _ in used]
         self._shardings = programs.shardings([tensor for _, tensor in used])
 
+    def _constants(self) -> list[torch.Tensor]:
+        return [source for source in self._sources if isinstance(source, torch.Tensor)]
+
     def equals(self, other: Recording) -> bool:
         """Return whether replaying this recording would have had the same effect as tracing `other`."""
         mine, theirs = ([None if torch.is_tensor(s) else s for s in each._sources] for each in (self, other))
-        if (self.program, mine, self._changed, self._twins) != (
+        if (self.program, mine, self._changed, self._aliased) != (
             other.program,
             theirs,
             other._changed,
-            other._twins,
+            other._aliased,
         ):
             return False
-        pairs = [pair for pair in zip(self._sources, other._sources, strict=True) if torch.is_tensor(pair[0])]
+        pairs = zip(self._constants(), other._constants(), strict=True)
         unlike = [pair for pair in pairs if len(set(self._programs.handles(pair))) > 1]
         same_constants = all(torch.equal(*pair) for pair in to_cpu(unlike))
         return same_constants and repr(self._result) == repr(other._result)
@@ -193,7 +200,7 @@ class Recording:
         if programs.shardings(used) != self._shardings:
             return None
         # Tensors that shared their memory became one input of the program, so they must still share it.
-        if any(len(set(programs.handles([slots[at] for at in twins]))) > 1 for twins in self._twins):
+        if any(len(set(programs.handles([slots[at] for at in aliased]))) > 1 for aliased in self._aliased):
             return None
         return slots
 

@@ -25,7 +25,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from kit._lines import is_library
-from kit.pytorch.replay.rules import rule_for
+from kit.pytorch.xla.optimizers import rule_for
 
 _MOST_OBJECTS, _MOST_ARRAY_BYTES = 50_000, 1 << 20
 CONSTANT = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, np.generic)

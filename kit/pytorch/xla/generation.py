@@ -1,18 +1,18 @@
-"""Implement `acc.generate`. On XLA, the model runs at fixed shapes, and tokens are chosen on the host."""
+"""Implement `acc.generate` on XLA. The model runs at fixed shapes, and tokens are chosen on the host."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from kit.pytorch.batching.feed import Feed
-from kit.pytorch.nested import map_tensors, to_cpu
+from kit.pytorch.nested import to_cpu
+from kit.pytorch.strategy import Strategy
 
 _LEAST_LENGTH = 32
 
@@ -46,23 +46,24 @@ def _static_cache(model: Any, length: int) -> Any:
 class _Scorer:
     """Replaces the model's `forward` during generation. Each call receives all the tokens so far."""
 
-    def __init__(self, feed: Feed, replayed: Callable[..., Any], model: Any, new_tokens: int) -> None:
-        self._feed, self._model, self._new_tokens = feed, model, new_tokens
-        self._score = replayed(self._scores)
+    def __init__(self, strategy: Strategy, model: Any, new_tokens: int) -> None:
+        self._backend, self._place = strategy.backend, strategy.dispatcher.place
+        self._model, self._new_tokens = model, new_tokens
+        self._score = strategy.replayed(self._scores)
         self._length = 0
         self._cache: Any = None
         self._seen: torch.Tensor | None = None
         self._encoded: dict[str, Any] = {}
 
     def _scores(self, model: Any, inputs: dict[str, Any], last: torch.Tensor) -> torch.Tensor:
-        return self._feed.backend.replicate(_last_scores(model, inputs, last))
+        return self._backend.replicate(_last_scores(model, inputs, last))
 
     def _run(
         self, score: Callable[..., Any], inputs: dict[str, Any], last: int, **fixed: Any
     ) -> torch.Tensor:
-        position = torch.tensor([last]).to(self._feed.backend.device)
-        scores = score(self._model, {**self._feed.place(inputs), **fixed}, position)
-        self._feed.backend.sync_if_traced()
+        position = torch.tensor([last]).to(self._backend.device)
+        scores = score(self._model, {**self._place(inputs), **fixed}, position)
+        self._backend.sync_if_traced()
         return scores.cpu().float()
 
     def __call__(self, **given: Any) -> Any:
@@ -110,7 +111,7 @@ class _Scorer:
         return self._run(score, inputs, last, use_cache=True, **{name: self._cache})
 
     def _follow_beams(self, parents: torch.Tensor) -> None:
-        parents = parents.to(self._feed.backend.device)
+        parents = parents.to(self._backend.device)
         for layer in self._cache.layers:
             for entries in (layer.keys, layer.values):
                 entries.copy_(entries.index_select(0, parents))
@@ -121,7 +122,7 @@ class _Scorer:
                 "encoder_outputs": (given["encoder_outputs"][0],),
                 "attention_mask": given["attention_mask"],
             }
-            self._encoded = self._feed.place(encoded)
+            self._encoded = self._place(encoded)
             self._length = _bucket(given["decoder_input_ids"].shape[1] + self._new_tokens - 1)
         tokens = given["decoder_input_ids"]
         inputs = {"decoder_input_ids": F.pad(tokens, (0, self._length - tokens.shape[1]))}
@@ -137,7 +138,7 @@ def _on_host(model: Any, scorer: _Scorer) -> Any:
     return twin
 
 
-def _encode(feed: Feed, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def _encode(strategy: Strategy, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     from transformers.modeling_outputs import BaseModelOutput
 
     tokens = inputs["input_ids"]
@@ -151,26 +152,15 @@ def _encode(feed: Feed, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         )
     padding = (0, length - tokens.shape[1])
     padded = {"input_ids": F.pad(tokens, padding), "attention_mask": F.pad(mask, padding)}
-    hidden = feed.backend.replicate(model.get_encoder()(**feed.place(padded))[0])
-    feed.backend.sync()
+    hidden = strategy.backend.replicate(model.get_encoder()(**strategy.dispatcher.place(padded))[0])
+    strategy.backend.sync()
     encoded = BaseModelOutput(last_hidden_state=hidden.cpu())
     return {**inputs, "attention_mask": padded["attention_mask"], "encoder_outputs": encoded}
 
 
 def generate(
-    feed: Feed,
-    replayed: Callable[..., Any],
-    model: Any,
-    inputs: Any,
-    new_tokens: int,
-    options: dict[str, Any],
+    strategy: Strategy, model: Any, inputs: dict[str, Any], new_tokens: int, options: dict[str, Any]
 ) -> Any:
-    if not hasattr(model, "generate"):
-        raise TypeError("`generate` takes a transformers or peft model that has a `generate` method.")
-    inputs = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
-    if not feed.backend.lazy:
-        output = model.generate(**feed.place(inputs), max_new_tokens=new_tokens, **options)
-        return map_tensors(torch.Tensor.cpu, output)
     learns_prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
     if learns_prompts or inputs.keys() - {"attention_mask"} != {"input_ids"}:
         raise ValueError(
@@ -179,9 +169,9 @@ def generate(
             "`copy.deepcopy(model).cpu().generate(...)`."
         )
     model, inputs = model.get_base_model() if hasattr(model, "get_base_model") else model, to_cpu(inputs)
-    feed.backend.sync()
+    strategy.backend.sync()
     with torch.no_grad():
-        inputs = _encode(feed, model, inputs) if model.config.is_encoder_decoder else inputs
-        twin = _on_host(model, _Scorer(feed, replayed, model, new_tokens))
+        inputs = _encode(strategy, model, inputs) if model.config.is_encoder_decoder else inputs
+        twin = _on_host(model, _Scorer(strategy, model, new_tokens))
         options = {**options, "use_cache": False, "cache_implementation": None}
         return twin.generate(**inputs, max_new_tokens=new_tokens, **options)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from kit.pytorch.backends import xla
-from kit.pytorch.backends.moving import move_model, parameters_of
+from kit.pytorch.moving import move_model, parameters_of
 from kit.pytorch.nested import tensors_in
+from kit.pytorch.xla import backend as xla
 
 
 def shard_model(model: nn.Module, device: torch.device) -> None:

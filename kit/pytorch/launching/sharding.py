@@ -17,8 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from kit.pytorch import private
-from kit.pytorch.backends import moving
+from kit.pytorch import moving, private
 from kit.pytorch.launching.group import current_group
 
 _hooked: WeakSet[torch.optim.Optimizer] = WeakSet()
@@ -76,6 +75,17 @@ def split_like(parameter: Any, value: Any) -> Any:
         # Every process has loaded the same tensor, so each takes its own shard without communication.
         return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
     return value
+
+
+def clip_grad_norm(parameters: list[torch.Tensor], clip_norm: float, device: torch.device) -> None:
+    # torch cannot compute one norm over both sharded and ordinary gradients ("got mixed torch.Tensor and
+    # DTensor"), so compute a norm for each kind and combine the two.
+    # https://github.com/pytorch/pytorch/blob/v2.9.0/torch/distributed/tensor/_dispatch.py
+    kinds = [[each for each in parameters if isinstance(each, DTensor) == kind] for kind in (True, False)]
+    norms = [nn.utils.get_total_norm([p.grad for p in kind if p.grad is not None]) for kind in kinds]
+    total = torch.stack([(n.full_tensor() if isinstance(n, DTensor) else n).to(device) for n in norms]).norm()
+    for kind in kinds:
+        nn.utils.clip_grads_with_norm_(kind, clip_norm, total)
 
 
 def _join_weights(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kit._lines import Line
+from kit._lines import Line, warn
 from kit.pytorch.nested import split, tensors_in
-from kit.pytorch.replay.effects import Effects
-from kit.pytorch.replay.guards import Guards, Unguardable
-from kit.pytorch.replay.recording import Recording, Unrecordable
+from kit.pytorch.xla.programs import Programs
+from kit.pytorch.xla.replay.effects import Effects
+from kit.pytorch.xla.replay.guards import Guards, Unguardable
+from kit.pytorch.xla.replay.recording import Recording, Unrecordable
+
+if TYPE_CHECKING:
+    from kit.pytorch.xla.strategy import XlaStrategy
 
 # The first few traces may fail to record, because they create the optimizer's state or fill a model's cache.
 _MOST_FAILURES = 4
@@ -34,10 +37,12 @@ def _describe(value: Any) -> Any:
 
 
 class CompiledStep:
-    def __init__(self, acc: Any, function: Callable[..., Any], warns: bool) -> None:
+    def __init__(
+        self, strategy: XlaStrategy, programs: Programs, function: Callable[..., Any], warns: bool
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._acc, self._backend, self._function = acc, acc._backend, function
-        self._warns = warns
+        self._strategy, self._backend, self._programs = strategy, strategy.backend, programs
+        self._function, self._warns = function, warns
         self._recordings: dict[Any, list[Recording]] = {}
         self._failures = self._misses = self._replays = 0
         self._cause = "its arguments keep changing"
@@ -65,31 +70,31 @@ class CompiledStep:
         if fitting and slots is not None and fitting.is_checked and self._may_replay(fitting):
             with self._backend.tracing_nothing():
                 result = fitting.replay(slots)
-            self._acc._count_replayed(fitting.calls)
+            self._strategy.count_replayed(fitting.calls)
             self._misses = 0
             return result
         return self._trace(key, fitting, arguments, args, kwargs)
 
     def _may_replay(self, recording: Recording) -> bool:
         self._replays += 1
-        has_new_labels = None in recording.calls and self._acc._feed.indices.has_news()
+        has_new_labels = None in recording.calls and self._strategy.indices.needs_check()
         return bool(self._replays % _CHECK_EVERY) and not has_new_labels
 
     def _trace(
         self, key: Any, earlier: Recording | None, arguments: list[torch.Tensor], args: Any, kwargs: Any
     ) -> Any:
-        acc, backend = self._acc, self._backend
+        strategy, backend = self._strategy, self._backend
         backend.wait()
         try:
             guards = Guards(
                 [("the step", self._function), *_objects_in((args, kwargs))],
-                owned=(acc, acc._feed, backend, self),
+                owned=(strategy, strategy.dispatcher, backend, self),
             )
         except Unguardable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
-        recording = Recording(backend.programs, guards, arguments)
-        with acc._tracing(recording), Effects(backend.programs.waits) as effects:
+        recording = Recording(self._programs, guards, arguments)
+        with strategy.tracing(recording), Effects(self._programs.waits) as effects:
             result = self._function(*args, **kwargs)
         try:
             if effects.found:
@@ -107,7 +112,7 @@ class CompiledStep:
                 self._give_up(str(reason))
         else:
             self._keep(key, earlier, recording)
-        acc._end_steps(recording.calls)
+        strategy.end_steps(recording.calls)
         return result
 
     def _keep(self, key: Any, earlier: Recording | None, recording: Recording) -> None:
@@ -137,9 +142,7 @@ class CompiledStep:
     def _give_up(self, reason: str) -> None:
         self.why_not, self._recordings = reason, {}
         if self._warns:
-            warnings.warn(
-                f"{self._name()} is traced at every call, because {reason}.", RuntimeWarning, stacklevel=4
-            )
+            warn(f"{self._name()} is traced at every call, because {reason}.", RuntimeWarning)
 
 
 def _objects_in(value: Any) -> list[tuple[str, Any]]:

@@ -1,0 +1,1 @@
+"""All that exists only for torch_xla. Nothing here is imported on another device."""
