@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kit.runtime.explanation import explain
-    from kit.runtime.mend import setup
+    from kit.runtime.installer import setup
     from kit.runtime.report import doctor
 
 __all__ = ["doctor", "explain", "setup"]
 
 # These are imported on first use, because the back ends need only this package's hardware detection.
-_MODULES = {"doctor": "report", "explain": "explanation", "setup": "mend"}
+_MODULES = {"doctor": "report", "explain": "explanation", "setup": "installer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from kit.runtime.machine import Machine
 from kit.runtime.packages import installed_version, release
-from kit.runtime.tpu import find_tpu
-from kit.runtime.versions import XLA_ONLY_CHIPS
+from kit.runtime.tpu import XLA_ONLY_CHIPS, find_tpu
+
+if TYPE_CHECKING:
+    from kit.runtime.machine import Machine
 
 DEVICES = ("auto", "cpu", "cuda", "mps", "xla", "tpu")
 PRECISIONS = ("fp32", "bf16", "fp16")

@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kit.runtime import explanation, mend, report
+from kit.runtime import explanation, installer, report
 from kit.runtime.packages import installed_version
-from kit.runtime.plans import FRAMEWORKS, PRETRAINED
+from kit.runtime.plans import FRAMEWORKS
 
 _MAX_FILE_BYTES = 50_000_000  # large enough for a notebook with its images
 _TRAINING_CHECKS = {"torch": "kit.pytorch.selfcheck", "keras": "kit.keras.selfcheck"}
@@ -58,12 +58,14 @@ def setup(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="kit setup", description="Install the packages that a framework needs and this machine lacks."
     )
-    parser.add_argument("framework", choices=(*FRAMEWORKS, PRETRAINED))
+    parser.add_argument("framework", choices=FRAMEWORKS)
     parser.add_argument("--dry-run", action="store_true", help="show the plan and change nothing")
     parser.add_argument("--wheels", metavar="FOLDER", help="install from this folder instead of the network")
     arguments = parser.parse_args(argv)
     _tolerate_any_terminal()
-    plan = mend.mend(arguments.framework, dry_run=arguments.dry_run, wheels=arguments.wheels, insist=True)
+    plan = installer.ensure_framework(
+        arguments.framework, dry_run=arguments.dry_run, wheels=arguments.wheels, strict=True
+    )
     if arguments.dry_run:
         return 0
     if plan.variables:
@@ -120,5 +122,7 @@ def _notebook_log(name: str, notebook: str) -> str:
 def _output_text(output: dict[str, Any]) -> str:
     if output["output_type"] != "error":
         return "".join(output.get("text", ""))
-    ends_with_error = any(output["ename"] in line for line in output["traceback"][-1:])
-    return "\n".join(output["traceback"] + [f"{output['ename']}: {output['evalue']}"] * (not ends_with_error))
+    lines = output["traceback"]
+    if not lines or output["ename"] not in lines[-1]:
+        lines = [*lines, f"{output['ename']}: {output['evalue']}"]
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Install packages with the running interpreter's pip, and verify them by importing them."""
+"""`kit.setup`: make a plan, install its packages with this interpreter's pip, and verify them by import."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 from kit._relay import Relay
 from kit.errors import KitError
-from kit.runtime.explanation import explain
-from kit.runtime.machine import Machine
-from kit.runtime.plans.plan import Plan, requirement_name
+from kit.runtime.explanation import explain, explain_failed_cells
+from kit.runtime.machine import Machine, probe_machine
+from kit.runtime.plans import Plan, make_plan, requirement_name
 from kit.runtime.tools import run_tool
 from kit.runtime.versions import NIGHTLY_LIBTPU_LINKS
 
@@ -27,7 +28,87 @@ IMPORT_TIMEOUT = 600
 _SATISFIED = re.compile(r"^Requirement already satisfied.*\n?", re.MULTILINE)
 
 
-def wheel_options(wheels: str | os.PathLike[str]) -> list[str]:
+def setup(
+    framework: str = "torch", *, dry_run: bool = False, wheels: str | os.PathLike[str] | None = None
+) -> Plan:
+    """Install the packages and set the environment variables that a framework needs on this machine.
+
+    Call it before you import the framework. It prints its plan, installs only what is missing, and checks the
+    installation by importing it in a new process. It never replaces the platform's own packages, except for a
+    torch_xla that does not match torch. After the call, a notebook shows the cause and the fix under each
+    traceback that `kit.explain` recognises.
+
+    Args:
+        framework: "torch", "keras" or "tensorflow". The value "pretrained" installs transformers, timm and
+            peft if they are missing.
+        dry_run: If True, print and return the plan, but change nothing.
+        wheels: A folder of `.whl` files to install from, instead of the network.
+
+    Returns:
+        The [`Plan`](#plan). If its `restart` is True, restart the session and call `setup` first.
+
+    Raises:
+        ValueError: `framework` is not one of the names above.
+        KitError: No set of packages fits this machine, the packages cannot be downloaded or installed, or
+            they fail to import. In the last case, the added packages are removed again.
+        NotADirectoryError: `wheels` is not a folder.
+        FileNotFoundError: `wheels` contains no `.whl` files.
+
+    Example:
+        >>> import kit
+        >>> plan = kit.setup("torch", dry_run=True)
+        torch: ...
+        >>> plan.framework
+        'torch'
+    """
+    if not dry_run:
+        explain_failed_cells()
+    return ensure_framework(framework, dry_run=dry_run, wheels=wheels, strict=wheels is not None)
+
+
+def ensure_framework(
+    framework: str, *, dry_run: bool, wheels: str | os.PathLike[str] | None, strict: bool
+) -> Plan:
+    """Make and apply the plan for a framework.
+
+    On a machine without a TPU, torch_xla is optional. A failure to install it is an error only if `strict`.
+    """
+    sources = [] if wheels is None else _wheel_options(wheels)
+    machine = probe_machine()
+    plan = make_plan(machine, framework)
+    may_skip = plan.optional and not strict
+    if may_skip and machine.offline and not dry_run:
+        plan = replace(plan, install=())
+    print(plan, flush=True)
+    if dry_run:
+        if plan:
+            restart = " A restart would be needed." if plan.restart else ""
+            print(f"Dry run: nothing was changed.{restart}")
+        return plan
+    if plan.install:
+        try:
+            replaced_loaded_module = _install(plan, machine, sources)
+        except KitError as error:
+            if not may_skip:
+                raise
+            print(f"Continuing without {' '.join(plan.install)}, which is optional here. {error}")
+            return replace(plan, install=())
+        plan = replace(plan, restart=plan.restart or replaced_loaded_module)
+        print(f"{framework}: installed and verified")
+    for name, value in plan.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if plan.restart:
+        print(
+            "Restart the session and run this setup first, because a package that it affects has already "
+            "been imported."
+        )
+    return plan
+
+
+def _wheel_options(wheels: str | os.PathLike[str]) -> list[str]:
     """Return pip's options for installing from a folder of wheels.
 
     Two levels of subfolders are searched too, because Kaggle datasets often nest their files.
@@ -43,7 +124,7 @@ def wheel_options(wheels: str | os.PathLike[str]) -> list[str]:
     return ["--no-index", *(f"--find-links={folder.as_uri()}" for folder in sorted(found))]
 
 
-def install(plan: Plan, machine: Machine, sources: Sequence[str]) -> bool:
+def _install(plan: Plan, machine: Machine, sources: Sequence[str]) -> bool:
     """Install and verify a plan's packages. Return whether an already imported module was replaced."""
     if not sources:
         nightly = any(requirement.startswith("libtpu-nightly") for requirement in plan.install)
@@ -56,20 +137,15 @@ def install(plan: Plan, machine: Machine, sources: Sequence[str]) -> bool:
         # pip resolves and downloads everything before it touches the environment.
         options = ["--retries=2", "--timeout=20", "--prefer-binary", f"--constraint={constraints}", *sources]
         if _show([*_pip(), "install", *options, *plan.install]):
-            raise KitError(
-                f"pip could not install {' '.join(plan.install)}; its reason is above. "
-                + (
-                    "The folder of wheels must also contain their dependencies, built for this Python "
-                    "version. "
-                    if "--no-index" in sources
-                    else ""
+            message = f"pip could not install {' '.join(plan.install)}; its reason is above."
+            if "--no-index" in sources:
+                message += (
+                    " The folder of wheels must also contain their dependencies, built for this Python "
+                    "version."
                 )
-                + (
-                    "Nothing was changed."
-                    if _installed() == before
-                    else "Some packages were changed. Run the setup again to finish."
-                )
-            )
+            if _installed() == before:
+                raise KitError(f"{message} Nothing was changed.")
+            raise KitError(f"{message} Some packages were changed. Run the setup again to finish.")
     now = _installed()
     _verify(plan, added=sorted(now.keys() - before.keys()))
     replaced = {name for name in before if now.get(name) != before[name]}
@@ -95,14 +171,8 @@ def _check_network(plan: Plan, machine: Machine, sources: Sequence[str]) -> None
         cause = "KIT_OFFLINE is set"
     else:
         # Query the index through pip, so that the user's mirror and proxy settings apply.
-        query = [
-            "index",
-            "versions",
-            "--pre",
-            "--retries=0",
-            "--timeout=5",
-            requirement_name(plan.install[0]),
-        ]
+        name = requirement_name(plan.install[0])
+        query = ["index", "versions", "--pre", "--retries=0", "--timeout=5", name]
         if run_tool([*_pip(), *query, *sources], INDEX_TIMEOUT).status == "ok":
             return
         cause = "pip cannot reach a package index that has it"
@@ -158,15 +228,11 @@ def _verify(plan: Plan, added: Sequence[str]) -> None:
     result = run_tool([sys.executable, "-c", statement], IMPORT_TIMEOUT, env)
     if result.status == "ok":
         return
+    message = f"`{statement}` failed after installing {' '.join(plan.install)}"
     if added:
         _show([*_pip(), "uninstall", "--yes", "--quiet", *added])
-    reason = (
-        "\n".join(result.text.strip().splitlines()[-5:]) or f"It {result.status.replace('timeout', 'hung')}."
-    )
-    hint = explain(result.text)
-    raise KitError(
-        f"`{statement}` failed after installing {' '.join(plan.install)}"
-        + (", so the added packages were removed again" if added else "")
-        + f":\n{reason}"
-        + (f"\n{hint}" if hint else "")
-    )
+        message += ", so the added packages were removed again"
+    reason = result.text.strip().splitlines()[-5:] or [f"It {result.status.replace('timeout', 'hung')}."]
+    if explanation := explain(result.text):
+        reason.append(str(explanation))
+    raise KitError("\n".join([f"{message}:", *reason]))

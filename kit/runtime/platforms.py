@@ -78,14 +78,16 @@ def require_mounted(path: Path) -> None:
         return
     exists = (mount / path.relative_to(mount).parts[0]).is_dir()
     if not exists or (has_colab_marks() and not mount.is_mount()):
-        leftover = (
-            f" A local folder {mount} is in the way of the mount. Move its files elsewhere, and delete it."
-            * exists
-        )
-        raise KitError(
+        message = (
             f"{path} is on Google Drive, which is not mounted, so it would be lost with this session. First "
-            f'run `from google.colab import drive; drive.mount("{mount}")`.{leftover}'
+            f'run `from google.colab import drive; drive.mount("{mount}")`.'
         )
+        if exists:
+            message += (
+                f" A local folder {mount} is in the way of the mount. Move its files elsewhere, and "
+                "delete it."
+            )
+        raise KitError(message)
 
 
 def kaggle_inputs() -> list[Path]:

@@ -24,6 +24,7 @@ _GENERATIONS = {
     "0x0076": "7x",
 }
 _V2_SUBSYSTEM = "0x004e"  # v2 and v3 share a device id
+XLA_ONLY_CHIPS = ("v2", "v3", "v4")  # TorchTPU needs a newer one.
 _NODE = re.compile(r"/dev/(accel|vfio/)\d+")
 
 

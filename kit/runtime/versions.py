@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from kit.runtime.machine import Machine
 from kit.runtime.packages import release
+from kit.runtime.tpu import XLA_ONLY_CHIPS
 
 NIGHTLY_LIBTPU_LINKS = "https://storage.googleapis.com/libtpu-releases/index.html"
-TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-tpu")
 
 TORCH_FOR_TORCH_TPU = "torch>=2.11,<=2.15.0"
 LIBTPU_FOR_TORCH_TPU = (0, 0, 50)
-XLA_ONLY_CHIPS = ("v2", "v3", "v4")
 
 # The jax release to install beside a libtpu. Most pairs are the pin in `jax[tpu]`. No jax release pins
 # 0.0.21 or 0.0.50, so those two pairs are the ones that Colab ships.
@@ -74,14 +73,6 @@ LATEST_XLA = XLA_RELEASES[2, 9]
 
 def torchvision_for(torch: tuple[int, ...]) -> str | None:
     return f"0.{torch[1] + 15}" if len(torch) > 1 and torch[0] == 2 else None
-
-
-def libtpu_version(machine: Machine) -> str | None:
-    return machine.packages.get("libtpu") or machine.packages.get("libtpu-nightly")
-
-
-def has_tensorflow(machine: Machine) -> bool:
-    return any(name in machine.packages for name in TENSORFLOWS)
 
 
 def xla_for_libtpu(machine: Machine) -> XlaRelease | None:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kit.runtime import gpu, platforms, probe, tpu
+from kit.runtime import gpu, platforms, tpu
 from kit.runtime.choice import torch_tpu_backend
+from kit.runtime.machine import read_memory
 from kit.runtime.packages import installed_version, release
 from kit.runtime.tools import ToolOutput, run_tool
 from tests.runtime.recorded import machine
@@ -151,11 +152,11 @@ def test_tools_that_are_missing_or_no_program(tmp_path):
 def test_a_container_limit_counts(tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text(f"MemTotal: {64 << 20} kB\nMemAvailable: {60 << 20} kB\n")
-    assert probe.read_memory(tmp_path) == (64, 60)
+    assert read_memory(tmp_path) == (64, 60)
     (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
     (tmp_path / "sys/fs/cgroup/memory.max").write_text(str(12 << 30))
     (tmp_path / "sys/fs/cgroup/memory.stat").write_text(f"anon {2 << 30}\n")
-    assert probe.read_memory(tmp_path) == (12, 10)
+    assert read_memory(tmp_path) == (12, 10)
 
 
 def test_versions(tmp_path, monkeypatch):

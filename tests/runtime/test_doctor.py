@@ -10,8 +10,7 @@ import kit
 from kit.cli import main
 from kit.runtime import commands, report
 from kit.runtime.checks import diagnose
-from kit.runtime.machine import Machine
-from kit.runtime.probe import probe_machine
+from kit.runtime.machine import Machine, probe_machine
 from kit.runtime.report import Report
 from kit.runtime.tools import ToolOutput
 from kit.runtime.tpu import Holder, PciDevice

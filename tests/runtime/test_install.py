@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import pytest
 
 import kit
 from kit.errors import KitError
-from kit.runtime import mend
+from kit.runtime import installer
 from tests.runtime.recorded import machine
 
 needs_xla_wheels = pytest.mark.skipif(
@@ -47,10 +48,12 @@ def write_wheel(folder, name, version, source="", requires=()):
 class Environment:
     """A virtual environment that holds a stand-in torch 2.9.0 and can reach no index."""
 
-    def __init__(self, root):
+    def __init__(self, root, pip_folder):
         venv.create(root / "venv", symlinks=True)
         self.root = root
         self.site = next(root.glob("venv/lib/*/site-packages"))
+        self.pip_link = self.site / "pip.pth"
+        self.pip_link.write_text(str(pip_folder))
         self.add("torch", "2.9.0")
         self.env = {
             **{name: os.environ[name] for name in ("PJRT_DEVICE", "LD_LIBRARY_PATH") if name in os.environ},
@@ -77,15 +80,25 @@ class Environment:
         return sorted(path.stem for path in self.site.glob("*.dist-info"))
 
 
-@pytest.fixture
-def environment(tmp_path):
-    if not list(Path(sysconfig.get_path("stdlib"), "ensurepip/_bundled").glob("pip-*.whl")):
+@pytest.fixture(scope="module")
+def pip_folder(tmp_path_factory):
+    """Python's own pip, unpacked. From its wheel, it would be compiled again on each run."""
+    wheels = list(Path(sysconfig.get_path("stdlib"), "ensurepip/_bundled").glob("pip-*.whl"))
+    if not wheels:
         pytest.skip("this Python carries no pip")
-    return Environment(tmp_path)
+    folder = tmp_path_factory.mktemp("pip")
+    shutil.unpack_archive(wheels[0], folder, "zip")
+    return folder
+
+
+@pytest.fixture
+def environment(tmp_path, pip_folder):
+    return Environment(tmp_path, pip_folder)
 
 
 @needs_xla_wheels
-def test_the_matching_wheel_comes_from_a_folder(environment, tmp_path):
+def test_the_matching_wheel_comes_from_a_folder_even_without_pip(environment, tmp_path):
+    environment.pip_link.unlink()
     wheels = tmp_path / "my wheels; v1"
     for version in ("2.8.0", "2.9.0", "2.10.0"):
         write_wheel(wheels / "nested", "torch_xla", version)
@@ -153,7 +166,7 @@ def pretend(monkeypatch):
 
     def use(found):
         monkeypatch.setattr(os, "environ", dict(found.env))
-        monkeypatch.setattr(mend, "probe_machine", lambda: found)
+        monkeypatch.setattr(installer, "probe_machine", lambda: found)
 
     return use
 

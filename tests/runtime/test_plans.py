@@ -4,11 +4,11 @@ from hypothesis import strategies as st
 
 from kit.errors import KitError
 from kit.runtime.machine import Machine
-from kit.runtime.plans import FRAMEWORKS, make_plan
-from kit.runtime.plans.plan import after, requirement_name
+from kit.runtime.plans import after, make_plan, requirement_name
 from kit.runtime.report import Report
 from tests.runtime.recorded import NAMES, machine
 
+FRAMEWORKS = ("torch", "keras", "tensorflow")
 NO_XLA = {"torch_xla": None}
 NO_JAX = {"jax": None, "jaxlib": None}
 ASK_XLA = {"KIT_DEVICE": "xla"}
