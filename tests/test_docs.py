@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from itertools import pairwise
 from urllib.parse import unquote
 
 import pytest
@@ -46,9 +47,30 @@ def test_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_relative_links_lead_to_files(page):
+def anchors(page):
+    """The anchors that GitHub gives to the page's headings."""
+    titles = [inline.content for before, inline in pairwise(tokens(page)) if before.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def broken_links(page):
     inline = [child for token in tokens(page) for child in token.children or []]
-    links = [child.attrGet("href") or child.attrGet("src") for child in inline]
-    local = [unquote(link.partition("#")[0]) for link in links if link and ":" not in link]
-    assert [link for link in local if not (page.parent / link).exists()] == []
+    for link in (child.attrGet("href") or child.attrGet("src") for child in inline):
+        if link and ":" not in link:
+            path, _, anchor = unquote(link).partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                yield link
+
+
+def test_a_missing_file_or_heading_is_a_broken_link(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# Kit's `run`\n[a](#kits-run) [b](page.md#gone) [c](gone.md) [d](https://example.invalid)"
+    )
+    assert list(broken_links(page)) == ["page.md#gone", "gone.md"]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_relative_links_lead_to_files_and_headings(page):
+    assert list(broken_links(page)) == []
