@@ -19,7 +19,8 @@ import pytest
 import kit
 from kit.cli import main
 from kit.errors import KitError
-from kit.runtime.hints import load_hints
+from kit.runtime import explanation
+from kit.runtime.hints import Place, load_hints
 
 ROWS = [
     line.split("\t")
@@ -58,7 +59,9 @@ def wordings(text):
     return text, coloured, escaped, coloured.replace("\x1b", ""), text.replace(" ", "\r\n")
 
 
-def test_known_errors_plain_coloured_and_wrapped():
+def test_known_errors_plain_coloured_and_wrapped(monkeypatch):
+    # The code does not depend on the place, and detecting it thousands of times would be slow.
+    monkeypatch.setattr(explanation, "find_place", lambda text: Place("local", "cpu"))
     found = [(code, kit.explain(wording).code, wording) for code, text in ROWS for wording in wordings(text)]
     assert [row for row in found if row[0] != row[1]] == []
 
