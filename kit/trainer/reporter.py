@@ -148,12 +148,6 @@ def get_current_reporter() -> Reporter:
 
     Raises:
         IndexError: If no reporter is active.
-
-    Example:
-        >>> from kit.trainer import Reporter, get_current_reporter
-        >>> with Reporter() as reporter:
-        ...     get_current_reporter() is reporter
-        True
     """
     if not is_reporting():
         raise IndexError("No reporter is active. Call this during `trainer.run()` or in `with Reporter():`.")
@@ -175,13 +169,6 @@ def report(values: Mapping[str, Any], observer: object = None) -> None:
 
     Raises:
         KeyError: If `observer` is not registered with the current reporter.
-
-    Example:
-        >>> from kit.trainer import Reporter, report
-        >>> with Reporter() as reporter:
-        ...     report({"accuracy": 0.9})
-        >>> reporter.observation
-        {'accuracy': 0.9}
     """
     if reporters := _active.reporters:
         reporters[-1].report(values, observer)

@@ -44,12 +44,6 @@ def to_device(device: Device, x: Any) -> Any:
 
     Returns:
         The same structure with its tensors on the device. Numeric arrays become tensors.
-
-    Example:
-        >>> import numpy as np
-        >>> from kit.trainer.dataset import to_device
-        >>> to_device("cpu", {"x": np.array([1, 2]), "name": "first"})
-        {'x': tensor([1, 2]), 'name': 'first'}
     """
     target = as_device(device)
     if target is None:

@@ -45,13 +45,6 @@ class ShuffleOrderSampler(OrderSampler):
     Args:
         random_state: A NumPy `RandomState` or `Generator`, whose state is stored in snapshots. None uses the
             global generator of `numpy.random`.
-
-    Example:
-        >>> import numpy as np
-        >>> from kit.trainer import iterators
-        >>> sampler = iterators.ShuffleOrderSampler(np.random.RandomState(0))
-        >>> next(iterators.SerialIterator("abcd", 4, order_sampler=sampler))
-        ['c', 'd', 'b', 'a']
     """
 
     def __init__(self, random_state: np.random.RandomState | np.random.Generator | None = None) -> None:

@@ -91,12 +91,6 @@ class MultithreadIterator(_PrefetchingIterator):
     Raises:
         TypeError: If `n_threads` is not an integer, or for the same reasons as `SerialIterator`.
         ValueError: If `n_threads` is below 1, or for the same reasons as `SerialIterator`.
-
-    Example:
-        >>> from kit.trainer.iterators import MultithreadIterator
-        >>> with MultithreadIterator(range(5), 2, repeat=False, shuffle=False, n_threads=2) as iterator:
-        ...     list(iterator)
-        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(
@@ -166,12 +160,6 @@ class MultiprocessIterator(_PrefetchingIterator):
         TypeError: If a count is not an integer, or for the same reasons as `SerialIterator`.
         ValueError: If `n_processes` is below 1 or another count is negative, or for the same reasons as
             `SerialIterator`.
-
-    Example:
-        >>> from kit.trainer.iterators import MultiprocessIterator
-        >>> with MultiprocessIterator(range(5), 2, repeat=False, shuffle=False, n_processes=2) as iterator:
-        ...     list(iterator)
-        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(

@@ -115,21 +115,6 @@ def make_extension(
 
     Returns:
         A decorator for a function that takes the trainer.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> @training.make_extension(trigger=(2, "iteration"), finalizer=lambda: print("Done"))
-        ... def announce(trainer):
-        ...     print("Iteration", trainer.updater.iteration)
-        >>> training.Trainer(updater, (4, "iteration"), extensions=[announce]).run()
-        Iteration 2
-        Iteration 4
-        Done
     """
 
     def decorate(function: F) -> F:

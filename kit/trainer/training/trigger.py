@@ -104,20 +104,6 @@ class IntervalTrigger(CountingTrigger):
 
     Raises:
         ValueError: If `period` is not a positive number, or `unit` is another string.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (1, "epoch"))
-        >>> every_half_epoch = training.IntervalTrigger(0.5, "epoch")
-        >>> trainer.extend(lambda trainer: print(updater.iteration), trigger=every_half_epoch)
-        >>> trainer.run()
-        2
-        4
     """
 
     def __init__(self, period: float, unit: str) -> None:
@@ -160,11 +146,6 @@ def get_trigger(trigger: TriggerLike) -> TriggerFunction:
     Raises:
         TypeError: If `trigger` has none of these forms.
         ValueError: If the period or unit of a pair is invalid.
-
-    Example:
-        >>> from kit.trainer.training import get_trigger
-        >>> get_trigger((2, "epoch"))
-        IntervalTrigger(2, 'epoch')
     """
     if callable(trigger):
         return trigger

@@ -84,20 +84,6 @@ class LogReport(Extension):
     Raises:
         KeyError: During training, if `filename` uses a key that the entry does not have.
         OSError: During training, if the file cannot be written.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (2, "epoch"))
-        >>> trainer.extend(training.extensions.LogReport(trigger=(3, "iteration")))
-        >>> trainer.run()
-        >>> import json, pathlib
-        >>> [entry["iteration"] for entry in json.loads(pathlib.Path("result/log").read_text())]
-        [3, 6]
     """
 
     def __init__(
@@ -121,20 +107,6 @@ class LogReport(Extension):
         """The entries so far, oldest first, including those from before a resume.
 
         Each is a dict with the means of one interval, "epoch", "iteration" and "elapsed_time" in seconds.
-
-        Example:
-            >>> import torch
-            >>> from kit.trainer import iterators, training
-            >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-            >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-            >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-            >>> updater = training.StandardUpdater(iterator, optimizer, model)
-            >>> trainer = training.Trainer(updater, (2, "epoch"))
-            >>> report = training.extensions.LogReport()
-            >>> trainer.extend(report)
-            >>> trainer.run()
-            >>> [(entry["epoch"], entry["iteration"]) for entry in report.log]
-            [(1, 4), (2, 8)]
         """
         return self._log
 

@@ -33,19 +33,6 @@ def observe_value(observation_key: str, target_func: Callable[[Loop], Any]) -> C
 
     Returns:
         The extension.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (1, "epoch"))
-        >>> trainer.extend(training.extensions.observe_value("batches", lambda t: t.updater.iteration))
-        >>> trainer.run()
-        >>> trainer.observation["batches"]
-        4
     """
 
     @make_extension(trigger=EACH_EPOCH, default_name="observe_value", priority=PRIORITY_WRITER)
@@ -67,19 +54,6 @@ def observe_lr(optimizer_name: str = "main", observation_key: str = "lr") -> Cal
 
     Raises:
         KeyError: During training, if the updater has no optimizer with that name.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (1, "epoch"))
-        >>> trainer.extend(training.extensions.observe_lr())
-        >>> trainer.run()
-        >>> trainer.observation["lr"]
-        1.0
     """
     return observe_value(
         observation_key, lambda trainer: trainer.updater.get_optimizer(optimizer_name).param_groups[0]["lr"]
@@ -97,22 +71,6 @@ class MicroAverage(Extension):
         denominator_key: The reported value to sum for the denominator.
         result_key: The key under which the ratio is reported.
         trigger: The interval over which the values are summed.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer, counts = training.Trainer(updater, (2, "iteration")), iter([(1, 1), (2, 9)])
-        >>> def count(trainer):
-        ...     trainer.observation["correct"], trainer.observation["total"] = next(counts)
-        >>> trainer.extend(count, priority=training.PRIORITY_WRITER)
-        >>> trainer.extend(training.extensions.MicroAverage("correct", "total", "accuracy", (2, "iteration")))
-        >>> trainer.run()
-        >>> trainer.observation["accuracy"]
-        0.3
     """
 
     priority = PRIORITY_EDITOR
@@ -145,20 +103,6 @@ class FailOnNonNumber(Extension):
 
     Raises:
         RuntimeError: During training, if a parameter contains NaN or infinity.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> optimizer.param_groups[0]["lr"] = float("inf")
-        >>> trainer = training.Trainer(updater, (1, "epoch"))
-        >>> trainer.extend(training.extensions.FailOnNonNumber())
-        >>> trainer.run(show_loop_exception_msg=False)
-        Traceback (most recent call last):
-        RuntimeError: Training diverged: main/weight holds NaN or infinity after iteration 1. ...
     """
 
     def __call__(self, trainer: Loop) -> None:

@@ -36,20 +36,6 @@ class LRScheduler(Extension):
         ValueError: If `monitor` is given for a PyTorch scheduler that takes no value, or is missing although
             the scheduler has `mode="max"` or there are several Evaluators and none is named "validation".
         KeyError: During training, if the monitored value was not reported in an interval.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5)
-        >>> trainer = training.Trainer(updater, (2, "epoch"))
-        >>> trainer.extend(training.extensions.LRScheduler(scheduler), trigger=(1, "epoch"))
-        >>> trainer.run()
-        >>> optimizer.param_groups[0]["lr"]
-        0.25
     """
 
     def __init__(self, scheduler: Any, *, monitor: str | None = None) -> None:

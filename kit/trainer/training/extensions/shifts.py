@@ -84,19 +84,6 @@ class ExponentialShift(_Shift):
     Raises:
         ValueError: If `rate` is negative.
         KeyError: When training starts, if the optimizer has no setting named `attr`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (3, "epoch"))
-        >>> trainer.extend(training.extensions.ExponentialShift("lr", 0.5), trigger=(1, "epoch"))
-        >>> trainer.run()
-        >>> optimizer.param_groups[0]["lr"]
-        0.125
     """
 
     def __init__(
@@ -132,19 +119,6 @@ class InverseShift(_Shift):
     Raises:
         ValueError: If `gamma` is negative.
         KeyError: When training starts, if the optimizer has no setting named `attr`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (3, "iteration"))
-        >>> trainer.extend(training.extensions.InverseShift("lr", gamma=1, power=1))
-        >>> trainer.run()
-        >>> optimizer.param_groups[0]["lr"]
-        0.25
     """
 
     def __init__(
@@ -180,19 +154,6 @@ class StepShift(_Shift):
     Raises:
         ValueError: If `step` is not positive.
         KeyError: When training starts, if the optimizer has no setting named `attr`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (5, "iteration"))
-        >>> trainer.extend(training.extensions.StepShift("lr", gamma=0.5, step=2))
-        >>> trainer.run()
-        >>> optimizer.param_groups[0]["lr"]
-        0.25
     """
 
     def __init__(
@@ -229,19 +190,6 @@ class PolynomialShift(_Shift):
     Raises:
         ValueError: If `max_count` is not positive.
         KeyError: When training starts, if the optimizer has no setting named `attr`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (5, "iteration"))
-        >>> trainer.extend(training.extensions.PolynomialShift("lr", rate=2, max_count=10))
-        >>> trainer.run()
-        >>> optimizer.param_groups[0]["lr"]
-        0.25
     """
 
     def __init__(
@@ -275,19 +223,6 @@ class MultistepShift(_Shift):
 
     Raises:
         KeyError: When training starts, if the optimizer has no setting named `attr`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (4, "iteration"))
-        >>> trainer.extend(training.extensions.MultistepShift("lr", 0.5, step_value=[1, 3, 9], init=None))
-        >>> trainer.run()
-        >>> optimizer.param_groups[0]["lr"]
-        0.25
     """
 
     def __init__(
@@ -314,19 +249,6 @@ class LinearShift(_Shift):
     Raises:
         ValueError: If `time_range` ends before it starts.
         KeyError: When training starts, if the optimizer has no setting named `attr`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (3, "iteration"))
-        >>> trainer.extend(training.extensions.LinearShift("lr", value_range=(1.0, 0.0), time_range=(2, 6)))
-        >>> trainer.run()
-        >>> optimizer.param_groups[0]["lr"]
-        0.75
     """
 
     def __init__(
@@ -364,19 +286,6 @@ class WarmupShift(_Shift):
     Raises:
         ValueError: If `warmup_iter` is not positive.
         KeyError: When training starts, if the optimizer has no setting named `attr`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (3, "iteration"))
-        >>> trainer.extend(training.extensions.WarmupShift("lr", warmup_start=0.0, warmup_iter=4, init=1.0))
-        >>> trainer.run()
-        >>> optimizer.param_groups[0]["lr"]
-        0.75
     """
 
     def __init__(

@@ -27,21 +27,6 @@ class Writer:
 
     A subclass implements `__call__(filename, outdir, state)`, which saves the dict `state` as the file
     `filename` in the folder `outdir`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> class Printing(training.extensions.snapshot_writers.Writer):
-        ...     def __call__(self, filename, outdir, state):
-        ...         print(filename, outdir, list(state))
-        >>> trainer = training.Trainer(updater, (1, "epoch"))
-        >>> trainer.extend(training.extensions.snapshot_object(model, "model.pt", writer=Printing()))
-        >>> trainer.run()
-        model.pt result ['weight', 'bias']
     """
 
     def __call__(self, filename: str, outdir: str | os.PathLike[str], state: Any) -> None:
@@ -62,13 +47,6 @@ class SimpleWriter(Writer):
 
     Raises:
         OSError: When the writer is called, if the disk is full.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer.training.extensions.snapshot_writers import SimpleWriter
-        >>> SimpleWriter()("state.pt", ".", {"step": 7})
-        >>> torch.load("state.pt")
-        {'step': 7}
     """
 
     def __init__(self, savefun: Callable[..., Any] = torch.save, **options: Any) -> None:
@@ -107,15 +85,6 @@ class ThreadWriter(SimpleWriter):
     Args:
         savefun: A function `(state, path)` that writes the file.
         **options: Keyword arguments for `savefun`.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer.training.extensions.snapshot_writers import ThreadWriter
-        >>> writer = ThreadWriter()
-        >>> writer("state.pt", ".", {"step": 7})
-        >>> writer.finalize()
-        >>> torch.load("state.pt")
-        {'step': 7}
     """
 
     _writing: Future[None] | None = None

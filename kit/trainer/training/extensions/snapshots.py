@@ -271,19 +271,6 @@ def snapshot_object(
 
     Raises:
         TypeError: If `target` has no `state_dict` method. The other errors of `snapshot` also apply.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (2, "epoch"))
-        >>> trainer.extend(training.extensions.snapshot_object(model, "model_{.updater.epoch}.pt"))
-        >>> trainer.run()
-        >>> model.load_state_dict(torch.load("result/model_2.pt"))
-        <All keys matched successfully>
     """
     extension = Snapshot(savefun, filename, target=target, **options)
     extension.default_name = "snapshot_object"

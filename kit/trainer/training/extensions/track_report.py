@@ -28,22 +28,6 @@ class TrackReport(Extension):
     Raises:
         TypeError: If there is no destination, or a destination is none of the above.
         KitError: During training, if a destination is a folder and TensorBoard is not installed.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> class Printing:
-        ...     def log(self, values):
-        ...         print(values)
-        >>> trainer = training.Trainer(updater, (1, "epoch"))
-        >>> trainer.extend(training.extensions.observe_lr())
-        >>> trainer.extend(training.extensions.TrackReport(Printing()))
-        >>> trainer.run()
-        {'lr': 1.0, 'epoch': 1.0, 'step': 4}
     """
 
     def __init__(

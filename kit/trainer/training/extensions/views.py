@@ -63,21 +63,6 @@ class PrintReport(Extension):
     Raises:
         TypeError: If `log_report` is not a name or a `LogReport`.
         ValueError: During training, if the trainer has no extension with that name.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (2, "epoch"))
-        >>> trainer.extend(training.extensions.LogReport())
-        >>> trainer.extend(training.extensions.PrintReport(["epoch", "iteration"]))
-        >>> trainer.run()
-        epoch  iteration
-            1          4
-            2          8
     """
 
     def __init__(
@@ -148,21 +133,6 @@ class PlotReport(Extension):
 
     Raises:
         KeyError: During training, if `x_key` is not one of the values above.
-
-    Example:
-        >>> import os
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (1, "epoch"))
-        >>> trainer.extend(training.extensions.observe_lr())
-        >>> trainer.extend(training.extensions.PlotReport("lr", x_key="epoch", filename="lr.png"))
-        >>> trainer.run()
-        >>> os.listdir("result")
-        ['lr.png']
     """
 
     def __init__(
@@ -274,21 +244,6 @@ class ProgressBar(Extension):
     Raises:
         TypeError: If `update_interval` is not an integer.
         ValueError: If `training_length` has an invalid period or unit, or `update_interval` is below 1.
-
-    Example:
-        >>> import io
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (2, "epoch"))
-        >>> output = io.StringIO()
-        >>> trainer.extend(training.extensions.ProgressBar(out=output))
-        >>> trainer.run()
-        >>> print(output.getvalue().splitlines()[-1])
-        done after 8 steps...
     """
 
     def __init__(

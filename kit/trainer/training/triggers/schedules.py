@@ -22,20 +22,6 @@ class ManualScheduleTrigger(CountingTrigger):
     Raises:
         TypeError: If a point is not a number.
         ValueError: If `unit` is another string.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (8, "iteration"))
-        >>> schedule = training.triggers.ManualScheduleTrigger([1, 5], "iteration")
-        >>> trainer.extend(lambda trainer: print(updater.iteration), trigger=schedule)
-        >>> trainer.run()
-        1
-        5
     """
 
     def __init__(self, points: float | Iterable[float], unit: str) -> None:
@@ -61,18 +47,6 @@ class OnceTrigger(Trigger):
 
     Attributes:
         finished: True once the trigger has fired.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, (3, "iteration"))
-        >>> trainer.extend(lambda trainer: print(updater.iteration), trigger=training.triggers.OnceTrigger())
-        >>> trainer.run()
-        1
     """
 
     def __init__(self, call_on_resume: bool = False) -> None:
@@ -103,18 +77,6 @@ class TimeTrigger(Trigger):
 
     Raises:
         ValueError: If `period` is not positive.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer = training.Trainer(updater, stop_trigger=training.triggers.TimeTrigger(0.05))
-        >>> trainer.run()
-        >>> trainer.elapsed_time > 0.05
-        True
     """
 
     def __init__(self, period: float) -> None:

@@ -31,19 +31,6 @@ class TimeBudgetTrigger:
 
     Raises:
         ValueError: If `hours` is not positive, or the margin is negative or not shorter than the budget.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> stop = training.triggers.TimeBudgetTrigger((1_000_000, "epoch"), hours=0.1 / 3600)
-        >>> training.Trainer(updater, stop).run()
-        The time budget is used up. Saved result/snapshot_iter_...
-        >>> stop.out_of_time
-        True
     """
 
     def __init__(

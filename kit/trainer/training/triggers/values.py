@@ -42,21 +42,6 @@ class BestValueTrigger(Trigger):
 
     Raises:
         KeyError: During training, if `key` was not reported in an interval.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer, scores = training.Trainer(updater, (3, "epoch")), iter([1.0, 1.2, 2.0])
-        >>> trainer.extend(training.extensions.observe_value("score", lambda trainer: next(scores)))
-        >>> much_better = training.triggers.BestValueTrigger("score", lambda best, new: new > best + 0.5)
-        >>> trainer.extend(lambda trainer: print(updater.epoch, much_better.best), trigger=much_better)
-        >>> trainer.run()
-        1 1.0
-        3 2.0
     """
 
     def __init__(
@@ -98,21 +83,6 @@ class MaxValueTrigger(BestValueTrigger):
 
     Raises:
         KeyError: During training, if `key` was not reported in an interval.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer, scores = training.Trainer(updater, (3, "epoch")), iter([0.7, 0.9, 0.8])
-        >>> trainer.extend(training.extensions.observe_value("accuracy", lambda trainer: next(scores)))
-        >>> highest = training.triggers.MaxValueTrigger("accuracy")
-        >>> trainer.extend(training.extensions.snapshot_object(model, "best.pt"), trigger=highest)
-        >>> trainer.run()
-        >>> highest.best
-        0.9
     """
 
     def __init__(self, key: str, trigger: TriggerLike = EACH_EPOCH) -> None:
@@ -128,21 +98,6 @@ class MinValueTrigger(BestValueTrigger):
 
     Raises:
         KeyError: During training, if `key` was not reported in an interval.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> trainer, errors = training.Trainer(updater, (3, "epoch")), iter([0.5, 0.6, 0.4])
-        >>> trainer.extend(training.extensions.observe_value("error", lambda trainer: next(errors)))
-        >>> lowest = training.triggers.MinValueTrigger("error")
-        >>> trainer.extend(lambda trainer: print(updater.epoch, lowest.best), trigger=lowest)
-        >>> trainer.run()
-        1 0.5
-        3 0.4
     """
 
     def __init__(self, key: str, trigger: TriggerLike = EACH_EPOCH) -> None:
@@ -172,19 +127,6 @@ class EarlyStoppingTrigger(Trigger):
     Raises:
         TypeError: If both `patience` and `patients` are given, or the patience is not an integer.
         ValueError: If `mode` is another string, or the patience is negative.
-
-    Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> stop = training.triggers.EarlyStoppingTrigger(monitor="error", patience=2, verbose=True)
-        >>> trainer, errors = training.Trainer(updater, stop), iter([0.5, 0.3, 0.4, 0.35, 0.1])
-        >>> trainer.extend(training.extensions.observe_value("error", lambda trainer: next(errors)))
-        >>> trainer.run()
-        Epoch 4: early stopping, best error 0.3
     """
 
     def __init__(
