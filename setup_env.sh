@@ -131,7 +131,7 @@ case $action in
   install | run | test) ;;
   platforms)
     make_venv
-    UV=$uv exec "$python" "$root/platforms/check.py" "$@"
+    UV=$uv exec "$python" "$root/tools/platforms/check.py" "$@"
     ;;
   -h | --help | help)
     usage

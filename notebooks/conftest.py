@@ -14,9 +14,9 @@ from nbformat.v4 import new_code_cell
 from nbval.kernel import CURRENT_ENV_KERNEL_NAME, RunningKernel
 from nbval.plugin import IPyNbCell, IPyNbFile
 
-from kit.notebook.catalog import checks_of
-from kit.notebook.environment import RunOptions, has_accelerator, run_environment, stand_in
+from kit.notebook.environment import RunOptions, has_accelerator, run_environment, simulated_device
 from kit.notebook.outputs import tidy
+from tools.build_notebooks import checks_of
 
 collect_ignore = ["checks", "scripts", "result", "runs"]
 
@@ -45,7 +45,7 @@ class Notebook(IPyNbFile):
     def collect(self):
         for cell in super().collect():
             # Without torch_xla or JAX the notebook prints another device, so outputs are not compared.
-            if stand_in(self.nb) is None:
+            if simulated_device(self.nb) is None:
                 cell.options["check"] = False
             yield Cell.from_parent(
                 self, name=cell.name, cell_num=cell.cell_num, cell=cell.cell, options=cell.options
@@ -62,7 +62,7 @@ class Notebook(IPyNbFile):
     def setup(self):
         self.scratch = tempfile.TemporaryDirectory(prefix="kit-")
         self.folder = Path(self.scratch.name).resolve()
-        device = stand_in(self.nb) or ({"KIT_DEVICE": "cpu"} if has_accelerator() else {})
+        device = simulated_device(self.nb) or ({"KIT_DEVICE": "cpu"} if has_accelerator() else {})
         with mock.patch.dict(os.environ, run_environment(self.nb, RunOptions(), os.environ | device)):
             self.kernel = Kernel(CURRENT_ENV_KERNEL_NAME, cwd=str(self.folder), startup_timeout=180)
         self.setup_sanitize_files()

@@ -152,7 +152,7 @@ def test_requirements_admit_every_platforms_versions():
         *(x for name in EXTRAS for x in PROJECT["optional-dependencies"][name]),
     ]
     allowed = {requirement.name: requirement.specifier for requirement in map(Requirement, declared)}
-    files = [ROOT / "requirements.txt", *ROOT.glob("platforms/**/*.txt")]
+    files = [ROOT / "requirements.txt", *ROOT.glob("tools/platforms/**/*.txt")]
     pins = [line.split("==")[:2] for file in files for line in file.read_text().splitlines() if "==" in line]
     assert ["ipywidgets", "7.7.1"] in pins
     assert [pin for pin in pins if pin[0] in allowed and pin[1] not in allowed[pin[0]]] == []

@@ -9,8 +9,8 @@ import tempfile
 
 import pytest
 
-from docs.reference import build
 from tests.isolated import run_python
+from tools import build_reference as build
 
 each_page = pytest.mark.parametrize("page", build.PAGES)
 
@@ -85,7 +85,7 @@ def test_every_name_has_a_description_and_its_arguments(page):
 @each_page
 def test_the_page_is_current(page):
     stored = (build.FOLDER / f"{page}.md").read_text(encoding="utf-8")
-    assert stored == build.render(page), "Run python -m docs.reference.build"
+    assert stored == build.render(page), "Run python -m tools.build_reference"
 
 
 @each_page

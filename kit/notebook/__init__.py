@@ -1,4 +1,4 @@
-"""Run, build and bundle notebooks. `kit run`, `kit bundle` and `run_folder` are the public interface."""
+"""Run and bundle notebooks. `kit run`, `kit bundle` and `run_folder` are the public interface."""
 
 from kit.notebook.runs import run_folder
 

@@ -7,8 +7,11 @@ import copy
 import hashlib
 import io
 import lzma
+import re
 import zipfile
 from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
 
 from nbformat import NotebookNode, v4
 
@@ -17,8 +20,9 @@ from kit.notebook import catalog, first_cell
 from kit.notebook.files import KAGGLE_LIMIT_BYTES, KERNELSPEC, code_cells, notebook_size
 from kit.notebook.outputs import WIDGET_VIEW
 
-SAMPLE = catalog.PACKAGE / "data" / "mnist_sample.npz"
+MAKE_AGAIN = "Make the bundle again with `kit bundle`, which also takes a bundle as its input."
 
+_SAMPLE = "kit/data/mnist_sample.npz"
 _TITLE = "# @title The kit, bundled"
 _CELL = '''\
 {title} (version {version}, format 1): run this cell first
@@ -41,6 +45,10 @@ def get_kit():
 
 get_kit()
 import kit'''
+_REPOSITORY = re.compile(
+    r"(?:git\+)?(?:(?:https?|ssh)://)?(?:[^/@]+@)?(?:www\.)?github\.com[:/]([\w-]+/[\w.-]+?)(?:\.git)?/?"
+)
+_BADGES = re.compile(r"\A\[!\[Open in Colab\].* \[!\[Open in Kaggle\].*\n*")
 
 
 @dataclass(frozen=True)
@@ -53,9 +61,38 @@ def is_bundle_cell(code: str) -> bool:
     return code.startswith(_TITLE)
 
 
+def gets_the_kit(code: str) -> bool:
+    """Return whether this is a bundle's cell, or the first cell that it replaces."""
+    return first_cell.is_first_cell(code) or is_bundle_cell(code)
+
+
 def own_code(notebook: NotebookNode) -> list[str]:
     """The source of each code cell, except the cell that holds the kit."""
     return [cell.source for cell in code_cells(notebook) if not is_bundle_cell(cell.source)]
+
+
+def bundled_files(notebook: NotebookNode) -> dict[str, bytes] | None:
+    """Return the content of each file of the kit that a notebook contains, or None if it is no bundle."""
+    code = next((cell.source for cell in code_cells(notebook) if is_bundle_cell(cell.source)), None)
+    if code is None:
+        return None
+    try:
+        packed = lzma.decompress(base64.b64decode(code.split('"""')[1]))
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+    except (IndexError, ValueError, lzma.LZMAError, zipfile.BadZipFile):
+        raise ValueError(f"The kit inside this bundle is damaged. {MAKE_AGAIN}") from None
+
+
+def package_files() -> dict[str, bytes]:
+    """Return the content of each file of this kit, by its name in a bundle."""
+    files = {}
+    for path in sorted(catalog.PACKAGE.rglob("*")):
+        name = path.relative_to(catalog.PACKAGE)
+        is_skipped = any(part.startswith(".") or part in ("__pycache__", "notebooks") for part in name.parts)
+        if path.is_file() and not is_skipped:
+            files[f"kit/{name.as_posix()}"] = path.read_bytes()
+    return files
 
 
 def bundle_notebook(notebook: NotebookNode, *, keep_sample: bool = False) -> Bundle:
@@ -63,11 +100,14 @@ def bundle_notebook(notebook: NotebookNode, *, keep_sample: bool = False) -> Bun
 
     `keep_sample` adds the MNIST sample and lifts the size limit, which the sample alone exceeds.
     """
-    if keep_sample and not SAMPLE.exists():
+    files = package_files()
+    if not keep_sample:
+        files.pop(_SAMPLE, None)
+    elif _SAMPLE not in files:
         raise FileNotFoundError(
             "This copy of the kit has no MNIST sample to keep. Run `kit bundle` from a checkout or a wheel."
         )
-    bundled = _with_cell(notebook, _bundle_cell(keep_sample))
+    bundled = _with_cell(notebook, _bundle_cell(files))
     if keep_sample or notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
         return Bundle(bundled, outputs_cleared=False)
     for cell in code_cells(bundled):
@@ -80,7 +120,7 @@ def bundle_notebook(notebook: NotebookNode, *, keep_sample: bool = False) -> Bun
     )
 
 
-def insert_cell(notebook: NotebookNode, index: int, cell: NotebookNode) -> None:
+def _insert_cell(notebook: NotebookNode, index: int, cell: NotebookNode) -> None:
     """Give the cell an id that depends only on its content, or none where the format has no ids."""
     cell.id = hashlib.sha256(f"{index}{cell.source}".encode()).hexdigest()[:12]
     if notebook.nbformat_minor < 5:
@@ -96,26 +136,22 @@ def _with_cell(original: NotebookNode, source: str) -> NotebookNode:
     for cell in code_cells(notebook):
         for output in cell.outputs:
             output.get("data", {}).pop(WIDGET_VIEW, None)
-        if first_cell.is_first_cell(cell.source) or is_bundle_cell(cell.source):
+        if gets_the_kit(cell.source):
             cell.source, cell.metadata = first_cell.added_code(cell.source), NotebookNode()
             if not cell.source:
                 notebook.cells.remove(cell)
-    kinds = [cell.cell_type for cell in notebook.cells]
     # The cell goes right after the title, where it separates no code from the text that introduces it.
-    title_cells = min(kinds.index("code") if "code" in kinds else len(kinds), 1)
-    insert_cell(notebook, title_cells, v4.new_code_cell(source, metadata=first_cell.FOLDED))
+    has_title = notebook.cells and notebook.cells[0].cell_type != "code"
+    _insert_cell(notebook, 1 if has_title else 0, v4.new_code_cell(source, metadata=first_cell.FOLDED))
     return notebook
 
 
-def _bundle_cell(with_sample: bool) -> str:
+def _bundle_cell(files: dict[str, bytes]) -> str:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        for path in sorted(catalog.PACKAGE.rglob("*")):
-            name = path.relative_to(catalog.PACKAGE)
-            skipped = any(part.startswith(".") or part in ("__pycache__", "notebooks") for part in name.parts)
-            if path.is_file() and not skipped and (with_sample or path != SAMPLE):
-                # A ZipInfo has a fixed date, so the same kit gives the same bundle.
-                archive.writestr(zipfile.ZipInfo(f"kit/{name.as_posix()}"), path.read_bytes())
+        for name, content in files.items():
+            # A ZipInfo has a fixed date, so the same kit gives the same bundle.
+            archive.writestr(zipfile.ZipInfo(name), content)
     text = base64.b64encode(lzma.compress(packed.getvalue())).decode()
     return _CELL.format(
         title=_TITLE,
@@ -123,3 +159,30 @@ def _bundle_cell(with_sample: bool) -> str:
         digest=hashlib.sha256(text.encode()).hexdigest()[:12],
         archive="\n".join(text[start : start + 1000] for start in range(0, len(text), 1000)),
     )
+
+
+def add_badges(notebook: NotebookNode, *, repository: str, ref: str, saved_as: Path) -> None:
+    """Put "Open in Colab" and "Open in Kaggle" links above the title, replacing any earlier ones."""
+    found = _REPOSITORY.fullmatch(repository.strip())
+    if not found:
+        raise ValueError(
+            "Colab and Kaggle open notebooks from GitHub only: give https://github.com/OWNER/REPO."
+        )
+    blob = quote(f"{found[1]}/blob/{ref}/{_path_in_repository(saved_as)}")
+    badges = (
+        "[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]"
+        f"(https://colab.research.google.com/github/{blob}) "
+        "[![Open in Kaggle](https://kaggle.com/static/images/open-in-kaggle.svg)]"
+        f"(https://kaggle.com/kernels/welcome?src=https://github.com/{blob})"
+    )
+    if notebook.cells and notebook.cells[0].cell_type == "markdown":
+        title = notebook.cells[0]
+        title.source = f"{badges}\n\n{_BADGES.sub('', title.source)}".rstrip("\n")
+    else:
+        _insert_cell(notebook, 0, v4.new_markdown_cell(badges))
+
+
+def _path_in_repository(file: Path) -> str:
+    file = file.resolve()
+    root = next((folder for folder in file.parents if (folder / ".git").exists()), file.parent)
+    return file.relative_to(root).as_posix()

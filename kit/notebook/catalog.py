@@ -14,11 +14,6 @@ def names() -> list[str]:
     return sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
 
 
-def checks_of(notebook: Path) -> Path:
-    """Return the path of the assertions that run in a notebook's kernel after its last cell."""
-    return notebook.parent / "checks" / f"{notebook.stem}.py"
-
-
 def locate(target: str) -> Path:
     """The file at `target`, or else the kit's notebook of that name."""
     path = Path(target).expanduser()

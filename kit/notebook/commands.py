@@ -5,13 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 from kit._atomic import write_text
 from kit._extras import require_extra
 from kit.notebook import catalog, kaggle
-from kit.notebook.environment import RunOptions
-from kit.notebook.internet import InternetUse, find_internet_uses
 from kit.notebook.metadata import ACCELERATORS, preselect, preselected
 from kit.runtime.choice import DEVICES, asked_device
 
@@ -53,6 +50,7 @@ def run(argv: list[str]) -> int:
     given = parser.parse_args(argv[:end])
     path = catalog.locate(given.target)
     require_extra("run")
+    from kit.notebook.environment import RunOptions
     from kit.notebook.running import run_file
 
     return run_file(
@@ -72,8 +70,7 @@ def bundle(argv: list[str]) -> int:
     if target.exists() and target.samefile(path):
         raise ValueError(f"{target} is the notebook itself. Give the bundle another name or folder.")
     require_extra("run", "nbformat")
-    from kit.notebook.badges import add_badges
-    from kit.notebook.bundle import bundle_notebook, own_code
+    from kit.notebook.bundle import add_badges, bundle_notebook, own_code
     from kit.notebook.files import read_notebook, write_notebook
 
     notebook = read_notebook(path)
@@ -83,7 +80,7 @@ def bundle(argv: list[str]) -> int:
     if given.repo:
         add_badges(notebook, repository=given.repo, ref=given.ref, saved_as=target)
     result = bundle_notebook(notebook, keep_sample=given.keep_sample)
-    uses = find_internet_uses(own_code(result.notebook))
+    uses = kaggle.find_internet_uses(own_code(result.notebook))
     settings = given.kaggle and kaggle.kernel_metadata(
         target,
         accelerator=accelerator,
@@ -109,32 +106,12 @@ def bundle(argv: list[str]) -> int:
         print(f"Wrote {file}. Push it with `kaggle kernels push` from that folder.")
         if kaggle.UNKNOWN_USER in settings["id"]:
             print(f"First replace {kaggle.UNKNOWN_USER} in it, or bundle again with --id.")
-        _report_internet_setting(uses, settings)
+        kaggle.print_internet_setting(uses, settings)
     elif uses and not given.keep_sample:
-        _print_uses("On Kaggle, turn the internet on (Settings → Internet), because the notebook:", uses)
+        kaggle.print_uses(
+            "On Kaggle, turn the internet on (Settings → Internet), because the notebook:", uses
+        )
     return 0
-
-
-def _report_internet_setting(uses: list[InternetUse], settings: dict[str, Any]) -> None:
-    needed = kaggle.still_needed(uses, settings)
-    if kaggle.has_internet(settings):
-        _print_uses("The internet is on, because the notebook:" if needed else "The internet is on.", needed)
-        print("Kaggle allows that only for a phone-verified account. To turn it off, add --no-internet.")
-        return
-    if needed:
-        _print_uses("The internet is off, but the notebook seems to need it, because it:", needed)
-        print("Attach what it needs, or add --internet.")
-    else:
-        print("The internet is off. To turn it on, add --internet.")
-    for use in uses:
-        if use not in needed:
-            print(f"The attached data must hold what this line loads: {use.line}")
-    if settings["competition_sources"]:
-        print("A code competition accepts a notebook only with the internet off.")
-
-
-def _print_uses(heading: str, uses: list[InternetUse]) -> None:
-    print(heading, *(f"  {use.action}: {use.line}" for use in uses), sep="\n")
 
 
 def _bundle_arguments(argv: list[str]) -> argparse.Namespace:

@@ -10,16 +10,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from kit.notebook import catalog
+from nbformat import NotebookNode
+
+from kit.notebook import bundle, catalog
+from kit.notebook.files import code_cells
 from kit.notebook.metadata import section
+from kit.rehearsal import max_steps
 from kit.runtime.choice import default_device
 from kit.runtime.gpu import find_gpus
 from kit.runtime.tpu import find_tpu
-
-if TYPE_CHECKING:
-    from nbformat import NotebookNode
 
 _XLA_LIBRARIES = {"torch": "torch_xla", "keras": "jax"}
 
@@ -35,7 +35,7 @@ class RunOptions:
 
 def frameworks(notebook: NotebookNode) -> list[str]:
     """Which of "torch" and "keras" the notebook uses through the kit."""
-    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    code = "\n".join(cell.source for cell in code_cells(notebook))
     marks = {"torch": r"kit\.(pytorch|trainer|setup\(.torch)", "keras": r"kit\.(keras|setup\(.keras)"}
     return [framework for framework, mark in marks.items() if re.search(mark, code)]
 
@@ -44,7 +44,7 @@ def has_accelerator() -> bool:
     return find_tpu() is not None or bool(find_gpus())
 
 
-def stand_in(notebook: NotebookNode) -> dict[str, str] | None:
+def simulated_device(notebook: NotebookNode) -> dict[str, str] | None:
     """Return the variables for the simulated device that the metadata names, or None without its library."""
     wanted = section(notebook.metadata, "kit")
     if "device" not in wanted:
@@ -74,7 +74,7 @@ def run_environment(
         device, variables["CPU_NUM_DEVICES"] = "xla", str(options.cores)
     if device:
         variables["KIT_DEVICE"] = device
-    elif (wanted := stand_in(notebook)) and not has_accelerator():
+    elif (wanted := simulated_device(notebook)) and not has_accelerator():
         variables = wanted | variables
     if default_device(variables) == "xla" and not on_tpu:
         variables.setdefault("PJRT_DEVICE", "CPU")
@@ -92,4 +92,24 @@ def run_environment(
     if catalog.IN_CHECKOUT:
         folders = [variables.get("PYTHONPATH"), str(catalog.PACKAGE.parent)]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    _check_bundle(notebook, variables)
     return variables
+
+
+def _check_bundle(notebook: NotebookNode, variables: Mapping[str, str]) -> None:
+    """A bundle runs on the kit inside it, so refuse the options that this kit would not follow."""
+    is_rehearsal, has_settings = max_steps(variables), variables.get("KIT_SETTINGS")
+    if not (is_rehearsal or has_settings) or (files := bundle.bundled_files(notebook)) is None:
+        return
+    if has_settings and not any(b"KIT_SETTINGS" in content for content in files.values()):
+        raise ValueError(f"The kit inside this bundle is too old for --set. {bundle.MAKE_AGAIN}")
+    # One part of a rehearsal runs in this kit and one in the bundled kit, and they share no stable interface.
+    if is_rehearsal and _rehearsal_code(files) != _rehearsal_code(bundle.package_files()):
+        raise ValueError(
+            "This bundle holds another version of the kit, so --max-steps and `kit port --check` cannot "
+            f"rehearse it. {bundle.MAKE_AGAIN}"
+        )
+
+
+def _rehearsal_code(files: Mapping[str, bytes]) -> dict[str, list[bytes]]:
+    return {name: code.splitlines() for name, code in files.items() if name.startswith("kit/rehearsal/")}

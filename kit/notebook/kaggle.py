@@ -1,19 +1,60 @@
-"""The kernel-metadata.json that `kaggle kernels push` reads."""
+"""Write the kernel-metadata.json that `kaggle kernels push` reads, and decide its internet setting."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kit.notebook.internet import DATA, InternetUse
 from kit.notebook.metadata import ACCELERATORS
 
 FILE_NAME = "kernel-metadata.json"
 UNKNOWN_USER = "YOUR_KAGGLE_USERNAME"
+_DATA = "downloads a data set"
+
+# A first argument that is not a quoted path. It may be a variable, so it counts as a possible download.
+_NOT_A_PATH = r"""\((?!\s*f?["'][./])"""
+# The rest of the line does not name a local package. The bound keeps the search linear on very long lines.
+_NOT_LOCAL = r"(?!.{0,300}(?:--no-index|/kaggle/input))"
+_SIGNS = {
+    "installs a package": (
+        rf"""\b(?:pip3?|conda|mamba|apt|apt-get)["', ]+(?:-[\w-]+["', ]+){{0,8}}install\b{_NOT_LOCAL}""",
+        r"""\bkit\.setup\(["']pretrained""",  # It installs peft on Kaggle's TPU image.
+    ),
+    "downloads a model": (
+        rf"\b(?:from_pretrained|from_preset|SentenceTransformer|hub\.load){_NOT_A_PATH}",
+        r"\b(?:hf_hub_download|snapshot_download|transformers\.pipeline)\(|(?<![\w.])pipeline\([\"']",
+        r"""\bpretrained\s*=\s*True|\bweights\s*=\s*["'](?i:default|imagenet)|_Weights\.[A-Z]""",
+        r"\bapplications\.(?:\w+\.)?[A-Z]\w+\((?!.{0,300}weights\s*=)",
+    ),
+    _DATA: (
+        rf"\bkit\.data\.load{_NOT_A_PATH}",
+        r"""\bload_dataset\((?!\s*f?["'](?:[./]|(?:csv|json|parquet|text|imagefolder)["']))""",
+        r"\bdownload\s*=\s*True|(?:\btfds\.load|\bfetch_openml|\.load_data)\(",
+    ),
+    "downloads a file": (r"""["']https?://""", r"(?m:^[ \t]*!?(?:wget|curl|gdown|git clone) )"),
+}
+
+
+class InternetUse(NamedTuple):
+    action: str
+    line: str
+
+
+def find_internet_uses(cells: Iterable[str]) -> list[InternetUse]:
+    """Return the first line of each kind of download. A download inside a library is not found."""
+    code = "\n".join(
+        line for cell in cells for line in cell.splitlines() if not line.lstrip().startswith("#")
+    )
+    uses = []
+    for action, patterns in _SIGNS.items():
+        if found := re.search("|".join(patterns), code):
+            line = code[code.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0].strip()
+            uses.append(InternetUse(action, line if len(line) <= 110 else f"{line[:107]}..."))
+    return uses
 
 
 def kernel_metadata(
@@ -57,7 +98,7 @@ def kernel_metadata(
         settings["enable_internet"] = internet
     elif "enable_internet" not in earlier and not settings["competition_sources"]:
         # A code competition refuses a notebook with the internet on, so there the user has to ask for it.
-        settings["enable_internet"] = bool(still_needed(uses, settings))
+        settings["enable_internet"] = bool(_still_needed(uses, settings))
     if accelerator == "tpu":
         # Kaggle prefers a pinned image to the TPU request, so the notebook would run on a CPU.
         settings.pop("docker_image", None)
@@ -65,15 +106,33 @@ def kernel_metadata(
     return settings
 
 
-def still_needed(uses: Sequence[InternetUse], settings: Mapping[str, Any]) -> list[InternetUse]:
+def _still_needed(uses: Sequence[InternetUse], settings: Mapping[str, Any]) -> list[InternetUse]:
     """Return the uses without the download of a data set if the notebook can read attached data instead."""
     has_data = settings["dataset_sources"] or settings["competition_sources"]
-    return [use for use in uses if not (has_data and use.action == DATA)]
+    return [use for use in uses if not (has_data and use.action == _DATA)]
 
 
-def has_internet(settings: Mapping[str, Any]) -> bool:
+def print_uses(heading: str, uses: Sequence[InternetUse]) -> None:
+    print(heading, *(f"  {use.action}: {use.line}" for use in uses), sep="\n")
+
+
+def print_internet_setting(uses: Sequence[InternetUse], settings: Mapping[str, Any]) -> None:
+    needed = _still_needed(uses, settings)
     # Kaggle's own template writes its booleans as the strings "true" and "false".
-    return str(settings["enable_internet"]).lower() == "true"
+    if str(settings["enable_internet"]).lower() == "true":
+        print_uses("The internet is on, because the notebook:" if needed else "The internet is on.", needed)
+        print("Kaggle allows that only for a phone-verified account. To turn it off, add --no-internet.")
+        return
+    if needed:
+        print_uses("The internet is off, but the notebook seems to need it, because it:", needed)
+        print("Attach what it needs, or add --internet.")
+    else:
+        print("The internet is off. To turn it on, add --internet.")
+    for use in uses:
+        if use not in needed:
+            print(f"The attached data must hold what this line loads: {use.line}")
+    if settings["competition_sources"]:
+        print("A code competition accepts a notebook only with the internet off.")
 
 
 def _identity(user: str, slug: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from nbformat import NotebookNode
@@ -62,14 +62,6 @@ def tidy(outputs: Iterable[NotebookNode], folder: Path | None = None) -> list[No
                 output.data[kind] = relative(output.data[kind])
         kept.append(output)
     return _join_streams(kept)
-
-
-def texts(output: NotebookNode) -> Iterator[str]:
-    """Everything in an output that a reader sees as text."""
-    if output.output_type == "stream":
-        yield output.text
-    yield from output.get("traceback", [])
-    yield from (value for kind, value in output.get("data", {}).items() if kind.startswith("text/"))
 
 
 def _join_streams(outputs: Iterable[NotebookNode]) -> list[NotebookNode]:

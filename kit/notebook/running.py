@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 import sys
 import tempfile
@@ -10,23 +11,41 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nbformat import NotebookNode
+from nbconvert import HTMLExporter
+from nbformat import NotebookNode, v4
+from pygments.formatters import HtmlFormatter
 
 import kit
 from kit._atomic import write_text
 from kit._extras import require_extra
 from kit._signals import sigterm_as_interrupt
 from kit.notebook import catalog
+from kit.notebook.bundle import gets_the_kit, is_bundle_cell
 from kit.notebook.endings import INTERRUPTED, Failure
 from kit.notebook.environment import RunOptions, frameworks, run_environment
 from kit.notebook.files import code_cells, read_notebook
 from kit.notebook.kernel import execute
-from kit.notebook.report import render_report
+from kit.notebook.outputs import tidy
 from kit.notebook.script import execute_script, read_script
 from kit.notebook.terminal import echo
 from kit.rehearsal import supervisor
 
 _ANNOUNCED = ("KIT_DEVICE", "CPU_NUM_DEVICES", "KIT_FULL", "KIT_MAX_STEPS")
+# Outputs can hold any HTML, so the browser is told to run no script and to fetch nothing.
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'; form-action 'none'"
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1f2328; max-width: 60rem; margin: 2rem auto;
+       padding: 0 1rem }
+pre { font: 13px/1.4 ui-monospace, monospace; margin: 0; padding: .6rem .8rem; overflow-x: auto }
+img { max-width: 100%; height: auto }
+table { border-collapse: collapse }
+td, th { border: 1px solid #d1d9e0; padding: .2rem .6rem; text-align: left }
+.anchor-link, .prompt { display: none }
+.input { border: 1px solid #d1d9e0; margin-top: 1rem }
+.output_stderr, .output_error { background: #fff5f5 }
+.verdict { white-space: pre-wrap; background: #e6f6ea; border-left: 4px solid #1a7f37 }
+.verdict.failed { background: #ffebe9; border-color: #cf222e }
+"""
 
 
 def run_file(
@@ -40,12 +59,14 @@ def run_file(
         )
     notebook = read_script(path) if is_script else read_notebook(path)
     _require_fields(notebook, options.settings, path)
-    if then and is_script:
-        raise ValueError(f"--then adds a cell to a notebook, and {path.name} is a script.")
-    notebook.cells += read_script(then).cells if then else []
+    if then:
+        if is_script:
+            raise ValueError(f"--then adds a cell to a notebook, and {path.name} is a script.")
+        notebook.cells += read_script(then).cells
     ours = path.resolve().parent == catalog.NOTEBOOKS
-    for framework in frameworks(notebook) if ours else ():
-        require_extra(framework)
+    if ours:
+        for framework in frameworks(notebook):
+            require_extra(framework)
     environment = run_environment(notebook, options)
     _check_writable(report)
 
@@ -72,7 +93,7 @@ def run_file(
         if options.max_steps and not notes.trained:
             verdict += " No training step was seen, so no loop was shortened."
         echo(f"\n{verdict}\n")
-    page = render_report(notebook, source=path, verdict=f"{described}\n{verdict}", failed=bool(failure))
+    page = _render_report(notebook, source=path, verdict=f"{described}\n{verdict}", failed=bool(failure))
     write_text(report, page)
     echo(f"Report: {report}\n")
     return failure.exit_status if failure else 0
@@ -106,3 +127,42 @@ def _describe(failure: Failure, *, with_details: bool) -> str:
     if failure.details and (explanation := kit.explain(failure.details[-100_000:])):
         parts.append(str(explanation))
     return "\n\n".join(filter(None, parts))
+
+
+def _render_report(notebook: NotebookNode, *, source: Path, verdict: str, failed: bool) -> str:
+    """Render an executed notebook as one HTML file that needs no network."""
+    exporter = HTMLExporter(template_name="basic", embed_images=True)
+    shown = v4.new_notebook()
+    shown.cells = [_fresh_copy(cell) for cell in notebook.cells if _is_shown(cell)]
+    body, _ = exporter.from_notebook_node(shown, {"metadata": {"path": str(source.parent)}})
+    return (
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{html.escape(source.name)}</title>\n"
+        f"<style>{HtmlFormatter().get_style_defs('.highlight')}{_STYLE}</style>\n</head>\n<body>\n"
+        f'<pre class="verdict{" failed" if failed else ""}">{html.escape(verdict)}</pre>\n'
+        f"{body}\n</body>\n</html>\n"
+    )
+
+
+def _is_shown(cell: NotebookNode) -> bool:
+    if cell.cell_type != "code":
+        return bool(cell.cell_type == "markdown")
+    return bool(cell.outputs) or not gets_the_kit(cell.source)
+
+
+def _fresh_copy(cell: NotebookNode) -> NotebookNode:
+    """Copy only a cell's content, because nbconvert rejects the invalid metadata that some editors leave.
+
+    See `Exporter._validate_preprocessor` in
+    https://github.com/jupyter/nbconvert/blob/v7.18.0/nbconvert/exporters/exporter.py
+    """
+    copy: NotebookNode
+    if cell.cell_type == "markdown":
+        copy = v4.new_markdown_cell(cell.source)
+        copy.attachments = cell.get("attachments") or {}
+    else:
+        copy = v4.new_code_cell("# The bundled kit" if is_bundle_cell(cell.source) else cell.source)
+        copy.outputs = tidy(cell.outputs)
+    return copy

@@ -7,8 +7,8 @@ from importlib.metadata import version
 import pytest
 
 from kit.notebook import catalog
-from kit.notebook.build import from_script
 from tests.display.lab import CHROMIUM, PATIENCE, open_notebook
+from tools.build_notebooks import from_script
 
 pytest.importorskip("jupyterlab")
 expect = pytest.importorskip("playwright.sync_api").expect

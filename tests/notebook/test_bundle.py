@@ -1,18 +1,19 @@
 import base64
 import json
 import random
+import re
 from pathlib import Path
 
 import nbformat
 import pytest
-from nbformat.v4 import new_output
+from nbformat.v4 import new_code_cell, new_output
 
 from kit.cli import main
 from kit.notebook import first_cell
-from kit.notebook.bundle import is_bundle_cell
+from kit.notebook.bundle import bundled_files, is_bundle_cell
 from kit.notebook.files import KAGGLE_LIMIT_BYTES, read_notebook, write_notebook
-from kit.notebook.internet import find_internet_uses
-from tests.notebook.helpers import call, notebook_of, python_without_kit, save
+from kit.notebook.kaggle import find_internet_uses
+from tests.notebook.helpers import ROOT, call, notebook_of, python_without_kit, save
 
 MEGABYTE = base64.b64encode(random.Random(0).randbytes(750_000)).decode()
 EXECUTE = """\
@@ -78,6 +79,11 @@ def test_one_collapsed_cell_replaces_the_first_cell_and_bundling_again_changes_n
     assert bundled(source="out.ipynb", out="again.ipynb") == notebook
 
 
+def test_a_bundle_holds_the_code_and_the_toml_files():
+    paths = [path for path in ROOT.glob("kit/**/*") if path.suffix in (".py", ".toml")]
+    assert {path.relative_to(ROOT).as_posix() for path in paths} <= set(bundled_files(bundled()))
+
+
 def test_code_added_to_the_first_cell_survives_in_a_format_without_ids():
     notebook = notebook_of(first_cell.source("https://example.invalid/x") + "\n\nmine = 1", "2", "2")
     notebook.nbformat_minor = 0
@@ -91,6 +97,35 @@ def test_the_released_first_cell_is_replaced_too(tmp_path):
     released = f"{first_cell.TITLE}\ndef get_kit():\n    import sys\n\n\nget_kit()\nimport kit"
     save(tmp_path / "in.ipynb", "# Title", f"{released}\nmine = 1")
     assert [cell.source for cell in bundled().cells[2:]] == ["mine = 1"]
+
+
+@pytest.mark.parametrize(
+    ("options", "variables"),
+    [(["--max-steps", "2"], {}), ([], {"KIT_MAX_STEPS": "2"}), (["--set", "epochs=2"], {})],
+)
+def test_an_option_that_a_released_bundle_cannot_follow_is_refused(capfd, monkeypatch, options, variables):
+    notebook = read_notebook(ROOT / "tests/released/stored/bundle.ipynb")
+    notebook.cells.append(new_code_cell("kit.display.settings_form(epochs=1)"))
+    write_notebook(notebook, "old.ipynb")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["run", "old.ipynb", *options]) == 2
+    out, err = capfd.readouterr()
+    assert out == ""
+    assert "Make the bundle again with `kit bundle`" in err
+
+
+def test_a_bundle_of_this_kit_follows_the_options_unless_it_is_damaged(tmp_path, capfd):
+    loop = "kit.rehearsal.begin()\nfor step in range(settings.steps):\n    kit.rehearsal.count_step()"
+    form = "import kit.rehearsal\nsettings = kit.display.settings_form(steps=1)"
+    save(tmp_path / "in.ipynb", "# Title", form, loop, "print('last step', step, 'in', kit.__file__)")
+    notebook = bundled()
+    assert main(["run", "out.ipynb", "--set", "steps=50", "--max-steps", "3"]) == 0
+    assert re.search(r"last step 2 in .*kit-[0-9a-f]{12}-", capfd.readouterr().out)
+    notebook.cells[1].source = notebook.cells[1].source[:5000]
+    write_notebook(notebook, "out.ipynb")
+    assert main(["run", "out.ipynb", "--max-steps", "3"]) == 2
+    assert "damaged. Make the bundle again" in capfd.readouterr().err
 
 
 def test_outputs_are_cleared_only_to_fit(capsys):

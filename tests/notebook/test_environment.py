@@ -26,7 +26,7 @@ def chosen(monkeypatch):
     return variables
 
 
-def test_the_stand_in_is_used_without_an_accelerator(chosen):
+def test_the_simulated_device_is_used_without_an_accelerator(chosen):
     assert chosen() == EIGHT_CPU_CORES
     assert chosen(notebook_of("1")) == {}
 
@@ -44,7 +44,7 @@ def test_a_notebook_that_only_sets_torch_up_needs_torch_xla_too(chosen):
     assert chosen(notebook, has=("torch_xla",)) == EIGHT_CPU_CORES
 
 
-def test_real_hardware_gets_no_stand_in_variables(chosen):
+def test_real_hardware_gets_no_simulated_device_variables(chosen):
     assert chosen(tpu="v5e") == {}
     assert chosen(gpus=["T4"]) == {}
     assert chosen(tpu="v5e", device="xla") == {"KIT_DEVICE": "xla"}
@@ -52,7 +52,7 @@ def test_real_hardware_gets_no_stand_in_variables(chosen):
         chosen(tpu="v5e", cores=8)
 
 
-def test_options_beat_variables_which_beat_the_stand_in(chosen):
+def test_options_beat_variables_which_beat_the_simulated_device(chosen):
     assert chosen(inherited={"KIT_DEVICE": "cpu"}) == {"KIT_DEVICE": "cpu"}
     assert chosen(inherited={"KIT_DEVICE": ""}) == EIGHT_CPU_CORES
     assert chosen(inherited={"KIT_DEVICE": "cuda"}, device="cpu") == {"KIT_DEVICE": "cpu"}

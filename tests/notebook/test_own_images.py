@@ -13,10 +13,11 @@ NAMES = ["blue <1>", "green", "赤"]
 # Runs a script's cells, and then once more the training cell alone for each change of the settings.
 PROGRAM = """\
 import json, sys
-from kit.notebook import build, catalog, files
+from kit.notebook import catalog, files
+from tools.build_notebooks import from_script
 
 name, trains, changes, check = sys.argv[1:]
-cells = [cell.source for cell in files.code_cells(build.from_script(catalog.SCRIPTS / f"{name}.py"))]
+cells = [cell.source for cell in files.code_cells(from_script(catalog.SCRIPTS / f"{name}.py"))]
 for code in [*cells, check]:
     exec(code)
 for change in json.loads(changes):

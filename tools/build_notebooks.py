@@ -1,6 +1,6 @@
 """Turn notebooks/scripts/NAME.py into notebooks/NAME.ipynb, with the outputs of a real run.
 
-Run it as `python -m kit.notebook.build NAME...`.
+Run it as `python -m tools.build_notebooks NAME...`.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import jupytext
@@ -29,7 +30,7 @@ from kit.notebook.files import (
 )
 from kit.notebook.kernel import execute
 from kit.notebook.metadata import preselect, section
-from kit.notebook.outputs import texts, tidy
+from kit.notebook.outputs import tidy
 
 # Paths that are the same for every user, such as /kaggle/working, may be printed.
 _LOCAL_PATH = re.compile(
@@ -38,6 +39,11 @@ _LOCAL_PATH = re.compile(
 )
 # A notebook is uploaded without its repository, so it can link only to full URLs and to its own headings.
 _RELATIVE_LINK = re.compile(r"\]\((?!https://|#)([^)]*)\)")
+
+
+def checks_of(notebook: Path) -> Path:
+    """Return the path of the assertions that run in a notebook's kernel after its last cell."""
+    return notebook.parent / "checks" / f"{notebook.stem}.py"
 
 
 def from_script(script: Path) -> NotebookNode:
@@ -92,9 +98,17 @@ def problems(notebook: NotebookNode) -> list[str]:
         for output in cell.outputs:
             if output.output_type == "error":
                 found.append(f"code cell {number} stores an error: {output.ename}")
-            elif path := _LOCAL_PATH.search("\n".join(texts(output))):
+            elif path := _LOCAL_PATH.search("\n".join(_texts(output))):
                 found.append(f"code cell {number} shows a path of this machine: {path.group()}")
     return found
+
+
+def _texts(output: NotebookNode) -> Iterator[str]:
+    """Everything in an output that a reader sees as text."""
+    if output.output_type == "stream":
+        yield output.text
+    yield from output.get("traceback", [])
+    yield from (value for kind, value in output.get("data", {}).items() if kind.startswith("text/"))
 
 
 def build(script: Path, target: Path, *, keep_outputs: bool = False) -> list[str]:
@@ -107,7 +121,7 @@ def build(script: Path, target: Path, *, keep_outputs: bool = False) -> list[str
         _copy_outputs(read_notebook(target), notebook)
     else:
         with tempfile.TemporaryDirectory(prefix="kit-") as scratch:
-            folder, checks = Path(scratch).resolve(), catalog.checks_of(target)
+            folder, checks = Path(scratch).resolve(), checks_of(target)
             notebook.cells.append(
                 nbformat.v4.new_code_cell(checks.read_text("utf-8") if checks.exists() else "")
             )
@@ -135,7 +149,9 @@ def _copy_outputs(old: NotebookNode, new: NotebookNode) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     known = sorted(script.stem for script in catalog.SCRIPTS.glob("*.py"))
-    parser = argparse.ArgumentParser(prog="python -m kit.notebook.build", description=__doc__.split("\n")[0])
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.build_notebooks", description=__doc__.split("\n")[0]
+    )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(known)}")
     parser.add_argument(
         "--keep-outputs",

@@ -1,4 +1,4 @@
-"""Write the API reference from the docstrings: `python -m docs.reference.build`."""
+"""Write the API reference from the docstrings: `python -m tools.build_reference`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "docs" / "reference"
 # For each page: its subject, then the modules whose `__all__` it covers and the classes that they return.
 # Such a class is written as PACKAGE:NAME, and may be defined in any module of that package.

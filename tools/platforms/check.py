@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-PINS = {path.stem: path for path in sorted(ROOT.glob("platforms/*.txt"))}
+ROOT = Path(__file__).resolve().parents[2]
+PINS = {path.stem: path for path in sorted(ROOT.glob("tools/platforms/*.txt"))}
 NOTEBOOKS = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
 TEST_TOOLS = {"hatchling", "hypothesis", "jupytext", "nbval", "playwright", "pytest", "pytest-xdist"}
 UV = os.environ.get("UV", "uv")

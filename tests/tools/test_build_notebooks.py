@@ -6,10 +6,10 @@ from nbformat.v4 import new_output
 from nbval.plugin import get_sanitize_patterns
 
 from kit.notebook import catalog, first_cell
-from kit.notebook.build import build, from_script, is_stale, problems
 from kit.notebook.files import read_notebook, write_notebook
 from kit.notebook.outputs import tidy
 from tests.notebook.helpers import ROOT, call, notebook_of
+from tools.build_notebooks import build, checks_of, from_script, is_stale, problems
 
 SCRIPT = """\
 # ---
@@ -48,9 +48,9 @@ def test_every_script_has_a_notebook_and_every_notebook_a_script():
 @pytest.mark.parametrize("name", catalog.names())
 def test_our_notebook_is_current_and_fit_to_publish(name):
     notebook = read_notebook(catalog.NOTEBOOKS / f"{name}.ipynb")
-    assert not is_stale(notebook, catalog.SCRIPTS / f"{name}.py"), f"python -m kit.notebook.build {name}"
+    assert not is_stale(notebook, catalog.SCRIPTS / f"{name}.py"), f"python -m tools.build_notebooks {name}"
     assert problems(notebook) == []
-    assert "assert" in catalog.checks_of(catalog.NOTEBOOKS / f"{name}.ipynb").read_text("utf-8")
+    assert "assert" in checks_of(catalog.NOTEBOOKS / f"{name}.ipynb").read_text("utf-8")
 
 
 def test_a_built_notebook_passes_nbval_and_a_changed_count_does_not(tmp_path, script):
