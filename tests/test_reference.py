@@ -88,9 +88,12 @@ def test_the_page_is_current(page):
     assert stored == build.render(page), "Run python -m tools.build_reference"
 
 
-@each_page
-def test_the_examples_run(page):
-    done = run_python("-m", "tests.test_reference", page, MPLBACKEND="agg", KIT_DEVICE="cpu")
+# Keras gets a process of its own, because its examples choose a back end for the whole process.
+@pytest.mark.parametrize(
+    "pages", [[page for page in build.PAGES if page != "keras"], ["keras"]], ids="-".join
+)
+def test_the_examples_run(pages):
+    done = run_python("-m", "tests.test_reference", *pages, MPLBACKEND="agg", KIT_DEVICE="cpu")
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -108,4 +111,5 @@ def run_examples(page):
 
 
 if __name__ == "__main__":
-    sys.exit(not run_examples(sys.argv[1]))
+    failed = [page for page in sys.argv[1:] if not run_examples(page)]
+    sys.exit(f"Examples failed on these pages: {failed}" if failed else 0)

@@ -1,8 +1,11 @@
 import base64
+import functools
 import json
+import lzma
 import random
 import re
 from pathlib import Path
+from unittest import mock
 
 import nbformat
 import pytest
@@ -30,6 +33,13 @@ def _in_a_folder_with_a_notebook(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("KAGGLE_USERNAME", raising=False)
     save(tmp_path / "in.ipynb", "# Title", first_cell.source(), "print(1)", accelerator="TPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _compress_each_archive_once():
+    """Compressing the kit takes a second, and nearly all of these tests compress the same bytes."""
+    with mock.patch.object(lzma, "compress", functools.cache(lzma.compress)):
+        yield
 
 
 def bundled(*options, source="in.ipynb", out="out.ipynb"):
