@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from kit import rehearsal
 from kit._signals import HeldSignals
 from kit.checkpoints import experiments, files, places, record
-from kit.checkpoints.budget import note_stop
+from kit.checkpoints.budget import Schedule, note_stop
 from kit.checkpoints.comparison import Comparison
 from kit.checkpoints.driver import Driver
 from kit.checkpoints.experiments import Choice, listed
@@ -21,7 +21,6 @@ from kit.checkpoints.identity import Difference
 from kit.checkpoints.identity.comparing import steady_part, unknowns
 from kit.checkpoints.policy import Checkpoints
 from kit.checkpoints.record import Progress, Record
-from kit.checkpoints.schedule import Schedule
 from kit.checkpoints.store import Store, expand
 from kit.errors import KitError
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.checkpoints import places
-from kit.checkpoints.budget import Budget
-from kit.checkpoints.schedule import Schedule
+from kit.checkpoints.budget import Budget, Schedule
 from kit.checkpoints.store import Folder, as_folders
 from kit.runtime.platforms import require_mounted
 

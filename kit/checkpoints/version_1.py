@@ -1,6 +1,6 @@
 """Read the settings that 4dcb11f and 161f84c stored, and that `run_folder` turns into names.
 
-They are a flat dict of plain values. A dataset is a "sketch": its length and one number for each of a few
+They are a flat dict of plain values. A dataset is a summary: its length and one number for each of a few
 sampled rows. Nothing here may change, or those checkpoints and folders would no longer match.
 """
 
@@ -29,7 +29,7 @@ _DATA_ATTRIBUTES = (
 
 
 def as_setting(value: Any, add: Adder = sum) -> Any:
-    """Convert `value` to a plain value that can be stored. Large values are replaced by a sketch."""
+    """Convert `value` to a plain value that can be stored. Large values are replaced by a summary."""
     if value is None or type(value) in (bool, str):
         return value
     if isinstance(value, PurePath):
@@ -44,13 +44,13 @@ def as_setting(value: Any, add: Adder = sum) -> Any:
                 return {str(key): as_setting(item, add) for key, item in value.items()}
             return [as_setting(item, add) for item in items]
     return (
-        _sketch(value, add)
+        _summary(value, add)
         if hasattr(value, "__len__") or hasattr(value, "__iter__")
         else type(value).__name__
     )
 
 
-def _sketch(data: Any, add: Adder) -> dict[str, Any]:
+def _summary(data: Any, add: Adder) -> dict[str, Any]:
     sample: list[float] = []
     return {"rows": _sample(data, sample, _DEPTH, add), "sample": sample}
 
@@ -88,7 +88,8 @@ def _sample(data: Any, sample: list[float], depth: int, add: Adder) -> int | Non
         attributes = getattr(data, "__dict__", {})
         # Next to a `dataset` attribute, `indices` selects a subset. Otherwise it is usually a shuffled order,
         # which changes between runs.
-        for name in (*_DATA_ATTRIBUTES, *["indices"] * ("dataset" in attributes)):
+        names = (*_DATA_ATTRIBUTES, "indices") if "dataset" in attributes else _DATA_ATTRIBUTES
+        for name in names:
             _sample(attributes.get(name), sample, depth - 1, add)
     return rows
 
@@ -125,8 +126,8 @@ def changes(
             continue
         if isinstance(was, dict) and was.keys() == {"rows", "sample"} and not place:
             thing = things[root]
-            found += _sketch_changes(
-                root, was, _sketch(thing.value if isinstance(thing, Data) else thing, sum)
+            found += _summary_changes(
+                root, was, _summary(thing.value if isinstance(thing, Data) else thing, sum)
             )
             continue
         now = mine[root]
@@ -155,7 +156,7 @@ def _place_of(name: str, mine: Mapping[str, Tree]) -> tuple[str, list[str]]:
     return name, []
 
 
-def _sketch_changes(name: str, was: Mapping[str, Any], now: Mapping[str, Any]) -> list[Difference]:
+def _summary_changes(name: str, was: Mapping[str, Any], now: Mapping[str, Any]) -> list[Difference]:
     if was["rows"] != now["rows"]:
         return [Difference(name, "", f"had {was['rows']} rows and now has {now['rows']}")]
     # Preprocessing rounds differently on another machine.

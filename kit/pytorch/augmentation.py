@@ -50,11 +50,11 @@ def crop_and_flip(images: torch.Tensor, *, padding: int = 4, flip: bool = True) 
         )
     if not padding and not flip:
         return images
-    lots = torch.rand(3, len(images), 1, 1, 1, device=images.device, dtype=torch.float32)
+    draws = torch.rand(3, len(images), 1, 1, 1, device=images.device, dtype=torch.float32)
     images = F.pad(images, (int(padding),) * 4)
     for axis in (2, 3):
-        images = _cropped(images, axis, (lots[axis - 1] * (2 * padding + 1)).floor(), 2 * int(padding))
-    return torch.where(lots[0] < 0.5, images.flip(3), images) if flip else images
+        images = _cropped(images, axis, (draws[axis - 1] * (2 * padding + 1)).floor(), 2 * int(padding))
+    return torch.where(draws[0] < 0.5, images.flip(3), images) if flip else images
 
 
 def _cropped(images: torch.Tensor, axis: int, starts: torch.Tensor, spare: int) -> torch.Tensor:

@@ -21,27 +21,10 @@ from kit.checkpoints.identity.hashing import digest
 Chain = tuple[str, ...]
 
 # The methods with which Python's own containers are changed. PyTorch's end in an underscore.
-_MUTATORS = frozenset(
-    [
-        "add",
-        "append",
-        "appendleft",
-        "clear",
-        "discard",
-        "extend",
-        "extendleft",
-        "insert",
-        "move_to_end",
-        "pop",
-        "popitem",
-        "popleft",
-        "remove",
-        "reverse",
-        "setdefault",
-        "sort",
-        "update",
-    ]
-)
+_MUTATORS = {
+    *("add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "insert", "move_to_end"),
+    *("pop", "popitem", "popleft", "remove", "reverse", "setdefault", "sort", "update"),
+}
 _NOT_BEHAVIOUR = ("annotation", "returns", "type_comment", "kind", "ctx", "decorator_list")
 
 
@@ -100,9 +83,13 @@ def _changed_by(node: ast.AST) -> list[ast.expr]:
             return [node]
         case ast.Call(ast.Attribute(_, "shuffle") | ast.Name("shuffle"), [items, *_]):
             return [items]
-        case ast.Call(ast.Attribute(owner, name)) if name in _MUTATORS or name[-1:] == "_" != name[-2:-1]:
+        case ast.Call(ast.Attribute(owner, name)) if name in _MUTATORS or _is_in_place(name):
             return [owner]
     return []
+
+
+def _is_in_place(method: str) -> bool:
+    return method.endswith("_") and not method.endswith("__")
 
 
 def _essence(node: Any) -> Any:

@@ -16,11 +16,14 @@ import torch
 from kit.pytorch.xla.backend import XlaBackend, counters, is_pending, native, split, split_axis, torch_xla, xm
 from kit.runtime.packages import release
 
-IS_SUPPORTED = release(torch_xla.__version__)[:2] in ((2, 8), (2, 9))
 # Each random operation advances the seed by one step of a linear congruential generator. The constants are
 # `kSeedMul` and `kSeedAdd` in
 # https://github.com/pytorch/xla/blob/v2.9.0/torch_xla/csrc/xla_graph_executor.cpp
 _SEED_FACTOR, _SEED_TERM, _MOST_RANDOM_OPERATIONS = 214013, 2531011, 100_000
+
+
+def is_supported() -> bool:
+    return release(torch_xla.__version__)[:2] in ((2, 8), (2, 9))
 
 
 class Programs:

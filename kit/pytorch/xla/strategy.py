@@ -24,7 +24,7 @@ from kit.pytorch.xla import generation, libraries, patches, sharding
 from kit.pytorch.xla.backend import XlaBackend
 from kit.pytorch.xla.indices import IndexCheck
 from kit.pytorch.xla.optimizers import FusedUpdate
-from kit.pytorch.xla.programs import IS_SUPPORTED, Programs
+from kit.pytorch.xla.programs import Programs, is_supported
 from kit.pytorch.xla.replay.recording import Recording
 from kit.pytorch.xla.replay.step import CompiledStep
 
@@ -94,7 +94,7 @@ class XlaStrategy(Strategy):
         patches.apply()
         self.dispatcher = XlaDispatcher(self.backend, self.gatherer, self.randomness)
         self.indices = self.dispatcher.indices
-        self.programs = Programs(self.backend) if IS_SUPPORTED else None
+        self.programs = Programs(self.backend) if is_supported() else None
         self._fused = FusedUpdate(self.programs) if self.programs else None
         self._recording: Recording | None = None
 
