@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -194,3 +194,16 @@ def report_scope(observation: Observation) -> Iterator[None]:
     """
     with get_current_reporter().scope(observation):
         yield
+
+
+def reporting_to(observation: Observation) -> AbstractContextManager[None]:
+    """Like `report_scope`, but do nothing if no reporter is active."""
+    return get_current_reporter().scope(observation) if is_reporting() else nullcontext()
+
+
+def report_loss(loss: Any, model: Any) -> None:
+    """Report the loss that a model returned, unless the model has already reported a "loss" itself."""
+    if is_reporting() and id(model) in (reporter := get_current_reporter())._observers:
+        reported = dict(reporter.observation)
+        reporter.report({"loss": loss}, model)
+        reporter.observation.update(reported)

@@ -11,11 +11,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from kit.pytorch.launching.group import Group
 from kit.pytorch.nested import to_cpu
 
 # Read the values once this many are waiting, so that a long interval does not fill the device's memory.
@@ -197,7 +198,7 @@ class DictSummary:
             self._begin(key).load_state_dict(sums)
 
 
-def merged(states: Iterable[Mapping[str, Mapping[str, float]]]) -> DictSummary:
+def merge_summaries(states: Iterable[Mapping[str, Mapping[str, float]]]) -> DictSummary:
     """Combine the states of several summaries, such as one from each process, into one summary."""
     whole: dict[str, dict[str, float]] = {}
     for state in states:
@@ -206,3 +207,57 @@ def merged(states: Iterable[Mapping[str, Mapping[str, float]]]) -> DictSummary:
     summary = DictSummary()
     summary.load_state_dict(whole)
     return summary
+
+
+class WeightedObservation(NamedTuple):
+    """The values that were reported for one process's share of one batch, and the weights of that share."""
+
+    values: dict[str, Any]
+    rows: int
+    loss_weight: float
+
+    def pairs(self) -> dict[str, tuple[Any, Any]]:
+        """Return each scalar as a `(value, weight)` pair.
+
+        A reported pair keeps its weight. Otherwise, a key that ends in "loss" gets `loss_weight`, and any
+        other key gets the number of examples.
+        """
+        pairs = {}
+        for key, value in self.values.items() if self.rows else ():
+            if is_weighted(value):
+                pairs[key] = value
+            elif is_scalar(value):
+                pairs[key] = (value, self.loss_weight if key.endswith("loss") else self.rows)
+        return pairs
+
+
+def _product(value: Any, weight: Any) -> Any:
+    """Return `value * weight`. A weight of 0 gives 0, even if the value is NaN."""
+    value = value.float() if isinstance(value, torch.Tensor) else float(value)
+    if isinstance(weight, torch.Tensor):
+        return torch.where(weight != 0, value * weight, 0.0)
+    return value * weight if weight else 0.0
+
+
+def merge_observations(observations: list[WeightedObservation], group: Group) -> dict[str, Any]:
+    """Merge the observations of an iteration's batches into one, whose scalars are the same in all processes.
+
+    This keeps the processes' logs and triggers in agreement. For a value that is not a scalar, the last one
+    from this process is kept.
+    """
+    whole = {key: value for each in observations for key, value in each.values.items()}
+    pairs = [each.pairs() for each in observations]
+    weighted_keys = {key for key, value in whole.items() if is_weighted(value)}
+    if group.size > 1:
+        everyone = group.gather_objects((to_cpu(pairs), weighted_keys))
+        pairs = [each for theirs, _ in everyone for each in theirs]
+        weighted_keys = weighted_keys.union(*(keys for _, keys in everyone))
+    for key in dict.fromkeys(key for each in pairs for key in each):
+        found = [each[key] for each in pairs if key in each]
+        weight = sum(weight for _, weight in found)
+        # This avoids dividing by 0 without an `if`, which would wait for a weight that is on the device.
+        mean = sum(_product(*pair) for pair in found) / (weight + (weight == 0))
+        if group.size > 1:
+            mean = torch.as_tensor(mean)
+        whole[key] = (mean, weight) if key in weighted_keys else mean
+    return whole

@@ -19,6 +19,7 @@ from tests.trainer.programs import (
     cut_at,
     in_order,
     outcome,
+    pass_time,
     points,
     rich,
     run,
@@ -96,7 +97,7 @@ def case_the_main_clock_decides_for_all(acc, out):
     trainer = simple(
         out, triggers.TimeBudgetTrigger((50, "iteration"), hours=1, margin_minutes=15), device=acc
     )
-    trainer.extend(lambda t: setattr(t, "_elapsed", t._elapsed + 600 * acc.is_main))
+    trainer.extend(lambda t: pass_time(t, 600 * acc.is_main))
     assert run(trainer).updater.iteration == 4
     assert (out / "snapshot_iter_4").is_file()
 

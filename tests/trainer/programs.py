@@ -152,6 +152,10 @@ def signal_at(trainer, iteration, number=signal.SIGINT):
     )
 
 
+def pass_time(trainer, seconds):
+    trainer._clock.earlier += seconds
+
+
 def run(trainer):
     trainer.run()
     return trainer

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from kit.errors import KitError
+from kit.trainer import training
 from kit.trainer.dataset import concat_examples
 from kit.trainer.iterators import MultiprocessIterator, MultithreadIterator, SerialIterator
-from kit.trainer.iterators.loader import LoaderIterator
+from kit.trainer.iterators.adapters import LoaderIterator
 from tests.trainer.programs import Augmented, points, seed_all
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -153,29 +154,32 @@ def test_bad_arguments(kind):
         kind(DataLoader([1]), 1)
 
 
-@pytest.mark.parametrize("dataset", [points(9), Subset(Subset(points(9), [8, 1, 5, 3]), range(1, 4))])
-def test_sliced_batches_equal_stacked_examples(dataset):
-    def batches(take):
-        seed_all(0)
-        iterator = SerialIterator(dataset, 2)
-        assert iterator.can_slice()
-        return [take(iterator) for _ in range(8)]
+def updater_of(iterator):
+    return training.StandardUpdater(iterator, None, None)
 
-    torch.testing.assert_close(
-        batches(SerialIterator.next_columns), batches(lambda it: concat_examples(next(it)))
-    )
+
+@pytest.mark.parametrize("dataset", [points(9), Subset(Subset(points(9), [8, 1, 5, 3]), range(1, 4))])
+def test_sliced_batches_equal_stacked_examples(dataset, monkeypatch):
+    seed_all(0)
+    iterator = SerialIterator(dataset, 2)
+    expected = [concat_examples(next(iterator)) for _ in range(8)]
+    monkeypatch.delattr(TensorDataset, "__getitem__")  # Reading single examples would now fail.
+    seed_all(0)
+    updater = updater_of(SerialIterator(dataset, 2))
+    torch.testing.assert_close([updater.next_batch() for _ in range(8)], expected)
 
 
 def test_subclasses_are_never_sliced():
     class Doubled(TensorDataset):
-        pass
+        def __getitem__(self, index):
+            return (2 * self.tensors[0][index],)
 
-    class Logged(SerialIterator):
+    class Repeating(SerialIterator):
         def next(self):
-            return super().next()
+            return 2 * super().next()
 
-    assert not SerialIterator(Doubled(torch.ones(2)), 1).can_slice()
-    assert not Logged(points(2), 1).can_slice()
+    assert updater_of(SerialIterator(Doubled(torch.ones(2)), 1)).next_batch()[0].tolist() == [2]
+    assert updater_of(Repeating(TensorDataset(torch.ones(2)), 1)).next_batch()[0].tolist() == [1, 1]
 
 
 class Stream(IterableDataset):
@@ -194,11 +198,11 @@ class Stream(IterableDataset):
 def test_a_loader_gives_the_batches_of_a_plain_loop(make):
     seed_all(0)
     loader = make()
-    expected = [(batch.tolist(), len(batch), len(batch) == 1) for _ in range(3) for batch in loader]
+    expected = [(batch.tolist(), len(batch) == 1) for _ in range(3) for batch in loader]
     seed_all(0)
     iterator, seen = LoaderIterator(make(), repeat=True), []
     for _ in range(9):
-        seen.append((next(iterator).tolist(), iterator.rows, iterator.is_new_epoch))
+        seen.append((next(iterator).tolist(), iterator.is_new_epoch))
         iterator.finalize()
     assert seen == expected
     assert iterator.epoch_detail == 3

@@ -17,6 +17,7 @@ from tests.trainer.programs import (
     cut_at,
     files,
     outcome,
+    pass_time,
     rich,
     run,
     signal_at,
@@ -81,7 +82,7 @@ def test_accumulation_clipping_and_the_loss_scaler(tmp_path):
 
 def test_extensions_after_the_snapshot_get_their_turn(tmp_path):
     trainer = rich(tmp_path, every=5)
-    trainer._entries["snapshot_object"].priority = -200
+    trainer._manager.entries["snapshot_object"].priority = -200
     cut_at(trainer, 5, priority=-150)
     assert "best" not in files(tmp_path)
     assert_same(outcome(run(rich(tmp_path, epochs=1))), uncut(epochs=1))
@@ -124,7 +125,7 @@ def test_sessions_with_a_time_budget_hand_on_through_read_only_folders(tmp_path)
         )
         trainer = rich(tmp_path / "working", seed=number, every=1000, snapshot={**options, "n_retains": 1})
         trainer.stop_trigger = triggers.TimeBudgetTrigger(trainer.stop_trigger, hours=1)
-        trainer.extend(lambda trainer: setattr(trainer, "_elapsed", trainer._elapsed + 300))
+        trainer.extend(lambda trainer: pass_time(trainer, 300))
         return run(trainer)
 
     for number, name in enumerate(["input [1]", "input 2"]):

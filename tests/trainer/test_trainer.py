@@ -1,7 +1,10 @@
+import gc
+import graphlib
 import importlib
 import signal
 import threading
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -37,6 +40,18 @@ def test_names_are_reached_by_import_and_by_attribute(path):
         module = getattr(module, part)
     assert module is importlib.import_module(f"kit.trainer.{path}".rstrip("."))
     assert set(MODULES[path].split()) <= set(module.__all__) <= set(vars(module))
+
+
+def test_the_imports_have_no_circle_and_only_the_trainer_itself_knows_extensions():
+    grimp = pytest.importorskip("grimp")
+    graph = grimp.build_graph("kit", exclude_type_checking_imports=True, cache_dir=None)
+    modules = graph.find_descendants("kit.trainer")
+    imports = {module: graph.find_modules_directly_imported_by(module) & modules for module in modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
+    needed = {f"kit.trainer.training.{name}" for name in ("manager", "state", "updater")}
+    for _ in modules:
+        needed = needed.union(*(imports[module] for module in needed))
+    assert [module for module in needed if ".extensions" in module or ".triggers" in module] == []
 
 
 class Recorder(training.Extension):
@@ -214,3 +229,13 @@ def test_memory_does_not_grow_with_the_iterations(tmp_path):
     ours = tracemalloc.Filter(True, f"{kit.trainer.__path__[0]}/*")
     first, _, last = (len(snapshot.filter_traces([ours]).traces) for snapshot in used)
     assert last - first < 100
+
+
+def test_deleting_a_trainer_frees_its_model_without_the_garbage_collector(tmp_path):
+    run(simple(tmp_path))  # The first optimizer imports modules, whose frames can keep it alive.
+    gc.disable()
+    try:
+        model = weakref.ref(run(simple(tmp_path)).updater.get_all_models()["main"])
+        assert model() is None
+    finally:
+        gc.enable()

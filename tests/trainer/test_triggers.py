@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from kit.checkpoints import budget as time_budget
 from kit.runtime.platforms import Platform
 from kit.trainer.training import get_trigger, triggers
-from tests.trainer.programs import files, run, simple
+from tests.trainer.programs import files, pass_time, run, simple
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 
@@ -143,10 +143,7 @@ def test_bad_arguments(make):
 
 
 def with_ten_minute_iterations(trainer):
-    def pass_time(trainer):
-        trainer._elapsed += 600
-
-    trainer.extend(pass_time)
+    trainer.extend(lambda trainer: pass_time(trainer, 600))
     return trainer
 
 

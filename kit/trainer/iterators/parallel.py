@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -9,6 +10,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -41,26 +43,26 @@ class _PrefetchingIterator(SerialIterator):
     def _collect(self, part: Future[Any]) -> Any:
         return part.result()
 
-    def _load(self, indices: np.ndarray, epoch: int, position: int, sharers: Group) -> list[Future[Any]]:
-        share = Rows.of(len(indices), sharers).share
+    def _load(self, indices: np.ndarray, epoch: int, position: int, group: Group) -> list[Future[Any]]:
+        share = Rows.of(len(indices), group).share
         indices, place = indices[share], epoch * len(self._order) + position + (share.start or 0)
-        each = -(-len(indices) // self._workers)
+        each = math.ceil(len(indices) / self._workers)
         return [self._submit(indices[i : i + each].tolist(), place + i) for i in range(0, len(indices), each)]
 
-    def _next_share(self, sharers: Group) -> Batch:
+    def _next_share(self, group: Group, convert: Callable[[Any], Any]) -> Batch:
         epoch, position, rows = self.epoch, self.current_position, self.batch_size
         indices = self._advance()
-        loading = self._loading.setdefault(sharers.size, {})
+        loading = self._loading.setdefault(group.size, {})
         for stale in [key for key in loading if key < (epoch, position)]:
             del loading[stale]
-        parts = loading.pop((epoch, position, rows), None) or self._load(indices, epoch, position, sharers)
+        parts = loading.pop((epoch, position, rows), None) or self._load(indices, epoch, position, group)
         if self.repeat or not self.epoch:
             starts = range(self.current_position, len(self._order) - rows + 1, rows)
             for start in starts[: self._ahead]:
                 if (key := (self.epoch, start, rows)) not in loading:
-                    loading[key] = self._load(self._order[start : start + rows], self.epoch, start, sharers)
+                    loading[key] = self._load(self._order[start : start + rows], self.epoch, start, group)
         examples = [example for part in parts for example in self._collect(part)]
-        return Batch(examples, Rows.of(len(indices), sharers))
+        return Batch(convert(examples), Rows.of(len(indices), group))
 
     def reset(self) -> None:
         self._loading.clear()
@@ -184,11 +186,11 @@ class MultiprocessIterator(_PrefetchingIterator):
         self._served = 0
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
 
-    def _next_share(self, sharers: Group) -> Batch:
+    def _next_share(self, group: Group, convert: Callable[[Any], Any]) -> Batch:
         if self.maxtasksperchild and self._served >= self.maxtasksperchild:
             self.finalize()
         self._served += 1
-        return super()._next_share(sharers)
+        return super()._next_share(group, convert)
 
     def _submit(self, indices: list[int], first_place: int) -> Future[Any]:
         if self._pool is None:
@@ -209,9 +211,9 @@ class MultiprocessIterator(_PrefetchingIterator):
             )
         return pickle.loads(part.result())
 
-    def follow_main_process(self, broadcast: Any) -> None:
-        super().follow_main_process(broadcast)
-        self._seed = broadcast(self._seed)
+    def _follow_main_process(self, group: Group) -> None:
+        super()._follow_main_process(group)
+        self._seed = group.broadcast(self._seed)
 
     def reset(self) -> None:
         # Each pass over a validation set gets new random augmentation, as it would without workers.

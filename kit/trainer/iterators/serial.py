@@ -1,4 +1,4 @@
-"""The iterator that loads examples in the training loop's own thread."""
+"""The iterator that loads examples in the training loop's own thread, and the samplers of its order."""
 
 from __future__ import annotations
 
@@ -16,8 +16,68 @@ from kit.pytorch.launching.group import Group
 from kit.pytorch.randomness import together
 from kit.pytorch.resuming.plain import from_plain, restore, state_of, to_plain
 from kit.trainer._checks import require_count
+from kit.trainer.dataset.convert import concat_examples
 from kit.trainer.dataset.iterator import Iterator
-from kit.trainer.iterators.order_samplers import ShuffleOrderSampler
+
+
+class OrderSampler:
+    """The base class for choosing the order of the examples in each epoch.
+
+    A subclass implements `__call__(current_order, current_position)`. It receives the previous epoch's
+    indices and the position in them, and returns the indices for the next epoch. It must return the same
+    number of indices every time. For the first epoch it receives the indices in ascending order.
+
+    Example:
+        >>> from kit.trainer import iterators
+        >>> class Reversing(iterators.OrderSampler):
+        ...     def __call__(self, current_order, current_position):
+        ...         return current_order[::-1]
+        >>> iterator = iterators.SerialIterator("abc", 3, order_sampler=Reversing())
+        >>> next(iterator), next(iterator)
+        (['c', 'b', 'a'], ['a', 'b', 'c'])
+    """
+
+    def __call__(self, current_order: np.ndarray, current_position: int) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state to store in a snapshot, such as that of a random generator."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the sampler from a snapshot.
+
+        Args:
+            state: A dict from `state_dict`.
+        """
+
+
+class ShuffleOrderSampler(OrderSampler):
+    """Shuffles the examples for each epoch. Iterators use this sampler by default.
+
+    Args:
+        random_state: A NumPy `RandomState` or `Generator`, whose state is stored in snapshots. None uses the
+            global generator of `numpy.random`.
+    """
+
+    def __init__(self, random_state: np.random.RandomState | np.random.Generator | None = None) -> None:
+        self._random = random_state
+
+    def __call__(self, current_order: np.ndarray, current_position: int) -> np.ndarray:
+        return (self._random or np.random).permutation(len(current_order))
+
+    def state_dict(self) -> dict[str, Any]:
+        if isinstance(self._random, np.random.Generator):
+            return dict(self._random.bit_generator.state)
+        # The global generator is saved with the trainer.
+        return {} if self._random is None else dict(self._random.get_state(legacy=False))
+
+    def load_state_dict(self, state: Any) -> None:
+        if state and isinstance(self._random, np.random.Generator):
+            self._random.bit_generator.state = state
+        elif state and isinstance(self._random, np.random.RandomState):
+            self._random.set_state(state)
+
 
 Sampler = Callable[[np.ndarray, int], Any]
 
@@ -77,7 +137,7 @@ class SerialIterator(Iterator):
         self.batch_size = require_count("batch_size", batch_size)
         self.repeat = repeat
         self.order_sampler = order_sampler
-        self._agree: Callable[[Any], Any] = np.asarray
+        self._group = Group()
         self.reset()
 
     def reset(self) -> None:
@@ -90,13 +150,10 @@ class SerialIterator(Iterator):
         if self.repeat and not len(self._order):
             raise ValueError("The dataset is empty. Check the path or filter that produced it.")
 
-    def follow_main_process(self, broadcast: Callable[[Any], Any]) -> None:
-        """Under `launch`, use the main process's order, so that all processes read the same batches.
-
-        :meta private:
-        """
-        self._agree = broadcast
-        self._order = broadcast(self._order)
+    def _follow_main_process(self, group: Group) -> None:
+        """Use the main process's order, so that all processes divide the same batches."""
+        self._group = group
+        self._order = group.broadcast(self._order)
 
     @property
     def epoch_detail(self) -> float:
@@ -107,7 +164,7 @@ class SerialIterator(Iterator):
         if self.order_sampler is None:
             return order
         with together():
-            drawn = np.array(self._agree(self.order_sampler(order, self.current_position)))
+            drawn = np.array(self._group.broadcast(self.order_sampler(order, self.current_position)))
         if drawn.ndim != 1 or (len(drawn) and drawn.dtype.kind not in "iu"):
             raise ValueError(f"The order sampler must return a list of indices, not {drawn!r}.")
         return drawn.astype(np.int64)
@@ -123,54 +180,35 @@ class SerialIterator(Iterator):
         self.is_new_epoch = end >= size
         while end >= size:
             self.epoch += 1
-            end = end - size if self.repeat else 0
-            if self.repeat:
-                order = self._next_order(self._order)
-                if len(order) != size:
-                    raise ValueError(
-                        f"The order sampler returned {size} indices at first, but now returned "
-                        f"{len(order)}. It must return the same number for every epoch."
-                    )
-                self._order = order
-                indices = np.concatenate([indices, order[:end]])
+            if not self.repeat:
+                end = 0
+                break
+            order = self._next_order(self._order)
+            if len(order) != size:
+                raise ValueError(
+                    f"The order sampler returned {size} indices at first, but now returned {len(order)}. It "
+                    "must return the same number for every epoch."
+                )
+            self._order, end = order, end - size
+            indices = np.concatenate([indices, order[:end]])
         self.current_position = end
         return indices
 
     def __next__(self) -> list[Any]:
-        examples: list[Any] = self._next_share(Group()).data
+        examples: list[Any] = self._next_share(Group(), list).data
         return examples
 
-    def _next_share(self, sharers: Group) -> Batch:
-        indices = self._advance()
-        rows = Rows.of(len(indices), sharers)
-        return Batch([self.dataset[index] for index in indices[rows.share].tolist()], rows)
-
     @property
-    def _gives_shares(self) -> bool:
-        """Whether the iterator can load only this process's part of a batch. A custom `__next__` cannot."""
+    def _loads_shares(self) -> bool:
+        """False for a subclass with its own `__next__` or `next`, which must see every batch."""
         return type(self).__next__ is SerialIterator.__next__ and type(self).next is Iterator.next
 
-    def can_slice(self) -> bool:
-        """Return whether `next_columns` gives the same result as `concat_examples(next(self))`.
-
-        :meta private:
-        """
-        is_serial = type(self)._next_share is SerialIterator._next_share
-        return is_serial and self._gives_shares and can_slice(self.dataset)
-
-    def next_columns(self) -> Any:
-        """Return the next batch of a TensorDataset by indexing each tensor once, not once per example.
-
-        :meta private:
-        """
-        return self._slice_share(Group()).data
-
-    def _slice_share(self, sharers: Group) -> Batch:
+    def _next_share(self, group: Group, convert: Callable[[Any], Any]) -> Batch:
         indices = self._advance()
-        rows = Rows.of(len(indices), sharers)
-        return Batch(
-            tuple(slice_rows(self.dataset, indices if sharers.size == 1 else indices[rows.share])), rows
-        )
+        rows = Rows.of(len(indices), group)
+        if convert is concat_examples and can_slice(self.dataset):
+            return Batch(tuple(slice_rows(self.dataset, indices[rows.share])), rows)
+        return Batch(convert([self.dataset[index] for index in indices[rows.share].tolist()]), rows)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from kit.trainer.training.trigger import TriggerLike
+from kit.trainer.training.trigger import EACH_ITERATION, TriggerLike
 
 __all__ = ["PRIORITY_EDITOR", "PRIORITY_READER", "PRIORITY_WRITER", "Extension", "make_extension"]
 
@@ -19,9 +19,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 PRIORITY_WRITER = 300
 PRIORITY_EDITOR = 200
 PRIORITY_READER = 100
-
-EACH_ITERATION = (1, "iteration")
-EACH_EPOCH = (1, "epoch")
 
 
 class Extension:
@@ -37,19 +34,15 @@ class Extension:
         name: The extension's name in the trainer. `extend` sets it.
 
     Example:
-        >>> import torch
-        >>> from kit.trainer import iterators, training
-        >>> model = torch.nn.Linear(1, 1)  # Its single output stands in for a loss.
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        >>> iterator = iterators.SerialIterator(torch.ones(4, 1), batch_size=1)
-        >>> updater = training.StandardUpdater(iterator, optimizer, model)
-        >>> class Announce(training.Extension):
-        ...     trigger = (1, "epoch")
+        >>> from kit.trainer import training
+        >>> class CountEpochs(training.Extension):
+        ...     trigger, count = (1, "epoch"), 0
         ...     def __call__(self, trainer):
-        ...         print("Finished epoch", trainer.updater.epoch)
-        >>> training.Trainer(updater, (2, "epoch"), extensions=[Announce()]).run()
-        Finished epoch 1
-        Finished epoch 2
+        ...         self.count += 1
+        ...     def state_dict(self):  # With these two methods, the count survives a resume.
+        ...         return {"count": self.count}
+        ...     def load_state_dict(self, state):
+        ...         self.count = state["count"]
     """
 
     trigger: TriggerLike = EACH_ITERATION
@@ -129,3 +122,7 @@ def make_extension(
         return function
 
     return decorate
+
+
+def output_path(trainer: Any, filename: str = "") -> Path:
+    return Path(trainer.out).expanduser() / filename

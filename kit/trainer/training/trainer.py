@@ -1,28 +1,34 @@
-"""The `Trainer`: the training loop, with support for checkpoints and schedulers."""
+"""The `Trainer` and its loop."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from kit import rehearsal
+from kit._signals import HeldSignals
 from kit.checkpoints import Checkpoints
-from kit.checkpoints.identity import Describer
-from kit.errors import KitError
+from kit.pytorch import Accelerator
 from kit.pytorch.resuming.loading import is_scheduler
-from kit.runtime.platforms import ipython_shell
-from kit.trainer.training._loop import Loop
-from kit.trainer.training.extensions._kept import KeptSnapshots
+from kit.runtime.platforms import ipython_shell, require_mounted
+from kit.trainer.reporter import Observation, Reporter, observe_models
+from kit.trainer.training.extension import output_path
 from kit.trainer.training.extensions.schedulers import LRScheduler
-from kit.trainer.training.extensions.snapshots import snapshot_for_resuming
-from kit.trainer.training.trigger import TriggerLike
+from kit.trainer.training.extensions.snapshots import ScheduledSnapshot, snapshot_for_resuming
+from kit.trainer.training.manager import Entry, ExtensionManager, call_on_error, require_same_in_all_processes
+from kit.trainer.training.runner import plain_accelerator
+from kit.trainer.training.state import Clock, TrainerState
+from kit.trainer.training.trigger import TriggerLike, get_trigger, has_ended
 from kit.trainer.training.updater import Updater
 
 __all__ = ["Trainer"]
 
 
-class Trainer(Loop):
+class Trainer:
     """The training loop. It calls the updater once per iteration, and then the extensions that are due.
 
     The updater trains the model. Extensions, which you add with `extend`, do everything else, such as
@@ -72,36 +78,178 @@ class Trainer(Loop):
         out: str | os.PathLike[str] | Checkpoints = "result",
         extensions: Iterable[Any] | None = None,
     ) -> None:
-        # For each scheduler: the scheduler, the notebook cell that added it, and its settings at that time.
-        self._schedules: list[tuple[Any, Any, dict[str, Any]]] = []
-        if isinstance(out, Checkpoints):
-            extensions = [KeptSnapshots(out), *(extensions or ())]
-            out = out.folder
-        super().__init__(updater, stop_trigger, out, extensions)
+        self.updater, self.stop_trigger = updater, get_trigger(stop_trigger)
+        self.out = out.folder if isinstance(out, Checkpoints) else out
+        self.observation: Observation = {}
+        self.reporter = Reporter()
+        observe_models(self.reporter, updater.get_all_models())
+        own = getattr(updater, "accelerator", None)
+        self.accelerator = own if isinstance(own, Accelerator) else plain_accelerator()
 
-    def _as_extension(self, given: Any, name: str | None) -> Any:
-        if isinstance(given, Checkpoints):
+        self._strategy = self.accelerator._strategy
+        self._manager, self._clock = ExtensionManager(), Clock()
+        self._state = TrainerState(self._strategy, self._manager, self._clock)
+        self._done = self._out_of_time = False
+        self._run = object()  # A token that identifies the current call of `run`.
+        self._first_iteration = 0  # The iteration at which that call started.
+        # In a rehearsal's last iteration every interval trigger fires, so that evaluation and logging run.
+        self._ends_rehearsal = False
+
+        updater.connect_trainer(self)
+        if isinstance(out, Checkpoints):
+            self.extend(ScheduledSnapshot(out))
+        for extension in extensions or ():
+            self.extend(extension)
+
+    @property
+    def is_before_training(self) -> bool:
+        """True until the first iteration has finished."""
+        return self.updater.iteration == 0
+
+    @property
+    def out_of_time(self) -> bool:
+        """True if a time budget has ended training before the stop trigger did."""
+        return self._out_of_time or bool(getattr(self.stop_trigger, "out_of_time", False))
+
+    @property
+    def elapsed_time(self) -> float:
+        """The seconds spent in `run`, including the time before a resume."""
+        return self._clock.seconds()
+
+    def extend(
+        self,
+        extension: Any,
+        name: str | None = None,
+        trigger: TriggerLike = None,
+        priority: float | None = None,
+        *,
+        call_before_training: bool = False,
+    ) -> None:
+        """Add an extension, which the trainer calls after each iteration in which its trigger fires.
+
+        Args:
+            extension: An `Extension`, any callable that takes the trainer, or a PyTorch learning rate
+                scheduler. A scheduler is wrapped in `LRScheduler`.
+            name: The name for `get_extension` and snapshots. None uses the extension's `name`, `default_name`
+                or `__name__`. A name that is already taken gets the suffix `_1`, `_2` and so on.
+            trigger: When to call the extension: a trigger, or a pair such as `(1, "epoch")`. None uses the
+                extension's `trigger` attribute, or every iteration if it has none.
+            priority: Extensions with a higher priority run first. None uses the extension's `priority`
+                attribute, or `PRIORITY_READER` if it has none.
+            call_before_training: Whether to also call the extension once before the first iteration.
+
+        Raises:
+            TypeError: If `extension` is a class or is not callable, or `trigger` is not a trigger.
+            ValueError: If the name is "training", or the trigger's period or unit is invalid.
+            KitError: If a scheduler duplicates one that was already added, as happens when a cell runs twice.
+                To add a second one on purpose, give it a `name`.
+        """
+        if isinstance(extension, Checkpoints):
             raise TypeError(
                 "kit.Checkpoints is not an extension. Pass it as the output folder: Trainer(updater, "
                 "stop_trigger, out=checkpoints)."
             )
-        extension = LRScheduler(given) if is_scheduler(given) else given
+        if is_scheduler(extension):
+            extension = LRScheduler(extension)
         if isinstance(extension, LRScheduler):
-            self._require_new(extension.scheduler, name)
-        return extension
+            others = self._manager.of_type(LRScheduler).values() if name is None else ()
+            extension._require_new(others, cell=getattr(ipython_shell(), "execution_count", None))
+        entry = self._manager.add(extension, name, trigger, priority, call_before_training)
+        self._state.add_scheduler_of(entry)
 
-    def _require_new(self, scheduler: Any, name: str | None) -> None:
-        """Reject a duplicate scheduler from a cell that ran twice. It would lower the rate twice as fast."""
-        cell, settings = getattr(ipython_shell(), "execution_count", None), Describer().describe(scheduler)
-        for other, other_cell, other_settings in self._schedules:
-            is_like = type(other) is type(scheduler) and other.optimizer is scheduler.optimizer
-            if is_like and name is None and (other_cell != cell or other_settings == settings):
-                raise KitError(
-                    f"This trainer already steps a {type(scheduler).__name__} for that optimizer. If the "
-                    "cell was run again, create a new optimizer and Trainer first. To use two schedulers "
-                    "on purpose, pass name= to `extend`."
-                )
-        self._schedules.append((scheduler, cell, settings))
+    def get_extension(self, name: str) -> Any:
+        """Return an extension that was added with `extend`.
+
+        Args:
+            name: The extension's name, such as "LogReport".
+
+        Raises:
+            ValueError: If no extension has that name.
+        """
+        entries = self._manager.entries
+        if name not in entries:
+            raise ValueError(
+                f"The trainer has no extension named {name!r}. Its extensions are {list(entries)}."
+            )
+        return entries[name].extension
+
+    def run(self, show_loop_exception_msg: bool = True) -> None:
+        """Train until the stop trigger fires.
+
+        On an interrupt or SIGTERM, the trainer finishes the current iteration and saves a snapshot before the
+        signal takes effect. After an interrupt, you can call `run` again to continue. If training raises an
+        exception, each extension's `on_error` is called, and the exception is raised again.
+
+        Args:
+            show_loop_exception_msg: Whether to print the iteration at which an exception occurred.
+
+        Raises:
+            RuntimeError: If this trainer has already reached its stop trigger.
+            KitError: If `out` is on a Google Drive that is not mounted, a snapshot cannot be resumed from,
+                or the processes under `launch` have different Evaluators or snapshot extensions.
+        """
+        if self._done:
+            raise RuntimeError(
+                "This trainer has finished. To train further, create a new Trainer with a later stop trigger."
+            )
+        self._run = object()
+        require_mounted(folder := output_path(self))
+        folder.mkdir(parents=True, exist_ok=True)
+        self._state.parts(self)  # This notes the prepared objects before training changes them.
+        entries = self._manager.in_running_order()
+        with HeldSignals() as signals, ExitStack() as cleanup:
+            # These callbacks run in reverse order. Each one runs even if an earlier one fails.
+            cleanup.callback(self._clock.stop)
+            cleanup.callback(self.updater.finalize)
+            for entry in reversed(entries):
+                cleanup.callback(entry.call_hook, "finalize")
+            self._clock.start()
+            require_same_in_all_processes(entries, self, self._strategy.group)
+            self._manager.initialize(entries, self)
+            self._first_iteration = self.updater.iteration
+            try:
+                with self.reporter.scope(self.observation):
+                    self._loop(entries, signals)
+            except Exception as error:
+                if show_loop_exception_msg:
+                    print(
+                        f"Training failed after {self.updater.iteration} iterations: {error}", file=sys.stderr
+                    )
+                call_on_error(entries, self, error)
+                raise
+
+    def _loop(self, entries: list[Entry], signals: HeldSignals) -> None:
+        self._synchronize(signals)
+        self._manager.call_before_loop(entries, self)
+        for self._ends_rehearsal in rehearsal.iterations():
+            if self._synchronize(signals):
+                path = self.save_snapshot()
+                if self.accelerator.is_main:
+                    print(f"Stopped at iteration {self.updater.iteration}. Saved {path}.", file=sys.stderr)
+                return
+            if has_ended(self.stop_trigger, self):
+                self._out_of_time = False
+                break
+            if self._out_of_time:
+                break
+            self.observation = self.reporter.observation = {}
+            self.updater.update()
+            self._manager.call_due(entries, self)
+        self._done = True
+
+    def _synchronize(self, signals: HeldSignals) -> int:
+        """Share the elapsed time among the processes, and return a signal that any of them has received.
+
+        That way all processes stop at the same iteration.
+        """
+        group = self._strategy.group
+        if group.size == 1:
+            return signals.received
+        everyone = group.gather_objects((int(signals.received), self._clock.own_seconds()))
+        self._clock.agreed = everyone[0][1]
+        number = max(received for received, _ in everyone)
+        signals.received = number or signals.received
+        return number
 
     def save_snapshot(self) -> Path:
         """Save a snapshot now, and wait until it is written.
@@ -116,7 +264,29 @@ class Trainer(Loop):
             KitError: If the weights contain NaN or infinity, or another run is writing to the folder.
             OSError: If the file cannot be written, for example because the disk is full.
         """
-        path = snapshot_for_resuming(self, self._entries.values()).save(self, wait=True)
+        path = snapshot_for_resuming(self).save(self, wait=True)
         # The broadcast makes the other processes wait. If one of them exited first, `launch` would stop the
         # process that is writing.
         return self.accelerator.broadcast(path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of everything needed to resume training, as CPU tensors and plain values.
+
+        It covers the models, optimizers, iterators, extensions, triggers and random generators. Under
+        `launch`, every process must call it.
+        """
+        return self._state.capture(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the trainer from a snapshot. Call it before `run`.
+
+        Unlike `snapshot(autoload=True)`, this does not check whether the snapshot is of the same experiment.
+
+        Args:
+            state: A dict from `state_dict`, or the result of `torch.load` on a snapshot file.
+
+        Raises:
+            KitError: If `state` is not a trainer snapshot, comes from a newer kit, or does not match the
+                models, optimizers or data.
+        """
+        self._state.restore(self, state)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from kit.pytorch import Accelerator
+from kit.pytorch.batching.rows import Batch
 from kit.pytorch.losses import warn_if_weighted
 from kit.pytorch.modes import ensure_training
 from kit.pytorch.moving import follow_model
@@ -22,13 +21,12 @@ from kit.pytorch.resuming.loading import (
 )
 from kit.pytorch.resuming.plain import restore, state_of
 from kit.pytorch.strategy import needs_closure
-from kit.trainer._checks import require_count
+from kit.trainer._checks import by_name, named, require_count
 from kit.trainer.dataset.convert import Converter, Device, concat_examples
-from kit.trainer.iterators.loader import as_iterator
-from kit.trainer.reporter import get_current_reporter, is_reporting, report, report_scope
-from kit.trainer.training._feeder import Feeder, by_name, named
-from kit.trainer.training._parts import Part, combined
-from kit.trainer.training._replay import batch_loss, replayed, train_on
+from kit.trainer.iterators.adapters import as_iterators, finalize_all, follow_main_process
+from kit.trainer.reporter import get_current_reporter, is_reporting, report, reporting_to
+from kit.trainer.summary import WeightedObservation, merge_observations
+from kit.trainer.training.runner import BatchRunner
 
 __all__ = ["StandardUpdater", "Updater"]
 
@@ -174,8 +172,7 @@ class StandardUpdater(Updater):
         loss_weight: Callable[..., Any] | None = None,
         compile: bool | None = None,
     ) -> None:
-        sources = by_name(iterator, "iterator")
-        self._iterators = {name: as_iterator(source, repeat=True) for name, source in sources.items()}
+        self._iterators = as_iterators(iterator, repeat=True)
         self._optimizers, self._models = by_name(optimizer, "optimizer"), by_name(model, "model")
         self._check_arguments()
         self.converter, self.loss_func = converter, loss_func
@@ -185,13 +182,12 @@ class StandardUpdater(Updater):
         self.iteration = self._batches_drawn = 0
         self._began_at: float | None = None
 
-        self._feeder = Feeder.on(device, self._models.get("main", next(iter(self._models.values()))))
-        self.accelerator: Accelerator = self._feeder.accelerator
-        self.device = self._feeder.device_for(device)
-        self._feeder.replays = compile
-        self._train_on = replayed(self._feeder, train_on)
-        for source in self._iterators.values():
-            self._feeder.adopt(source)
+        main = self._models.get("main", next(iter(self._models.values())))
+        self._runner = runner = BatchRunner.on(device, main)
+        self.accelerator, self.device = runner.accelerator, runner.device_for(device)
+        runner.replays = compile
+        self._train_on = runner.replayed(runner.train_on)
+        follow_main_process(self._iterators, runner.strategy.group)
         if device is not None or self.accelerator.process_count > 1:
             self._move_models()
 
@@ -213,7 +209,7 @@ class StandardUpdater(Updater):
         models = [model for model in self._models.values() if isinstance(model, nn.Module)]
         self.accelerator.prepare(*models)
         for optimizer in self._optimizers.values():
-            if self._feeder.plain:
+            if self._runner.is_plain:
                 # Do not call `prepare`, which may switch to a fused optimizer that rounds differently.
                 follow_model(optimizer, self.accelerator.device, models)
             else:
@@ -257,9 +253,7 @@ class StandardUpdater(Updater):
         return dict(self._models)
 
     def finalize(self) -> None:
-        for iterator in self._iterators.values():
-            if hasattr(iterator, "finalize"):
-                iterator.finalize()
+        finalize_all(self._iterators)
 
     def next_batch(self, name: str = "main") -> Any:
         """Read the next batch, for use in your own `update_core`.
@@ -273,26 +267,31 @@ class StandardUpdater(Updater):
         Raises:
             KeyError: If no iterator has that name.
         """
-        feeder, iterator = self._feeder, self.get_iterator(name)
+        iterator = self.get_iterator(name)
         self._batches_drawn += 1
-        with feeder.apart(self.iteration, self._batches_drawn):
-            batch = feeder.take(iterator, self.converter, self.device)
-        return feeder.place(batch, iterator, self.converter)
+        (batch,) = self._read_batches(iterator, key=self._batches_drawn)
+        return self._runner.place_batch(batch, iterator, self.converter)
+
+    def _read_batches(self, iterator: Any, count: int = 1, key: int = 0) -> list[Batch]:
+        # Each process draws different random numbers here, so that their augmentations differ.
+        with self._runner.strategy.randomness.apart(key=(self.iteration, key)):
+            return [self._runner.read_batch(iterator, self.converter, self.device) for _ in range(count)]
 
     def update(self) -> None:
         update_core, self._batches_drawn = self.update_core, 0
         update_core()
         if getattr(update_core, "__func__", None) is not StandardUpdater.update_core:
-            self._finish_own_update()
+            self._finish_custom_update()
         self.iteration += 1
 
-    def _finish_own_update(self) -> None:
+    def _finish_custom_update(self) -> None:
         # A plain `optimizer.step()` does not execute XLA's graph, which would then grow at every step:
         # https://github.com/pytorch/xla/blob/v2.9.0/API_GUIDE.md#xla-tensors-are-lazy
-        self.accelerator.sync()
-        if self.accelerator.process_count == 1:
+        strategy = self._runner.strategy
+        strategy.backend.sync()
+        if strategy.group.size == 1:
             return
-        if (rows := self._feeder.strategy.gatherer.trained) is None:
+        if (rows := strategy.gatherer.trained) is None:
             warnings.warn(
                 "This `update_core` trains on the whole batch in every process. To split the work, read "
                 "batches with `self.next_batch()`, and call `self.accelerator.backward` and "
@@ -300,9 +299,8 @@ class StandardUpdater(Updater):
                 stacklevel=3,
             )
         elif is_reporting():
-            report(
-                combined([Part(get_current_reporter().observation, rows.own, rows.own)], self._feeder.group)
-            )
+            mine = WeightedObservation(get_current_reporter().observation, rows.own, rows.own)
+            report(merge_observations([mine], strategy.group))
 
     def update_core(self) -> None:
         """Perform the training step. Override this method for a custom step, such as that of a GAN.
@@ -321,15 +319,16 @@ class StandardUpdater(Updater):
             )
         ensure_training(model)
         optimizer.zero_grad()
-        feeder, iterator = self._feeder, self._iterators["main"]
+        runner, iterator = self._runner, self._iterators["main"]
         if needs_closure(optimizer):
             self._step_with_closure(model, optimizer, iterator)
-        elif self._batches_per_step == feeder.group.size == 1:
-            batch = feeder.place(feeder.take(iterator, self.converter, self.device), iterator, self.converter)
-            weight = None if self._loss_weight is None else 1
-            self._train_on(feeder, model, self.loss_func, batch, None, weight, optimizer, self._clip_norm)
+        elif self._batches_per_step > 1 or runner.strategy.group.size > 1:
+            self._step_on_micro_batches(model, optimizer, iterator)
         else:
-            self._step_in_parts(model, optimizer, iterator)
+            batch = runner.read_batch(iterator, self.converter, self.device)
+            data = runner.place_batch(batch, iterator, self.converter)
+            is_weighted = self._loss_weight is not None
+            self._train_on(model, self.loss_func, data, optimizer, self._clip_norm, is_weighted)
 
     def _step_with_closure(self, model: Any, optimizer: Any, iterator: Any) -> None:
         if self._batches_per_step > 1:
@@ -337,62 +336,67 @@ class StandardUpdater(Updater):
                 f"{type(optimizer).__name__} needs a closure, so it cannot accumulate gradients. Remove "
                 "accumulate= and use a larger batch."
             )
-        feeder = self._feeder
-        with feeder.apart(self.iteration, 0):
-            batch = feeder.take(iterator, self.converter, self.device)
-        part = Part({}, batch.rows.own, feeder.loss_weight(self._loss_weight, batch))
-        placed = feeder.place(batch, iterator, self.converter)
+        runner, (batch,) = self._runner, self._read_batches(iterator)
+        observation = runner.new_observation(batch, self._loss_weight)
+        weight = None if self._loss_weight is None else observation.loss_weight
+        data = runner.place_batch(batch, iterator, self.converter)
 
         def closure() -> torch.Tensor:
             optimizer.zero_grad()
-            part.observation.clear()
-            with report_scope(part.observation) if is_reporting() else nullcontext():
-                loss = batch_loss(feeder, model, self.loss_func, placed)
-            self.accelerator.backward(loss, weight=None if self._loss_weight is None else part.loss_weight)
+            observation.values.clear()
+            with reporting_to(observation.values):
+                loss = runner.batch_loss(model, self.loss_func, data)
+            self.accelerator.backward(loss, weight=weight)
             return loss
 
         self.accelerator.step(optimizer, self._clip_norm, closure=closure)
-        report(combined([part], feeder.group))
+        report(merge_observations([observation], runner.strategy.group))
 
-    def _step_in_parts(self, model: Any, optimizer: Any, iterator: Any) -> None:
-        acc, feeder, is_weighted = self.accelerator, self._feeder, self._loss_weight is not None
-        self._began_at = iterator.epoch_detail if self._batches_per_step > 1 else None
-        with feeder.apart(self.iteration, 0):
-            batches = [
-                feeder.take(iterator, self.converter, self.device) for _ in range(self._batches_per_step)
-            ]
-        parts = [Part({}, batch.rows.own, feeder.loss_weight(self._loss_weight, batch)) for batch in batches]
-        weights: list[float] = [batch.rows.total for batch in batches]
-        if is_weighted and len(batches) > 1:
-            everyones = feeder.group.gather_objects([part.loss_weight for part in parts])
-            summed = [float(sum(shares)) for shares in zip(*everyones, strict=True)]
-            weights = summed if any(summed) else weights
-        examines = not (is_weighted or self._has_examined_loss or feeder.group.size > 1)
+    def _step_on_micro_batches(self, model: Any, optimizer: Any, iterator: Any) -> None:
+        """Take one step on examples that are divided among accumulated batches, processes, or both."""
+        runner, strategy, count = self._runner, self._runner.strategy, self._batches_per_step
+        self._began_at = iterator.epoch_detail if count > 1 else None
+        batches = self._read_batches(iterator, count)
+        observations = [runner.new_observation(batch, self._loss_weight) for batch in batches]
+        factors, is_weighted = self._loss_factors(batches, observations), self._loss_weight is not None
+        examines = not (is_weighted or self._has_examined_loss or strategy.group.size > 1)
         stepping = None
-        for at, (batch, part, weight) in enumerate(zip(batches, parts, weights, strict=True)):
+        for at, (batch, observation, factor) in enumerate(zip(batches, observations, factors, strict=True)):
             if at:
                 # Execute one graph for each batch. Otherwise XLA could keep the activations of all batches in
                 # memory at once.
-                acc._strategy.backend.sync_if_traced()
-            share, placed = weight / sum(weights), feeder.place(batch, iterator, self.converter)
-            masks = acc._strategy.randomness.own_masks(self.iteration * len(batches) + at)
-            with masks, report_scope(part.observation) if is_reporting() else nullcontext():
-                if acc._strategy.backend.lazy and weight and not examines:
+                strategy.backend.sync_if_traced()
+            data = runner.place_batch(batch, iterator, self.converter)
+            with strategy.randomness.own_masks(self.iteration * count + at), reporting_to(observation.values):
+                if strategy.backend.lazy and factor and not examines:
                     # Pass the factor as a tensor, so that the same traced graph works for every value.
-                    factor = feeder.strategy.dispatcher.place(torch.tensor(share))
-                    stepping = optimizer if at == len(batches) - 1 else None
-                    given = (placed, factor, 1 if is_weighted else None, stepping, self._clip_norm)
-                    self._train_on(feeder, model, self.loss_func, *given)
+                    tensor = strategy.dispatcher.place(torch.tensor(factor))
+                    stepping = optimizer if at == count - 1 else None
+                    self._train_on(
+                        model, self.loss_func, data, stepping, self._clip_norm, is_weighted, tensor
+                    )
                     continue
-                loss = batch_loss(feeder, model, self.loss_func, placed)
+                loss = runner.batch_loss(model, self.loss_func, data)
             if examines:
                 warn_if_weighted(loss, "the accumulated batches")
-            if weight:  # The mean loss of an empty batch is NaN.
-                acc.backward(loss * share, weight=part.loss_weight if is_weighted else None)
+            if factor:  # The mean loss of an empty batch is NaN.
+                self.accelerator.backward(
+                    loss * factor, weight=observation.loss_weight if is_weighted else None
+                )
         if stepping is None:
-            acc.step(optimizer, self._clip_norm)
+            self.accelerator.step(optimizer, self._clip_norm)
         self._has_examined_loss = True
-        report(combined(parts, feeder.group))
+        report(merge_observations(observations, strategy.group))
+
+    def _loss_factors(self, batches: list[Batch], observations: list[WeightedObservation]) -> list[float]:
+        """Return the fraction of the step's loss that each global batch contributes."""
+        weights: list[float] = [batch.rows.total for batch in batches]
+        if self._loss_weight is not None and len(batches) > 1:
+            everyone = self._runner.strategy.group.gather_objects([each.loss_weight for each in observations])
+            summed = [float(sum(shares)) for shares in zip(*everyone, strict=True)]
+            if any(summed):
+                weights = summed
+        return [weight / sum(weights) for weight in weights]
 
     def state_dict(self) -> dict[str, Any]:
         return {

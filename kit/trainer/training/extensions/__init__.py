@@ -2,7 +2,7 @@
 
 from kit.trainer.training.extensions import snapshot_writers
 from kit.trainer.training.extensions.evaluator import Evaluator
-from kit.trainer.training.extensions.log_report import LogReport
+from kit.trainer.training.extensions.log_report import LogReport, TrackReport
 from kit.trainer.training.extensions.observers import FailOnNonNumber, MicroAverage, observe_lr, observe_value
 from kit.trainer.training.extensions.schedulers import LRScheduler
 from kit.trainer.training.extensions.shifts import (
@@ -15,7 +15,6 @@ from kit.trainer.training.extensions.shifts import (
     WarmupShift,
 )
 from kit.trainer.training.extensions.snapshots import snapshot, snapshot_object
-from kit.trainer.training.extensions.track_report import TrackReport
 from kit.trainer.training.extensions.views import PlotReport, PrintReport, ProgressBar
 
 __all__ = [

@@ -13,26 +13,35 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from kit import rehearsal
 from kit.display import Dashboard
 from kit.errors import KitError
 from kit.pytorch import Accelerator
-from kit.pytorch.launching.group import current_group
+from kit.pytorch.batching.calling import labels_of
 from kit.pytorch.modes import evaluating
+from kit.pytorch.nested import fields_of, to_cpu
 from kit.pytorch.resuming.plain import restore, state_of
-from kit.rehearsal import max_steps
+from kit.trainer._checks import by_name, named
 from kit.trainer.dataset.convert import Converter, Device, as_device, concat_examples
-from kit.trainer.iterators.loader import LoaderIterator, as_iterator
+from kit.trainer.iterators.adapters import LoaderIterator, as_iterators, finalize_all, follow_main_process
 from kit.trainer.iterators.serial import SerialIterator
 from kit.trainer.reporter import Reporter, is_reporting, observe_models, report, report_scope
-from kit.trainer.summary import DictSummary, merged
-from kit.trainer.training._feeder import Feeder, by_name, device_of, is_on, named
-from kit.trainer.training._parts import Part
-from kit.trainer.training._replay import evaluate_on, replayed
-from kit.trainer.training.extension import EACH_EPOCH, PRIORITY_WRITER, Extension
-from kit.trainer.training.extensions._predictions import Predictions
+from kit.trainer.summary import DictSummary, WeightedObservation, merge_summaries
+from kit.trainer.training.extension import PRIORITY_WRITER, Extension
+from kit.trainer.training.runner import BatchRunner, device_of
+from kit.trainer.training.trigger import EACH_EPOCH
 
 if TYPE_CHECKING:
-    from kit.trainer.training._loop import Loop
+    from kit.trainer.training.trainer import Trainer
+
+_MOST_UNREAD = 64
+
+
+def _is_on(place: torch.device | None, device: torch.device) -> bool:
+    """None, the place of a model without weights, matches every device. "cuda" matches every GPU index."""
+    if place is None:
+        return True
+    return place.type == device.type and (place.index == device.index or None in (place.index, device.index))
 
 
 def _one_pass(source: Any) -> Any:
@@ -48,6 +57,50 @@ def _count_batches(iterator: Any) -> int | None:
     if isinstance(iterator, SerialIterator):
         return math.ceil(len(iterator.dataset) / iterator.batch_size)
     return iterator.source.stated_length() if isinstance(iterator, LoaderIterator) else None
+
+
+def _metric_arguments(output: Any, batch: Any, rows: int) -> tuple[torch.Tensor, ...]:
+    fields = fields_of(output) or {}
+    if isinstance(output, Mapping) or fields.keys() & {"loss", "logits"}:
+        scores = (value for value in fields.values() if torch.is_tensor(value) and value.ndim)
+        output = fields.get("logits", next(scores, None))
+    if not isinstance(output, tuple) and (labels := labels_of(batch)) is not None:
+        output = (output, labels)
+    columns = output if isinstance(output, tuple) else (output,)
+    if not all(torch.is_tensor(column) and column.ndim and len(column) == rows for column in columns):
+        raise ValueError(
+            f"Metrics need a prediction for each of the batch's {rows} examples. Call "
+            '`report({"prediction": scores}, self)` in the model, or pass an eval_func that returns '
+            "either the scores or a tuple of all the metric's arguments."
+        )
+    return tuple(column.detach() for column in columns)
+
+
+class _Predictions:
+    """Collects the predictions for a whole dataset, for metrics that cannot be averaged over batches."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._read: list[tuple[torch.Tensor, ...]] = []
+        self._unread: list[tuple[torch.Tensor, ...]] = []
+
+    def add(self, observation: WeightedObservation, output: Any, batch: Any) -> None:
+        reported = (
+            each for key, each in observation.values.items() if key.rpartition("/")[2] == "prediction"
+        )
+        arguments = _metric_arguments(next(reported, output), batch, max(observation.rows, 1))
+        self._unread.append(self._accelerator.gather(arguments))
+
+    def make_room(self) -> None:
+        if len(self._unread) >= _MOST_UNREAD:
+            self._read += to_cpu(self._unread)
+            self._unread = []
+
+    def whole(self) -> list[torch.Tensor]:
+        """Return each metric argument for all batches and processes, in the iterator's order."""
+        columns = [torch.cat(column) for column in zip(*self._read, *to_cpu(self._unread), strict=True)]
+        # Metrics often use NumPy or scikit-learn, which do not support bf16.
+        return [c.float() if c.dtype in (torch.bfloat16, torch.float16) else c for c in columns]
 
 
 class Evaluator(Extension):
@@ -108,16 +161,15 @@ class Evaluator(Extension):
         metrics: Mapping[str, Callable[..., Any]] | None = None,
         loss_weight: Callable[..., Any] | None = None,
     ) -> None:
-        sources = by_name(iterator, "iterator")
-        self._iterators = {name: as_iterator(source, repeat=False) for name, source in sources.items()}
+        self._iterators = as_iterators(iterator, repeat=False)
         self._targets = by_name(target, "target")
         self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
         self.device = as_device(device)
         self._metrics, self._loss_weight = dict(metrics or {}), loss_weight
         self._accelerator = device if isinstance(device, Accelerator) else None
         self._progress_bar = progress_bar
-        self._feeder: Feeder | None = None
-        self._moment: tuple[int, ...] = ()  # This key seeds each process's random numbers.
+        self._runner: BatchRunner | None = None
+        self._seed_key: tuple[int, ...] = ()  # This seeds each process's random numbers.
         for name, source in self._iterators.items():
             if isinstance(source, torch.utils.data.Dataset):
                 raise TypeError(
@@ -164,36 +216,34 @@ class Evaluator(Extension):
     def _models(self) -> list[nn.Module]:
         return [target for target in self._targets.values() if isinstance(target, nn.Module)]
 
-    def _connect(self, trainer: Loop | None) -> Feeder:
-        if self._feeder is not None:
-            return self._feeder
+    def _connect(self, trainer: Trainer | None) -> BatchRunner:
+        """On the first call, choose the Accelerator and move the models to its device."""
+        if self._runner is not None:
+            return self._runner
         asked = self.device
         wanted = asked or next(filter(None, map(device_of, self._models())), None)
-        training = getattr(getattr(trainer, "updater", None), "_feeder", None)
-        if (
-            self._accelerator is None
-            and isinstance(training, Feeder)
-            and is_on(wanted, training.accelerator.device)
-        ):
-            feeder = Feeder(training.accelerator, plain=training.plain or asked is not None)
+        training = getattr(trainer.updater, "_runner", None) if trainer else None
+        if not isinstance(training, BatchRunner):  # A custom updater has none.
+            training = None
+        if training and self._accelerator is None and _is_on(wanted, training.strategy.device):
+            runner = BatchRunner(training.accelerator, is_plain=training.is_plain or asked is not None)
         else:
-            feeder = Feeder.on(self._accelerator or wanted, None)
+            runner = BatchRunner.on(self._accelerator or wanted)
+        if training and training.replays is False:
+            runner.replays = False
         trained = [*trainer.updater.get_all_models().values()] if trainer else []
         for model in self._models():
-            if asked is not None and not is_on(device_of(model), feeder.accelerator.device):
+            if asked is not None and not _is_on(device_of(model), runner.strategy.device):
                 if any(model is other for other in trained):
                     raise ValueError(
                         f"The model trains on {device_of(model)}, so it cannot be evaluated on {asked}. "
                         "Remove the Evaluator's device argument."
                     )
-                feeder.accelerator.prepare(model)
-        for iterator in self._iterators.values():
-            feeder.adopt(iterator)
-        if isinstance(training, Feeder) and training.replays is False:
-            feeder.replays = False
-        self._feeder, self.device = feeder, feeder.device_for(asked)
-        self._evaluate_on = replayed(feeder, evaluate_on)
-        return feeder
+                runner.accelerator.prepare(model)
+        follow_main_process(self._iterators, runner.strategy.group)
+        self._runner, self.device = runner, runner.device_for(asked)
+        self._evaluate_on = runner.replayed(runner.evaluate_on)
+        return runner
 
     def _reporter(self) -> Reporter:
         own = Reporter()
@@ -203,9 +253,9 @@ class Evaluator(Extension):
     def _prefix(self) -> str:
         return "" if self.name is None else f"{self.name}/"
 
-    def __call__(self, trainer: Loop | None = None) -> dict[str, Any]:
+    def __call__(self, trainer: Trainer | None = None) -> dict[str, Any]:
         self._connect(trainer)
-        self._moment = (trainer.updater.iteration, -1) if trainer else ()
+        self._seed_key = (trainer.updater.iteration, -1) if trainer else ()
         with self._reporter(), evaluating(*self._models()):
             result = self.evaluate()
         report(result)
@@ -217,64 +267,58 @@ class Evaluator(Extension):
         Returns:
             A dict with the mean of each reported value and the result of each function in `metrics`.
         """
-        feeder = self._connect(None)
-        summary, predictions = DictSummary(), Predictions(feeder.accelerator)
+        runner = self._connect(None)
+        summary, predictions = DictSummary(), _Predictions(runner.accelerator)
+        # A metric such as the area under the ROC curve may be undefined on a rehearsal's few batches.
+        limit = None if self._metrics else rehearsal.max_steps()
         with ExitStack() as stack:
             if not is_reporting():
                 stack.enter_context(self._reporter())
             stack.enter_context(evaluating(*self._models()))
             if self.eval_hook is not None:
                 self.eval_hook(self)
-            stack.enter_context(feeder.apart(*self._moment))
-            # A metric such as the area under the ROC curve may be undefined on a rehearsal's few batches.
-            for part, batch in islice(self._batches(feeder, stack), None if self._metrics else max_steps()):
-                output = self._observe(feeder, batch, part.observation)
-                if self._metrics:
-                    reported = (
-                        v for k, v in part.observation.items() if k.rpartition("/")[2] == "prediction"
+            stack.enter_context(runner.strategy.randomness.apart(key=self._seed_key))
+            for observation, batch in islice(self._batches(runner, stack), limit):
+                function = self.get_target("main") if self.eval_func is None else self.eval_func
+                with report_scope(observation.values):
+                    output = self._evaluate_on(
+                        self._targets.get("main"), function, batch, bool(self._metrics)
                     )
-                    predictions.add(next(reported, output), batch, max(part.rows, 1))
-                feeder.accelerator._strategy.backend.sync_if_traced()
+                if self._metrics:
+                    predictions.add(observation, output, batch)
+                runner.strategy.backend.sync_if_traced()
                 predictions.make_room()
-                summary.add(part.weighted())
-        result = merged(current_group().gather_objects(summary.state_dict())).compute_mean()
+                summary.add(observation.pairs())
+        result = merge_summaries(runner.strategy.group.gather_objects(summary.state_dict())).compute_mean()
         if self._metrics and (columns := predictions.whole()):
             for name, metric in self._metrics.items():
                 result[f"{self._prefix()}main/{name}"] = float(metric(*columns))
         return result
 
-    def _observe(self, feeder: Feeder, batch: Any, observation: dict[str, Any]) -> Any:
-        target = self._targets.get("main")
-        function = self.get_target("main") if self.eval_func is None else self.eval_func
-        with report_scope(observation):
-            return self._evaluate_on(feeder, target, function, batch, bool(self._metrics))
-
-    def _needs_all_processes(self, trainer: Loop) -> bool:
+    def _needs_all_processes(self, trainer: Trainer) -> bool:
         return True
 
-    def _batches(self, feeder: Feeder, stack: ExitStack) -> Iterator[tuple[Part, Any]]:
-        """Yield a `Part` that holds the weights of this process's part of each batch, and its data."""
+    def _batches(self, runner: BatchRunner, stack: ExitStack) -> Iterator[tuple[WeightedObservation, Any]]:
+        """Yield an empty observation for this process's share of each batch, and its data on the device."""
         iterator = _one_pass(self.get_iterator("main"))
         board = None
-        if self._progress_bar and feeder.accelerator.is_main:
+        if self._progress_bar and runner.accelerator.is_main:
             title = self.name or self.default_name
             board = stack.enter_context(Dashboard(_count_batches(iterator), title, compiles=False))
         while True:
             try:
-                batch = feeder.take(iterator, self.converter, self.device)
+                batch = runner.read_batch(iterator, self.converter, self.device)
             except StopIteration:
                 return
-            part = Part({}, batch.rows.own, feeder.loss_weight(self._loss_weight, batch))
-            yield part, feeder.place(batch, iterator, self.converter)
+            observation = runner.new_observation(batch, self._loss_weight)
+            yield observation, runner.place_batch(batch, iterator, self.converter)
             if board:
                 board.advance(batch.rows.total)
             if getattr(iterator, "repeat", False) and iterator.is_new_epoch:
                 return
 
     def finalize(self) -> None:
-        for iterator in self._iterators.values():
-            if hasattr(iterator, "finalize"):
-                iterator.finalize()
+        finalize_all(self._iterators)
 
     def state_dict(self) -> dict[str, Any]:
         return {"iterators": {name: state_of(iterator) for name, iterator in self._iterators.items()}}

@@ -1,4 +1,4 @@
-"""Log the means of each interval, in memory and in a JSON file."""
+"""Log the means of each interval: in memory and in a JSON file, or to an experiment tracker."""
 
 from __future__ import annotations
 
@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from kit._atomic import write_text
 from kit.checkpoints.files import remove_partial_files
-from kit.trainer.training._interval import IntervalMeans
-from kit.trainer.training.extension import EACH_EPOCH, Extension
-from kit.trainer.training.extensions._files import output_path
-from kit.trainer.training.trigger import TriggerLike
+from kit.pytorch.tracking import Tracker
+from kit.trainer.training.extension import Extension, output_path
+from kit.trainer.training.trigger import EACH_EPOCH, IntervalMeans, TriggerLike
 
 if TYPE_CHECKING:
-    from kit.trainer.training._loop import Loop
+    from kit.trainer.training.trainer import Trainer
 
 Row = dict[str, Any]
 
@@ -100,7 +99,7 @@ class LogReport(Extension):
         self._filename = log_name if filename == "log" else filename
         self._log: list[Row] = []
         self._file: _LogFile | None = None
-        self._trainer: Loop | None = None
+        self._trainer: Trainer | None = None
 
     @property
     def log(self) -> list[Row]:
@@ -110,10 +109,10 @@ class LogReport(Extension):
         """
         return self._log
 
-    def initialize(self, trainer: Loop) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
-    def __call__(self, trainer: Loop) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         updater = trainer.updater
         if self._means.add(trainer) or updater.iteration == 0:
             row: Row = self._means.take()
@@ -123,7 +122,7 @@ class LogReport(Extension):
             self._log.append(row)
             self._write(trainer)
 
-    def _write(self, trainer: Loop) -> None:
+    def _write(self, trainer: Trainer) -> None:
         if self._filename is None or not trainer.accelerator.is_main:
             return
         path = output_path(trainer, os.fspath(self._filename).format(**self._log[-1]))
@@ -145,3 +144,39 @@ class LogReport(Extension):
         self._means.load_state_dict(state["means"])
         self._log[:] = state["log"]
         self._file = None
+
+
+class TrackReport(Extension):
+    """An extension that sends the means of reported values to TensorBoard or another tracker.
+
+    Each entry also includes the epoch, and uses the iteration as its step.
+
+    Args:
+        *destinations: One or more of these: a folder for TensorBoard logs, a `SummaryWriter`, or an object
+            with a `log(dict)` method, such as a Weights & Biases run.
+        keys: The reported values to send. None sends all of them.
+        trigger: The interval over which the values are averaged and then sent.
+
+    Raises:
+        TypeError: If there is no destination, or a destination is none of the above.
+        KitError: During training, if a destination is a folder and TensorBoard is not installed.
+    """
+
+    def __init__(
+        self, *destinations: Any, keys: Iterable[str] | None = None, trigger: TriggerLike = EACH_EPOCH
+    ) -> None:
+        self._tracker, self._means = Tracker(*destinations), IntervalMeans(keys, trigger)
+
+    def __call__(self, trainer: Trainer) -> None:
+        if self._means.add(trainer):
+            row = {**self._means.take(), "epoch": trainer.updater.epoch_detail}
+            self._tracker.log(row, trainer.updater.iteration)
+
+    def finalize(self) -> None:
+        self._tracker.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._means.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._means.load_state_dict(state)

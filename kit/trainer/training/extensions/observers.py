@@ -10,21 +10,14 @@ import torch
 
 from kit.pytorch.moving import parameters_of
 from kit.pytorch.nested import to_cpu
-from kit.trainer.training._interval import IntervalMeans
-from kit.trainer.training.extension import (
-    EACH_EPOCH,
-    PRIORITY_EDITOR,
-    PRIORITY_WRITER,
-    Extension,
-    make_extension,
-)
-from kit.trainer.training.trigger import TriggerLike
+from kit.trainer.training.extension import PRIORITY_EDITOR, PRIORITY_WRITER, Extension, make_extension
+from kit.trainer.training.trigger import EACH_EPOCH, IntervalMeans, TriggerLike
 
 if TYPE_CHECKING:
-    from kit.trainer.training._loop import Loop
+    from kit.trainer.training.trainer import Trainer
 
 
-def observe_value(observation_key: str, target_func: Callable[[Loop], Any]) -> Callable[[Loop], None]:
+def observe_value(observation_key: str, target_func: Callable[[Trainer], Any]) -> Callable[[Trainer], None]:
     """Create an extension that reports a value computed from the trainer, by default after each epoch.
 
     Args:
@@ -36,13 +29,13 @@ def observe_value(observation_key: str, target_func: Callable[[Loop], Any]) -> C
     """
 
     @make_extension(trigger=EACH_EPOCH, default_name="observe_value", priority=PRIORITY_WRITER)
-    def observe(trainer: Loop) -> None:
+    def observe(trainer: Trainer) -> None:
         trainer.observation[observation_key] = target_func(trainer)
 
     return observe
 
 
-def observe_lr(optimizer_name: str = "main", observation_key: str = "lr") -> Callable[[Loop], None]:
+def observe_lr(optimizer_name: str = "main", observation_key: str = "lr") -> Callable[[Trainer], None]:
     """Create an extension that reports the learning rate, by default after each epoch.
 
     Args:
@@ -81,7 +74,7 @@ class MicroAverage(Extension):
         self._keys, self._result_key = (numerator_key, denominator_key), result_key
         self._means = IntervalMeans(self._keys, trigger)
 
-    def __call__(self, trainer: Loop) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         # Count only iterations that report both values, so that the ratio of means equals the ratio of sums.
         has_pair = all(key in trainer.observation for key in self._keys)
         if (self._means.add if has_pair else self._means.trigger)(trainer) and (means := self._means.take()):
@@ -105,7 +98,7 @@ class FailOnNonNumber(Extension):
         RuntimeError: During training, if a parameter contains NaN or infinity.
     """
 
-    def __call__(self, trainer: Loop) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         updater = trainer.updater
         names: dict[torch.Tensor, str] = {
             parameter: f"{owner}/{name}"

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from kit.checkpoints.identity import Describer
+from kit.errors import KitError
 from kit.pytorch.resuming.loading import is_scheduler, mismatch
 from kit.pytorch.resuming.plain import restore, state_of, without_functions
-from kit.trainer.training._interval import IntervalMeans, not_reported
-from kit.trainer.training.extension import EACH_EPOCH, EACH_ITERATION, Extension
+from kit.trainer.training.extension import Extension
 from kit.trainer.training.extensions.evaluator import Evaluator
-from kit.trainer.training.trigger import TriggerLike
+from kit.trainer.training.trigger import EACH_EPOCH, EACH_ITERATION, IntervalMeans, TriggerLike, not_reported
 
 if TYPE_CHECKING:
-    from kit.trainer.training._loop import Loop
+    from kit.trainer.training.trainer import Trainer
 
 _VALIDATION_LOSS, _TRAINING_LOSS = "validation/main/loss", "main/loss"
 
@@ -53,26 +55,41 @@ class LRScheduler(Extension):
             )
         self.scheduler, self.monitor = scheduler, monitor
         self.default_name = type(scheduler).__name__
+        self._cell: int | None = None  # The notebook cell that added it, and its settings at that time.
+        self._settings: Any = None
         self._means = None
         if is_plateau or monitor:
             self.trigger = EACH_EPOCH
             self._means = IntervalMeans(monitor or (_VALIDATION_LOSS, _TRAINING_LOSS), EACH_EPOCH)
 
-    def take_trigger(self, trigger: TriggerLike) -> TriggerLike:
+    def _require_new(self, others: Iterable[LRScheduler], cell: int | None) -> None:
+        """Reject a duplicate from a cell that ran twice. It would lower the rate twice as fast."""
+        scheduler, settings = self.scheduler, Describer().describe(self.scheduler)
+        for other in others:
+            is_like = (
+                type(other.scheduler) is type(scheduler) and other.scheduler.optimizer is scheduler.optimizer
+            )
+            if is_like and (other._cell != cell or other._settings == settings):
+                raise KitError(
+                    f"This trainer already steps a {type(scheduler).__name__} for that optimizer. If the "
+                    "cell was run again, create a new optimizer and Trainer first. To use two schedulers "
+                    "on purpose, pass name= to `extend`."
+                )
+        self._cell, self._settings = cell, settings
+
+    def _take_trigger(self, trigger: TriggerLike) -> TriggerLike:
         """Take over the user's trigger, and return the trigger that the trainer should use instead.
 
         To average a monitored value, the extension must be called at every iteration.
-
-        :meta private:
         """
         if self._means is None:
             return trigger
         self._means = IntervalMeans(self._means.keys, trigger)
         return EACH_ITERATION
 
-    def initialize(self, trainer: Loop) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         if self._means and self.monitor is None:
-            entries = trainer._entries.values()
+            entries = trainer._manager.entries.values()
             names = [e.name for e in entries if isinstance(e.extension, Evaluator) or e.name == "validation"]
             if len(names) > 1 and "validation" not in names:
                 raise ValueError(
@@ -83,7 +100,7 @@ class LRScheduler(Extension):
             self.monitor = prefix + _TRAINING_LOSS
             self._means.keys = [self.monitor]
 
-    def __call__(self, trainer: Loop) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         if self._means is None:
             self.scheduler.step()
         elif self._means.add(trainer):

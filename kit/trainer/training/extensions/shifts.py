@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kit.trainer.training.extension import Extension
 
 if TYPE_CHECKING:
-    from kit.trainer.training._loop import Loop
+    from kit.trainer.training.trainer import Trainer
 
 
 def _require(holds: bool, rule: str, value: Any) -> None:
@@ -30,14 +30,14 @@ class _Shift(Extension):
         """Return the setting after `t` calls, or None to leave the setting unchanged."""
         raise NotImplementedError
 
-    def initialize(self, trainer: Loop) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         self._apply(trainer)
 
-    def __call__(self, trainer: Loop) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         self._t += 1
         self._apply(trainer)
 
-    def _apply(self, trainer: Loop) -> None:
+    def _apply(self, trainer: Trainer) -> None:
         optimizer = trainer.updater.get_optimizer("main") if self._optimizer is None else self._optimizer
         groups = optimizer.param_groups
         if self._attr not in groups[0]:

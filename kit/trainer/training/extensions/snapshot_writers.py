@@ -106,12 +106,12 @@ class ThreadWriter(SimpleWriter):
         """
         writing = self._writing
 
-        def after_writing() -> None:
+        def when_written() -> None:
             if writing is not None:
                 writing.result()
             job()
 
-        self._start(after_writing)
+        self._start(when_written)
 
     def wait(self) -> None:
         """Wait until the current file is written, and raise the error if writing it failed."""
@@ -125,3 +125,11 @@ class ThreadWriter(SimpleWriter):
 
 # A writer receives a CPU copy of the state. A separate process would only add the cost of sending it there.
 ThreadQueueWriter = ProcessWriter = ProcessQueueWriter = ThreadWriter
+
+
+def after_writing(writer: Any, job: Callable[[], None]) -> None:
+    """Run `job` once the file that `writer` was last called with is complete."""
+    if isinstance(writer, ThreadWriter):
+        writer.then(job)
+    else:
+        job()

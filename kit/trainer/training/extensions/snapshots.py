@@ -16,21 +16,20 @@ from kit import rehearsal
 from kit.checkpoints import Checkpoints, places
 from kit.checkpoints.lifecycle import LifeCycle
 from kit.checkpoints.names import NamePattern
-from kit.checkpoints.store import Folder, Store, as_folders, diverged, expand
+from kit.checkpoints.store import Folder, Store, as_folders, expand
 from kit.display.frontend import print_line
 from kit.pytorch.resuming.loading import require_same_model
 from kit.pytorch.resuming.plain import from_plain, read_plain, to_plain
 from kit.trainer._checks import require_count
-from kit.trainer.training.extension import EACH_EPOCH, Extension
-from kit.trainer.training.extensions._files import output_path
-from kit.trainer.training.extensions._resuming import TrainerState, non_finite_weight, progress_of
-from kit.trainer.training.extensions.snapshot_writers import SimpleWriter, ThreadWriter
-from kit.trainer.training.trigger import training_length
+from kit.trainer.training.extension import Extension, output_path
+from kit.trainer.training.extensions.snapshot_driver import SnapshotDriver, progress_of
+from kit.trainer.training.extensions.snapshot_writers import SimpleWriter, ThreadWriter, after_writing
+from kit.trainer.training.state import finite_state, non_finite_weight
+from kit.trainer.training.trigger import EACH_EPOCH, EACH_ITERATION, training_length
 from kit.trainer.training.triggers import BestValueTrigger
 
 if TYPE_CHECKING:
-    from kit.trainer.training._entries import Entry
-    from kit.trainer.training._loop import Loop
+    from kit.trainer.training.trainer import Trainer
 
 
 class Snapshot(Extension):
@@ -92,7 +91,7 @@ class Snapshot(Extension):
     def __init__(
         self,
         savefun: Callable[..., Any] | None = None,
-        filename: str | Callable[[Loop], str] = "snapshot_iter_{.updater.iteration}",
+        filename: str | Callable[[Trainer], str] = "snapshot_iter_{.updater.iteration}",
         *,
         target: Any = None,
         condition: Callable[[], bool] | None = None,
@@ -130,21 +129,20 @@ class Snapshot(Extension):
         self.loaded_from: Path | None = None
         self._target, self._snapshot_on_error = target, snapshot_on_error
         self._resume_from, self._accept_changes = as_folders(resume_from), accept_changes
-        self._checkpoints: Checkpoints | None = None
         self._cycle: LifeCycle | None = None
-        self._trainer: Loop | None = None
+        self._trainer: Trainer | None = None
 
-    def saves(self, trainer: Loop) -> bool:
+    def saves(self, trainer: Trainer) -> bool:
         """Return whether this extension saves the whole trainer.
 
         :meta private:
         """
         return self._target is None or self._target is trainer
 
-    def _needs_all_processes(self, trainer: Loop) -> bool:
+    def _needs_all_processes(self, trainer: Trainer) -> bool:
         return self.saves(trainer)
 
-    def initialize(self, trainer: Loop) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         self.loaded_from, self._trainer = None, trainer
         if self.saves(trainer):
             self._open(trainer)
@@ -152,33 +150,41 @@ class Snapshot(Extension):
             store = self._store(trainer)
             if trainer.accelerator.is_main:
                 store.clear_partial_files(output_path(trainer, self.filename).parent)
-            if self.autoload and not rehearsal.is_active():
+            if self.autoload and not self._is_off(trainer):
                 self._load_target(store, trainer)
 
-    def _store(self, trainer: Loop) -> Store:
-        return Store(
-            output_path(trainer), NamePattern("" if callable(self.filename) else self.filename, trainer)
-        )
+    def _is_off(self, trainer: Trainer) -> bool:
+        # A rehearsal neither resumes, nor leaves a file that a later, real run would resume from.
+        return (self.autoload or self.saves(trainer)) and rehearsal.is_active()
 
-    def _open(self, trainer: Loop) -> None:
-        checkpoints = self._checkpoints or Checkpoints(
+    def _name(self, trainer: Trainer) -> str:
+        return self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
+
+    def _pattern(self, trainer: Trainer) -> NamePattern:
+        return NamePattern("" if callable(self.filename) else self.filename, trainer)
+
+    def _store(self, trainer: Trainer) -> Store:
+        return Store(output_path(trainer), self._pattern(trainer))
+
+    def _life_cycle(self, trainer: Trainer) -> LifeCycle:
+        checkpoints = Checkpoints(
             output_path(trainer),
             keep=max(1, self.n_retains),
             resume_from=self._resume_from,
             accept_changes=self._accept_changes,
         )
-        driver = TrainerState(trainer, self.filename, self.writer, splits=self._checkpoints is not None)
-        cycle, (length, unit) = (
-            LifeCycle(checkpoints, driver),
-            training_length(trainer.stop_trigger) or (None, "epoch"),
-        )
+        return LifeCycle(checkpoints, SnapshotDriver(trainer, self, splits=False))
+
+    def _open(self, trainer: Trainer) -> None:
+        cycle = self._life_cycle(trainer)
+        length, unit = training_length(trainer.stop_trigger) or (None, "epoch")
         cycle.open(length, unit, resume=self.autoload)
         self._cycle, self.loaded_from, at = cycle, cycle.resumed_from, progress_of(trainer)
         if cycle.is_named:
             trainer.out = cycle.folder
         cycle.begin(at, is_finished=length is not None and getattr(at, unit) >= length)
 
-    def _load_target(self, store: Store, trainer: Loop) -> None:
+    def _load_target(self, store: Store, trainer: Trainer) -> None:
         others = [*expand(self._resume_from), *places.earlier_outputs(store.folder)]
         for _, path, state in store.readable(read_plain, others):
             if isinstance(self._target, nn.Module):
@@ -189,15 +195,14 @@ class Snapshot(Extension):
                 print_line(f"Resumed from {path}")
             return
 
-    def __call__(self, trainer: Loop) -> None:
-        # A later, real run would resume from a rehearsal's snapshot.
-        if (self.autoload or self.saves(trainer)) and rehearsal.is_active():
+    def __call__(self, trainer: Trainer) -> None:
+        if self._is_off(trainer):
             return
         wanted = self.condition is None or bool(self.condition())
         if trainer.accelerator.broadcast(wanted) if self.saves(trainer) else wanted:
             self.save(trainer)
 
-    def on_error(self, trainer: Loop, exc: Exception, tb: TracebackType | None) -> None:
+    def on_error(self, trainer: Trainer, exc: Exception, tb: TracebackType | None) -> None:
         # Saving the whole trainer needs all processes, and those that have not failed would never take part.
         if self._snapshot_on_error and not (self.saves(trainer) and trainer.accelerator.process_count > 1):
             # NaN weights may be what the user wants to look at, but they never replace a good snapshot.
@@ -207,38 +212,29 @@ class Snapshot(Extension):
             else:
                 self.save(trainer)
 
-    def _name(self, trainer: Loop) -> str:
-        return self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
-
-    def save(self, trainer: Loop, *, wait: bool = False) -> Path:
+    def save(self, trainer: Trainer, *, wait: bool = False) -> Path:
         """Save now, and return the file's path.
 
         :meta private:
         """
         if self._cycle:
-            names = [
-                e.extension.filename for e in trainer._entries.values() if isinstance(e.extension, Snapshot)
-            ]
-            path = self._cycle.save(
-                progress_of(trainer), prune=self.n_retains > 0, is_alone=names.count(self.filename) == 1
-            )
+            names = [each.filename for each in trainer._manager.of_type(Snapshot).values()]
+            is_alone = names.count(self.filename) == 1
+            path = self._cycle.save(progress_of(trainer), prune=self.n_retains > 0, is_alone=is_alone)
         else:
             path = self._save_plainly(trainer)
         if wait and isinstance(self.writer, ThreadWriter):
             self.writer.wait()
         return path
 
-    def _save_plainly(self, trainer: Loop) -> Path:
+    def _save_plainly(self, trainer: Trainer) -> Path:
         """Save an object, or a trainer that has no snapshot extension and so no record of its run."""
         path = output_path(trainer, name := self._name(trainer))
-        state = trainer.state_dict() if self.saves(trainer) else to_plain(self._target.state_dict())
-        if self.saves(trainer) and (spoilt := non_finite_weight(state, trainer)):
-            raise diverged(spoilt, trainer.updater.iteration)
+        state = finite_state(trainer) if self.saves(trainer) else to_plain(self._target.state_dict())
         if trainer.accelerator.is_main:
             self.writer(name, str(output_path(trainer)), state)
             if self.n_retains > 0:
-                prune = partial(self._store(trainer).prune, path, self.n_retains)
-                self.writer.then(prune) if isinstance(self.writer, ThreadWriter) else prune()
+                after_writing(self.writer, partial(self._store(trainer).prune, path, self.n_retains))
         return path
 
     def finalize(self) -> None:
@@ -253,6 +249,37 @@ class Snapshot(Extension):
 
 
 snapshot = Snapshot
+
+
+class ScheduledSnapshot(Snapshot):
+    """The snapshots of a trainer whose `out` is a `kit.Checkpoints`, which says when they are due."""
+
+    trigger = EACH_ITERATION
+    default_name = "checkpoints"
+
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        super().__init__(n_retains=checkpoints.keep, autoload=True)
+        self._checkpoints = checkpoints
+        self._chooses_folder = checkpoints._experiments is not None
+
+    def _life_cycle(self, trainer: Trainer) -> LifeCycle:
+        return LifeCycle(self._checkpoints, SnapshotDriver(trainer, self, splits=True))
+
+    def __call__(self, trainer: Trainer) -> None:
+        if self._cycle and self._cycle.is_due(at := progress_of(trainer)):
+            self._cycle.save(at)
+            trainer._out_of_time = self._cycle.out_of_time
+
+    def finalize(self) -> None:
+        trainer, cycle = self._trainer, self._cycle
+        try:
+            if trainer and cycle and trainer._out_of_time:
+                cycle.report_stop(progress_of(trainer))
+            # Save the final state, so that running a finished program again repeats no training.
+            elif trainer and cycle and trainer._done and trainer.updater.iteration > cycle.saved_at:
+                trainer.save_snapshot()
+        finally:
+            super().finalize()
 
 
 def snapshot_object(
@@ -277,14 +304,14 @@ def snapshot_object(
     return extension
 
 
-def snapshot_for_resuming(trainer: Loop, entries: Iterable[Entry]) -> Snapshot:
+def snapshot_for_resuming(trainer: Trainer) -> Snapshot:
     """Return the snapshot extension whose files the next run will resume from.
 
     An extension that only keeps the best result so far is not chosen, unless it has `autoload`.
     """
     candidates = [
         entry.extension
-        for entry in entries
+        for entry in trainer._manager.entries.values()
         if isinstance(entry.extension, Snapshot)
         and entry.extension.saves(trainer)
         and (entry.extension.autoload or not isinstance(entry.trigger, BestValueTrigger))

@@ -16,16 +16,21 @@ from kit.display.pictures import LivePicture, save_figure
 from kit.display.svg import curves_svg
 from kit.display.table import LiveTable
 from kit.trainer._checks import require_count
-from kit.trainer.training._interval import IntervalMeans, as_keys
-from kit.trainer.training.extension import EACH_EPOCH, Extension
-from kit.trainer.training.extensions._files import output_path
+from kit.trainer.training.extension import Extension, output_path
 from kit.trainer.training.extensions.log_report import LogReport
-from kit.trainer.training.trigger import IntervalTrigger, TriggerLike, training_length
+from kit.trainer.training.trigger import (
+    EACH_EPOCH,
+    IntervalMeans,
+    IntervalTrigger,
+    TriggerLike,
+    as_keys,
+    training_length,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from kit.trainer.training._loop import Loop
+    from kit.trainer.training.trainer import Trainer
 
 
 def _own_stream(out: TextIO | None) -> TextIO | None:
@@ -33,7 +38,7 @@ def _own_stream(out: TextIO | None) -> TextIO | None:
     return None if out is sys.stdout else out
 
 
-def _position(trainer: Loop) -> dict[str, float]:
+def _position(trainer: Trainer) -> dict[str, float]:
     updater = trainer.updater
     return {
         "epoch": updater.epoch_detail,
@@ -42,7 +47,7 @@ def _position(trainer: Loop) -> dict[str, float]:
     }
 
 
-def _was_finished(trainer: Loop) -> bool:
+def _was_finished(trainer: Trainer) -> bool:
     """Return whether a notebook resumed a run that had already finished. Its results are shown again."""
     return (
         frontend.in_kernel() and trainer._done and trainer.updater.iteration == trainer._first_iteration > 0
@@ -72,26 +77,26 @@ class PrintReport(Extension):
             raise TypeError(f"log_report must be a LogReport or its name, not {log_report!r}.")
         self._entries, self._log_report, self._out = as_keys(entries), log_report, _own_stream(out)
         self._table: LiveTable | None = None
-        self._trainer: Loop | None = None
+        self._trainer: Trainer | None = None
         self._shown = 0
         self._calls_log = isinstance(log_report, LogReport)
 
-    def initialize(self, trainer: Loop) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         self._trainer = trainer
         # If the trainer already calls this LogReport, a second call would count each observation twice.
-        if any(entry.extension is self._log_report for entry in trainer._entries.values()):
+        if any(each is self._log_report for each in trainer._manager.of_type(LogReport).values()):
             self._calls_log = False
 
-    def __call__(self, trainer: Loop) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         if self._calls_log:
             self._source(trainer)(trainer)
         self._show(trainer)
 
-    def _source(self, trainer: Loop) -> Any:
+    def _source(self, trainer: Trainer) -> Any:
         source = self._log_report
         return trainer.get_extension(source) if isinstance(source, str) else source
 
-    def _show(self, trainer: Loop) -> None:
+    def _show(self, trainer: Trainer) -> None:
         log = self._source(trainer).log
         if trainer.accelerator.is_main:
             self._table = self._table or LiveTable(self._entries, out=self._out)
@@ -153,34 +158,34 @@ class PlotReport(Extension):
         self._means = IntervalMeans(dict.fromkeys([*self._curves, x_key]), trigger)
         self._summary = self._means.summary
         self._picture: LivePicture | None = None
-        self._trainer: Loop | None = None
+        self._trainer: Trainer | None = None
 
     @staticmethod
     def available() -> bool:
         """Return whether Matplotlib is installed."""
         return importlib.util.find_spec("matplotlib") is not None
 
-    def initialize(self, trainer: Loop) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         self._trainer = trainer
         if self._filename and trainer.accelerator.is_main:
             path = output_path(trainer, self._filename)
             remove_partial_files(path.parent, lambda name: name == path.name)
 
-    def __call__(self, trainer: Loop) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         if self._means.add(trainer) or trainer.updater.iteration == 0:
             self._add_points(trainer)
             if self._filename and trainer.accelerator.is_main and self._finished():
                 save_figure(self._figure(), output_path(trainer, self._filename))
         self._show(trainer)
 
-    def _show(self, trainer: Loop) -> None:
+    def _show(self, trainer: Trainer) -> None:
         if trainer.accelerator.is_main:
             self._picture = self._picture or LivePicture(
                 self._figure, ", ".join(self._curves), preview=partial(self._preview, trainer)
             )
             self._picture.update()
 
-    def _add_points(self, trainer: Loop) -> None:
+    def _add_points(self, trainer: Trainer) -> None:
         self._summary = self._means.summary
         row = self._means.take() | _position(trainer)
         if self._x_key not in row:
@@ -196,7 +201,7 @@ class PlotReport(Extension):
     def _finished(self) -> Curves:
         return {key: curve for key, curve in self._curves.items() if curve[0]}
 
-    def _preview(self, trainer: Loop) -> str:
+    def _preview(self, trainer: Trainer) -> str:
         row, curves = self._means.summary.compute_mean() | _position(trainer), {}
         for key, (xs, ys) in self._curves.items():
             if key in row and self._x_key in row:
@@ -257,10 +262,10 @@ class ProgressBar(Extension):
         self._length = training_length and IntervalTrigger(*training_length).get_training_length()
         self._out = _own_stream(out)
         self._board: Dashboard | None = None
-        self._trainer: Loop | None = None
+        self._trainer: Trainer | None = None
         self._iteration = self._examples = 0
 
-    def __call__(self, trainer: Loop) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         if (
             not trainer.accelerator.is_main
             or (iteration := trainer.updater.iteration) == trainer._first_iteration
@@ -272,7 +277,7 @@ class ProgressBar(Extension):
         steps, self._iteration = iteration - self._iteration, iteration
         board.advance(steps * self._examples, steps=steps)
 
-    def _open(self, trainer: Loop) -> Dashboard:
+    def _open(self, trainer: Trainer) -> Dashboard:
         updater: Any = trainer.updater
         iterator = updater.get_iterator("main") if hasattr(updater, "get_iterator") else None
         self._examples = (getattr(iterator, "batch_size", 0) or 0) * getattr(updater, "_batches_per_step", 1)
@@ -281,7 +286,7 @@ class ProgressBar(Extension):
         self._board = Dashboard(total, initial_step=self._iteration, compiles=compiles, out=self._out)
         return self._board
 
-    def _total_iterations(self, trainer: Loop) -> int | None:
+    def _total_iterations(self, trainer: Trainer) -> int | None:
         length, updater = self._length or training_length(trainer.stop_trigger), trainer.updater
         if length is None or math.isinf(length[0]):
             return None

@@ -6,47 +6,35 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
 from kit.checkpoints import frozen
 from kit.checkpoints.identity import Data, Difference, attributes_of, describe_hook, objects
-from kit.checkpoints.names import NamePattern
 from kit.checkpoints.record import Progress
-from kit.checkpoints.store import diverged
-from kit.pytorch.launching.group import current_group
 from kit.pytorch.resuming import loading
 from kit.pytorch.resuming.describing import BATCH_SIZE, BATCHING, DATA, of_source
-from kit.pytorch.resuming.loading import non_finite
 from kit.pytorch.resuming.parts import TorchDriver
 from kit.pytorch.resuming.plain import from_plain, state_of
-from kit.trainer.iterators.loader import LoaderIterator
-from kit.trainer.training._loop import SPLIT_VERSION, require_known_format
+from kit.trainer.iterators.adapters import LoaderIterator
+from kit.trainer.training.extension import output_path
 from kit.trainer.training.extensions.evaluator import Evaluator
 from kit.trainer.training.extensions.schedulers import LRScheduler
 from kit.trainer.training.extensions.shifts import _Shift
-from kit.trainer.training.extensions.snapshot_writers import ThreadWriter
+from kit.trainer.training.extensions.snapshot_writers import ThreadWriter, after_writing
+from kit.trainer.training.manager import Entry
+from kit.trainer.training.state import SPLIT_VERSION, finite_state, non_finite_weight, require_known_format
 from kit.trainer.training.updater import StandardUpdater
 
 if TYPE_CHECKING:
-    from kit.trainer.training._entries import Entry
-    from kit.trainer.training._loop import Loop
+    from kit.trainer.training.extensions.snapshots import Snapshot
+    from kit.trainer.training.trainer import Trainer
 
 _ACCESSORS = (".get_optimizer", ".get_all_optimizers", ".get_all_models")
 
 
-def progress_of(trainer: Loop) -> Progress:
+def progress_of(trainer: Trainer) -> Progress:
     updater = trainer.updater
     # The batch that completes an epoch may reach into the next one.
     counter = "epoch" if getattr(updater, "is_new_epoch", False) else "epoch_detail"
     return Progress(updater.iteration, getattr(updater, counter, 0))
-
-
-def non_finite_weight(state: Any, trainer: Loop) -> str | None:
-    saved = (state.get("updater") or {}).get("models", {})
-    for name, model in trainer.updater.get_all_models().items():
-        if isinstance(model, nn.Module) and (found := non_finite(saved.get(name) or {}, model)):
-            return f"{name}/{found}"
-    return None
 
 
 @attributes_of.register
@@ -83,15 +71,15 @@ def _interval(entry: Entry) -> Any:
     return {name: getattr(trigger, name, None) for name in ("period", "points", "unit")}
 
 
-class TrainerState(TorchDriver):
+class SnapshotDriver(TorchDriver):
+    """With `splits`, large frozen weights are written once, to a second file."""
+
     shares_folder = True
 
-    def __init__(
-        self, trainer: Loop, filename: str | Callable[[Loop], str], writer: Any, splits: bool
-    ) -> None:
-        self._trainer, self._filename, self._writer, self._splits = trainer, filename, writer, splits
-        self.group, self.parts = current_group(), trainer._parts()
-        self.pattern = NamePattern("" if callable(filename) else filename, trainer)
+    def __init__(self, trainer: Trainer, snapshot: Snapshot, splits: bool) -> None:
+        self._trainer, self._snapshot, self._splits = trainer, snapshot, splits
+        self.group, self.parts = trainer._strategy.group, trainer._state.parts(trainer)
+        self.pattern = snapshot._pattern(trainer)
         self._iterators: dict[str, Any] = getattr(trainer.updater, "_iterators", {})
 
     def describe(self) -> dict[str, Any]:
@@ -99,7 +87,7 @@ class TrainerState(TorchDriver):
         for name, iterator in self._iterators.items():
             things |= _of_iterator(iterator, _suffix(name))
         acting = []
-        for name, entry in self._trainer._entries.items():
+        for name, entry in self._trainer._manager.entries.items():
             extension = entry.extension
             if isinstance(extension, Evaluator):
                 for key, iterator in extension._iterators.items():
@@ -116,20 +104,13 @@ class TrainerState(TorchDriver):
         return things | {"the list of extensions that act on training": ", ".join(sorted(acting)) or "empty"}
 
     def schedules(self) -> list[str]:
-        shifts = [
-            name for name, entry in self._trainer._entries.items() if isinstance(entry.extension, _Shift)
-        ]
-        return [*super().schedules(), *shifts]
+        return [*super().schedules(), *self._trainer._manager.of_type(_Shift)]
 
     def file_name(self, at: Progress) -> str:
-        name = self._filename
-        return name(self._trainer) if callable(name) else name.format(self._trainer)
+        return self._snapshot._name(self._trainer)
 
     def capture(self) -> dict[str, Any]:
-        state = self._trainer.state_dict()
-        if spoilt := non_finite_weight(state, self._trainer):
-            raise diverged(spoilt, self._trainer.updater.iteration)
-        return state
+        return finite_state(self._trainer)
 
     def frozen(self, state: Mapping[str, Any]) -> Iterable[frozen.Place]:
         models = (state["updater"] or {}).get("models", {}) if self._splits else {}
@@ -142,21 +123,18 @@ class TrainerState(TorchDriver):
     def write(self, state: dict[str, Any], path: Path, then: Callable[[], None]) -> None:
         if frozen.KEY in state:
             state["version"] = SPLIT_VERSION
-        writers = [getattr(entry.extension, "writer", None) for entry in self._trainer._entries.values()]
-        for writer in writers:
+        for entry in self._trainer._manager.entries.values():
             # This state records the best model as saved, so wait until that file is complete.
-            if isinstance(writer, ThreadWriter):
-                writer.wait()
-        folder = Path(self._trainer.out).expanduser()
-        self._writer(
-            str(path.relative_to(folder) if path.is_relative_to(folder) else path), str(folder), state
-        )
-        self._writer.then(then) if isinstance(self._writer, ThreadWriter) else then()
+            if isinstance(other := getattr(entry.extension, "writer", None), ThreadWriter):
+                other.wait()
+        folder, writer = output_path(self._trainer), self._snapshot.writer
+        writer(str(path.relative_to(folder) if path.is_relative_to(folder) else path), str(folder), state)
+        after_writing(writer, then)
 
     def verify(self, state: Any) -> None:
         require_known_format(state)
-        if spoilt := non_finite_weight(state, self._trainer):
-            raise ValueError(f"{spoilt} holds NaN or infinity")
+        if weight := non_finite_weight(state, self._trainer):
+            raise ValueError(f"{weight} holds NaN or infinity")
 
     def progress(self, state: Mapping[str, Any]) -> Progress:
         updater = state["updater"] or {}

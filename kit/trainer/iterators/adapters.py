@@ -1,9 +1,9 @@
-"""Adapt a DataLoader or `acc.batches` to the iterator interface."""
+"""Adapt a DataLoader, `acc.batches` or a user's own iterator, so that it is read like the kit's iterators."""
 
 from __future__ import annotations
 
 import collections.abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
@@ -13,16 +13,51 @@ from kit.pytorch.batching.batches import Batches, Position, PreparedLoader
 from kit.pytorch.batching.convert import scale_image
 from kit.pytorch.batching.loaders import LoaderSource, source_of_loader
 from kit.pytorch.batching.order import changed, samplers_of
-from kit.pytorch.batching.rows import Batch
+from kit.pytorch.batching.rows import Batch, Layout, Rows
 from kit.pytorch.batching.sources import Source
 from kit.pytorch.launching.group import Group
 from kit.pytorch.nested import map_tensors
+from kit.pytorch.randomness import together
+from kit.trainer._checks import by_name
 from kit.trainer.dataset.convert import Collated
 from kit.trainer.dataset.iterator import Iterator
+from kit.trainer.iterators.serial import SerialIterator
 
 
-def as_iterator(source: Any, *, repeat: bool) -> Any:
-    return LoaderIterator(source, repeat) if isinstance(source, Batches | DataLoader) else source
+def as_iterators(given: Any, *, repeat: bool) -> dict[str, Any]:
+    """Return the iterators by name, with each DataLoader or `acc.batches` wrapped in a `LoaderIterator`."""
+    return {
+        name: LoaderIterator(source, repeat) if isinstance(source, Batches | DataLoader) else source
+        for name, source in by_name(given, "iterator").items()
+    }
+
+
+def follow_main_process(iterators: Mapping[str, Any], group: Group) -> None:
+    # A LoaderIterator does not need this, because its source agrees on the order in every epoch.
+    for iterator in iterators.values():
+        if isinstance(iterator, SerialIterator):
+            iterator._follow_main_process(group)
+
+
+def finalize_all(iterators: Mapping[str, Any]) -> None:
+    for iterator in iterators.values():
+        if hasattr(iterator, "finalize"):
+            iterator.finalize()
+
+
+class CustomIterator:
+    """An iterator with the user's own `__next__` or `next`. Every process has to load the whole batch."""
+
+    def __init__(self, iterator: Any, layout: Layout) -> None:
+        self._iterator, self._layout = iterator, layout
+
+    def _next_share(self, group: Group, convert: Callable[[Any], Any]) -> Batch:
+        with together():
+            batch = self._iterator.next() if hasattr(self._iterator, "next") else next(self._iterator)
+        if not isinstance(batch, list) or isinstance(batch, Collated):
+            return self._layout.cut(convert(batch), group)
+        rows = Rows.of(len(batch), group)
+        return Batch(convert(batch if group.size == 1 else batch[rows.share]), rows)
 
 
 class _Examples(list[Any]):
@@ -39,12 +74,13 @@ class _NotingExamples:
         return _Examples(batch) if is_untouched and type(examples) is list else batch
 
 
-def _marked(batch: Batch) -> Batch:
+def _marked(batch: Batch) -> Any:
+    """Return the batch's data, as `Collated` if a converter could mistake its fields for examples."""
     data = batch.data
     if type(data) not in (list, tuple):
-        return batch
+        return data
     are_examples = type(data) is list and len(data) == batch.rows.held and all(type(p) is tuple for p in data)
-    return batch if are_examples else Batch(Collated(data), batch.rows)
+    return data if are_examples else Collated(data)
 
 
 def _source_of(given: Batches | DataLoader[Any]) -> Source:
@@ -68,7 +104,6 @@ class LoaderIterator(Iterator):
         self.source = source = _source_of(loader)
         self.loader, self.repeat = getattr(source, "loader", loader), repeat
         self.dataset, self.batch_size = source.dataset, source.batch_size
-        self.rows = 0
         self._position = Position(source)
         self._length = source.stated_length()
         # A stream's stated length may be wrong, so its end is found by reading one batch ahead.
@@ -78,7 +113,7 @@ class LoaderIterator(Iterator):
                 "The DataLoader has no batches. Check that its dataset is not empty. With drop_last=True, "
                 "the batch size must not exceed the size of the dataset."
             )
-        self._gives_shares = True
+        self._loads_shares = True
         self._ahead: Batch | None = None
         self.reset()
 
@@ -102,12 +137,12 @@ class LoaderIterator(Iterator):
         epoch, served = self._position.epoch, self._position.served
         return epoch + served / max(self._length, served + 1) if self._length else float(epoch)
 
-    def _open(self, sharers: Group) -> collections.abc.Iterator[Batch]:
+    def _open(self, group: Group) -> collections.abc.Iterator[Batch]:
         for sampler in samplers_of(self.loader) if isinstance(self.loader, DataLoader) else ():
             if set_epoch := getattr(sampler, "set_epoch", None):
                 set_epoch(self.epoch)
-        self._shares = sharers.size
-        return self._position.open(sharers, self._read_ahead if self._is_stream else iter)
+        self._group_size = group.size
+        return self._position.open(group, self._read_ahead if self._is_stream else iter)
 
     def _read_ahead(self, batches: collections.abc.Iterator[Batch]) -> collections.abc.Iterator[Batch]:
         self._ahead = next(batches, None)
@@ -118,16 +153,16 @@ class LoaderIterator(Iterator):
 
         After this call the iterator always yields whole batches, because each switch reopens the loader.
         """
-        self._gives_shares = False
-        data = self._next_share(Group()).data
+        self._loads_shares = False
+        data = self._next_share(Group(), lambda whole: whole).data
         return map_tensors(scale_image, data) if self.source.scales_images else data
 
-    def _next_share(self, sharers: Group) -> Batch:
+    def _next_share(self, group: Group, convert: Callable[[Any], Any]) -> Batch:
         position = self._position
         if position.epoch and not self.repeat:
             raise StopIteration
-        if self._batches is None or self._shares != sharers.size:
-            self._batches = self._open(sharers)
+        if self._batches is None or self._group_size != group.size:
+            self._batches = self._open(group)
         batch = self._ahead if self._is_stream else next(self._batches, None)
         if batch is None:
             if self.repeat:
@@ -137,7 +172,7 @@ class LoaderIterator(Iterator):
                     "generator inside `__iter__`."
                 )
             raise StopIteration
-        self.previous_epoch_detail, self.rows = self.epoch_detail, batch.rows.total
+        self.previous_epoch_detail = self.epoch_detail
         position.served += 1
         if self._is_stream:
             self._read_ahead(self._batches)
@@ -151,7 +186,7 @@ class LoaderIterator(Iterator):
             self._length = position.served if self._is_stream else self.source.stated_length()
             position.end_epoch()
             self._batches = None
-        return _marked(batch)
+        return Batch(convert(_marked(batch)), batch.rows)
 
     def finalize(self) -> None:
         """Stop the workers. If the iterator is used again, it continues from the same position."""
