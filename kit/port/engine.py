@@ -18,7 +18,7 @@ from kit.port import pasted
 from kit.port.cell import Cell
 from kit.port.common.imports import import_path
 from kit.port.families import Family, family_of
-from kit.port.libraries.installed import Installed
+from kit.port.installed import Installed
 from kit.port.magics import LINE_END
 from kit.port.program import Program, Remark
 from kit.port.result import Change

@@ -11,10 +11,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from enum import Flag, auto
 from functools import cached_property
+from pathlib import Path
 
 import libcst as cst
 
-from kit.port.names import ANY, EACH, Binding, Names, Path, Variable
+from kit.port.names import ANY, EACH, Binding, Names, Variable
 from kit.port.syntax import Node, argument, integer, is_name, label, method, root, string, subscript_key
 
 _LONGEST_CHAIN = 40

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import libcst as cst
 
 from kit.port.cell import Cell
+from kit.port.libraries import in_keras_3
 from kit.port.syntax import Node, dotted, is_name, is_under, label
 from kit.port.tree import Tree
-from kit.runtime.removed import KERAS_OPTIMIZERS, in_keras_3
 
 # The way from a container to a value in it: positions, keys, EACH for iteration and ANY for an unknown key.
 Path = tuple[int | str, ...]
@@ -45,7 +45,7 @@ _KERAS_STARS = {
     "layers": r"Input|Dense|Activation|Dropout|Embedding|(CuDNN)?(LSTM|GRU)|SimpleRNN|BatchNormalization"
     r"|LeakyReLU|(Conv|Convolution|MaxPooling|AveragePooling)[123]D|Flatten|Lambda|Layer|TextVectorization",
     "models": r"Model|Sequential|load_model|save_model",
-    "optimizers": "|".join(KERAS_OPTIMIZERS),
+    "optimizers": r"Adadelta|Adagrad|Adam|AdamW|Adamax|Ftrl|Nadam|RMSprop|SGD",
     "callbacks": r"Callback|EarlyStopping|LearningRateScheduler|ModelCheckpoint|ReduceLROnPlateau",
 }
 

@@ -11,7 +11,7 @@ import libcst as cst
 
 from kit.port.cell import Cell
 from kit.port.edits import Edits
-from kit.port.libraries.installed import Installed
+from kit.port.installed import Installed
 from kit.port.names import Import, Names
 from kit.port.syntax import Node, dotted, only_target, root
 from kit.runtime.removed import XM, XR

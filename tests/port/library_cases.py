@@ -10,9 +10,8 @@ import importlib.util
 import inspect
 import sys
 
-from kit.port.libraries.arguments import ARGUMENTS, METHODS
-from kit.port.libraries.installed import Installed
-from kit.port.libraries.names import GONE, MOVED, advice
+from kit.port.installed import Installed
+from kit.port.libraries import ARGUMENTS, OLD_NAMES, REMOVED, advice
 from kit.runtime.packages import release
 
 # Older versions still have some of the names in the tables.
@@ -66,32 +65,35 @@ def case_old_names_are_gone():
         "albumentations.IAASharpen",
     ]
     assert all(map(advice, samples))
-    names = current({*MOVED, *GONE, *samples} - STILL_IMPORTABLE)
+    names = current({*OLD_NAMES, *samples} - STILL_IMPORTABLE)
     assert len(names) > 40
     assert sorted(name for name in names if real(name) is not MISSING) == []
 
 
 def case_new_names_exist():
-    assert [name for name in current(MOVED.values()) if real(name) is MISSING] == []
+    names = current(old.new for old in OLD_NAMES.values() if old.new)
+    assert [name for name in names if real(name) is MISSING] == []
 
 
 def case_old_arguments_are_gone_and_new_ones_exist():
     wrong = []
-    for old in ARGUMENTS:
-        for callee in current(old.callees):
+    for (callee, name), old in ARGUMENTS.calls.items():
+        if current([callee]):
             signature = inspect.signature(real(callee)).parameters
             is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.values())
-            texts = old.new.values() if isinstance(old.new, dict) else [old.new]
-            absent = {text.partition("=")[0] for text in texts if text} - set(signature)
-            if old.name in signature or (absent and not is_open):
-                wrong.append((callee, old.name))
+            absent = {text.partition("=")[0] for text in (old.new, *old.values.values()) if text} - set(
+                signature
+            )
+            if name in signature or (absent and not is_open):
+                wrong.append((callee, name))
     assert wrong == []
 
 
 def case_old_methods_are_gone_and_new_ones_exist():
-    owners = {name: real(old.owner) for name, old in METHODS.items() if is_current(old.package)}
+    methods = REMOVED.methods
+    owners = {name: real(old.owner) for name, old in methods.items() if is_current(old.package)}
     assert [name for name, owner in owners.items() if owner is MISSING or hasattr(owner, name)] == []
-    assert all(hasattr(owner, METHODS[name].new) for name, owner in owners.items() if METHODS[name].new)
+    assert all(hasattr(owner, methods[name].new) for name, owner in owners.items() if methods[name].new)
 
 
 MODULES = (

@@ -6,8 +6,8 @@ import pkgutil
 import pytest
 
 from kit.port import port_source
+from kit.port.libraries import XLA_NAMES
 from kit.runtime.packages import installed_version, release
-from kit.runtime.removed import XLA_FUNCTIONS, XLA_GONE
 from tests.port.running import before, ported, run
 
 
@@ -71,8 +71,8 @@ def case_the_seed_reaches_dropout():
 
 def case_the_names_called_removed_are_absent():
     assert pkgutil.resolve_name("torch_xla.core.xla_model.optimizer_step")
-    assert all(pkgutil.resolve_name(successor.name) for successor in XLA_FUNCTIONS.values())
-    for name in XLA_GONE:
+    assert all(pkgutil.resolve_name(old.new) for old in XLA_NAMES.values() if old.status)
+    for name in (name for name, old in XLA_NAMES.items() if old.fix):
         if name == "torch_xla.amp.GradScaler" and release(installed_version("torch_xla")) < (2, 9):
             assert pkgutil.resolve_name(name)  # Kaggle's 2.8 is the last release that has it
             continue

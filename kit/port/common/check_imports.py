@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import re
 import sys
+import tomllib
+from pathlib import Path
 
 from kit.port.common.imports import added_paths, is_optional, star_imports
 from kit.port.common.installs import SHELL_CALLS
-from kit.port.libraries.platforms import ON_COLAB, ON_KAGGLE, PIP_NAMES
 from kit.port.program import Program
 from kit.port.syntax import Node
 
+_PACKAGES = tomllib.loads(Path(__file__).with_name("packages.toml").read_text("utf-8"))
 # Commands that bring files whose names the program does not spell out.
 _FETCHES_CODE = re.compile(r"\bgit clone|\binstall\b.* (-r|-e|git\+)")
 _NEEDS_CUDA = re.compile(r"""\.cuda\(|\.to\(\s*["']cuda|device\s*=\s*["']cuda|torch\.cuda\.\w+Tensor""")
@@ -58,7 +60,7 @@ def _normal(text: str) -> str:
 
 
 def _pip_name(package: str) -> str:
-    return PIP_NAMES.get(package, package)
+    return _PACKAGES["pip_names"].get(package, package)
 
 
 def _check_relative(program: Program, node: Node) -> None:
@@ -73,10 +75,10 @@ def _check_relative(program: Program, node: Node) -> None:
 def _report_absent(program: Program, node: Node, package: str, may_be_fetched: bool) -> None:
     install = f"`{'%' * program.is_notebook}pip install {_pip_name(package)}`"
     absent = f"`{package}` is not installed on this machine, so its names were not checked."
-    if package in ON_KAGGLE and package in ON_COLAB:
+    if package in _PACKAGES["both"]:
         program.note(node, "unchecked-import", f"{absent} The TPU runtimes of Kaggle and Colab have it.")
-    elif package in ON_KAGGLE or package in ON_COLAB:
-        place = "Kaggle" if package in ON_KAGGLE else "Colab"
+    elif package in _PACKAGES["kaggle"] or package in _PACKAGES["colab"]:
+        place = "Kaggle" if package in _PACKAGES["kaggle"] else "Colab"
         is_on_pypi = not package.startswith(("kaggle_", "google"))
         elsewhere = f"elsewhere, run {install}" if is_on_pypi else "elsewhere, remove the code that uses it"
         program.warn(node, "unchecked-import", f"{absent} {place}'s TPU runtime has it; {elsewhere}.")

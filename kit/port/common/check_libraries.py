@@ -10,9 +10,10 @@ from kit.port.common.augmentations import ALWAYS_APPLY, forced, label_fields, ol
 from kit.port.common.imports import is_guarded, is_optional, star_imports
 from kit.port.common.old_arguments import old_arguments, old_methods
 from kit.port.common.transformers_calls import old_paddings
-from kit.port.libraries.names import advice
+from kit.port.libraries import advice
 from kit.port.program import Program
 from kit.port.syntax import Node, argument, label, method, only_target, receiver, root
+from kit.runtime.removed import OldArgument, OldMethod
 
 
 def check(program: Program) -> None:
@@ -38,9 +39,9 @@ def check(program: Program) -> None:
             if (is_first or advice(name) != advice(above)) and not _has_fallback(program, node):
                 report(node, _problem(program, _whole_chain(program, node)) or problem)
     for call, given, old in old_arguments(program):
-        report(given, f"`{label(call.func)}` no longer takes `{old.name}`. {old.fix or _fix(old.new)}")
+        report(given, f"`{label(call.func)}` no longer takes `{label(given.keyword)}`. {_fix(old)}")
     for node, known in old_methods(program):
-        report(node, f"{known.package} no longer has `{label(node)}`. {known.fix or _fix(known.new)}")
+        report(node, f"{known.package} no longer has `{label(node)}`. {_fix(known)}")
     for _, given in old_paddings(program):
         report(given, 'transformers 5 ignores `pad_to_max_length`. Pass `padding="max_length"`.')
     for call in old_crops(program):
@@ -63,8 +64,8 @@ def check(program: Program) -> None:
                     report(given, f"The installed `{name}` has no argument `{given.keyword.value}`.")
 
 
-def _fix(new: object) -> str:
-    return f"Use `{new}`." if new else "Remove it."
+def _fix(old: OldArgument | OldMethod) -> str:
+    return old.fix or (f"Use `{old.new}`." if old.new else "Remove it.")
 
 
 def _is_standard(name: str) -> bool:

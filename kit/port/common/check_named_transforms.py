@@ -7,7 +7,7 @@ import re
 import libcst as cst
 
 from kit.port.common.augmentations import ALWAYS_APPLY
-from kit.port.libraries.names import advice
+from kit.port.libraries import advice
 from kit.port.program import Program, Remark
 from kit.port.syntax import argument, is_name
 

@@ -7,15 +7,11 @@ from __future__ import annotations
 
 import libcst as cst
 
+from kit.port.libraries import ARGUMENTS
 from kit.port.program import Program
 from kit.port.syntax import Node, argument, label, string
 
 _OLD_LABELS = ("lm_labels", "masked_lm_labels")
-_OLD_SETTINGS = {
-    "overwrite_output_dir": "Remove it.",
-    "per_gpu_train_batch_size": "Use `per_device_train_batch_size`.",
-    "per_gpu_eval_batch_size": "Use `per_device_eval_batch_size`.",
-}
 
 
 def check(program: Program) -> None:
@@ -42,5 +38,5 @@ def check(program: Program) -> None:
         attributes = [(node, label(node)) for node in program.every(cst.Attribute)]
         own_fields = {label(field.target) for field in program.every(cst.AnnAssign)}
         for node, name in (*keys, *attributes):
-            if name in _OLD_SETTINGS and name not in own_fields:
-                program.todo(node, "removed", f"`TrainingArguments` has no `{name}`. {_OLD_SETTINGS[name]}")
+            if (fix := ARGUMENTS.training_settings.get(name)) and name not in own_fields:
+                program.todo(node, "removed", f"`TrainingArguments` has no `{name}`. {fix}")

@@ -8,6 +8,7 @@ import re
 import libcst as cst
 
 from kit.port.common.imports import is_guarded, star_imports
+from kit.port.libraries import REMOVED
 from kit.port.magics import MASK
 from kit.port.names import Variable
 from kit.port.program import Program
@@ -18,16 +19,6 @@ _IPYTHON = re.compile(r"get_ipython|display|In|Out|_{1,3}|_i{1,3}|_i?\d+|_[iod]h
 _PYTHON = {name for name in dir(builtins) if not _IPYTHON.fullmatch(name)} | {
     *("exit", "quit", "help", "ExceptionGroup", "BaseExceptionGroup", "WindowsError"),
     *("__builtins__", "__annotations__", "__class__", "__module__", "__qualname__"),
-}
-_PYTHON_2 = {
-    "xrange": "range",
-    "unicode": "str",
-    "basestring": "str",
-    "long": "int",
-    "raw_input": "input",
-    "unichr": "chr",
-    "reduce": "functools.reduce",
-    "reload": "importlib.reload",
 }
 _DEFINES_NAMES = re.compile(r"%(run|pylab|load|store +-r)\b")
 _CONDITIONAL = (*LOOPS, cst.If, cst.IfExp, cst.BooleanOperation, cst.Try, cst.Match, cst.Annotation)
@@ -65,8 +56,8 @@ def check(program: Program) -> None:
 def _message(name: str, is_bound: bool) -> str:
     if is_bound:
         return f"`{name}` is defined only further down, so running from the top fails here. Move it up."
-    if name in _PYTHON_2:
-        return f"`{name}` belongs to Python 2. Use `{_PYTHON_2[name]}`."
+    if name in REMOVED.builtins:
+        return f"`{name}` belongs to Python 2. Use `{REMOVED.builtins[name]}`."
     if name == "__file__":
         return "A notebook has no `__file__`. Use the working directory, `Path.cwd()`."
     if name == "display":

@@ -3,7 +3,7 @@ from __future__ import annotations
 import libcst as cst
 
 from kit.port.common.imports import is_optional, move_imports
-from kit.port.libraries.names import MOVED, OLD_DEFAULTS, advice, moved
+from kit.port.libraries import OLD_NAMES, advice, moved
 from kit.port.names import Import
 from kit.port.program import Program
 from kit.port.syntax import Node, find_argument, root
@@ -12,26 +12,27 @@ SUMMARY = "names that a library has moved are updated, and unused imports of rem
 
 
 def rewrite(program: Program) -> None:
-    waiting = {name for name in OLD_DEFAULTS if _add_old_defaults(program, name)}
+    waiting = {name for name, old in OLD_NAMES.items() if old.defaults and _add_old_defaults(program, name)}
     move_imports(program, lambda entry: entry.full if entry.full in waiting else _new_home(program, entry))
-    for name in [name for name in program.references if name in MOVED and name not in waiting]:
-        nodes = program.uses(name)
+    for name, nodes in program.references.items():
+        if name not in OLD_NAMES or not OLD_NAMES[name].new or name in waiting:
+            continue
         if not all(map(program.is_read, nodes)):
             continue  # The program puts the name back itself, as in `np.float = float`.
         for node in nodes:
             is_import_moved = moved(program.qualified(root(node))) and not _is_bare(program, node)
-            if not is_import_moved and (new := _spelling(program, node, MOVED[name])):
+            if not is_import_moved and (new := _spelling(program, node, OLD_NAMES[name].new)):
                 program.edit.replace(node, new)
 
 
 def _add_old_defaults(program: Program, name: str) -> bool:
     """Whether some use must still get the old defaults before the name can move."""
-    is_waiting = False
+    is_waiting, defaults = False, OLD_NAMES[name].defaults
     for node in program.uses(name):
         call = program.call_of(node)
         if not call or not call.args or any(given.star for given in call.args):
             is_waiting = True  # The check reports it.
-        elif added := [f", {k}={v}" for at, k, v in OLD_DEFAULTS[name] if not find_argument(call, at, k)]:
+        elif added := [f", {k}={v}" for at, k, v in defaults if not find_argument(call, at, k)]:
             program.edit.replace(call.args[-1], call.args[-1], *added)
             is_waiting = True
     return is_waiting

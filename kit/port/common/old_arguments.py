@@ -1,28 +1,24 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 import libcst as cst
 
-from kit.port.libraries.arguments import ARGUMENTS, METHODS, OldArgument, OldMethod
+from kit.port.libraries import ARGUMENTS, REMOVED, in_keras_3
 from kit.port.program import Program
 from kit.port.syntax import argument, find_argument, is_name, joined, label, method, receiver, string
-from kit.runtime.removed import in_keras_3
+from kit.runtime.removed import OldArgument, OldMethod
 
 SUMMARY = "arguments and methods that a library has renamed or removed are updated"
 
-_BY_NAME: dict[str, list[OldArgument]] = defaultdict(list)
-for _old in ARGUMENTS:
-    _BY_NAME[_old.name].append(_old)
 _SPLITTERS = ("sklearn.model_selection.KFold", "sklearn.model_selection.StratifiedKFold")
 
 
 def rewrite(program: Program) -> None:
     for call, given, old in old_arguments(program):
-        new = old.new if isinstance(old.new, str | None) else old.new.get(program.text(given.value))
-        if new == "":
+        new = old.new or old.values.get(program.text(given.value))
+        if old.drop or new == "":
             program.edit.drop(given, call.args)
         elif new and not argument(call, None, new.partition("=")[0]):
             program.edit.replace(given if "=" in new else given.keyword or given, new)
@@ -35,18 +31,18 @@ def rewrite(program: Program) -> None:
 def old_arguments(program: Program) -> Iterator[tuple[cst.Call, cst.Arg, OldArgument]]:
     for given in program.every(cst.Arg):
         call = program.parents[given]
-        if label(given.keyword) in _BY_NAME and isinstance(call, cst.Call):
-            name = program.called(call)
-            name = (
-                in_keras_3(name) or name or (f".{method(call)}" if method(call) not in program.fields else "")
-            )
-            yield from ((call, given, old) for old in _BY_NAME[label(given.keyword)] if name in old.callees)
+        if given.keyword and isinstance(call, cst.Call):
+            callee = in_keras_3(program.called(call)) or program.called(call)
+            if not callee and method(call) not in program.fields:
+                callee = f".{method(call)}"
+            if old := ARGUMENTS.calls.get((callee, given.keyword.value)):
+                yield call, given, old
 
 
 def old_methods(program: Program) -> Iterator[tuple[cst.Attribute, OldMethod]]:
     packages = {entry.full.partition(".")[0] for entry in program.imports}
     for node in program.every(cst.Attribute):
-        old = METHODS.get(node.attr.value)
+        old = REMOVED.methods.get(node.attr.value)
         # The program's own attributes, and functions of modules such as `six.iteritems`, are not meant.
         is_old = old and old.package in packages and label(node) not in program.fields
         if old and is_old and not program.qualified(node) and program.is_read(node):

@@ -6,8 +6,8 @@ import libcst as cst
 
 from kit.port.keras.program import KerasProgram
 from kit.port.keras.spellings import activation
+from kit.port.libraries import ARGUMENTS
 from kit.port.syntax import argument, find_argument, is_name, string
-from kit.runtime.removed import KERAS_ARGUMENTS
 
 SUMMARY = "arguments get their Keras 3 names and values"
 
@@ -17,8 +17,8 @@ _REDUCTIONS |= {"NONE": "none", "SUM": "sum"}
 
 def rewrite(program: KerasProgram) -> None:
     for given in program.every(cst.Arg):
-        if given.keyword and given.keyword.value in KERAS_ARGUMENTS:
-            program.edit.replace(given.keyword, KERAS_ARGUMENTS[given.keyword.value])
+        if given.keyword and given.keyword.value in ARGUMENTS.keras_renamed:
+            program.edit.replace(given.keyword, ARGUMENTS.keras_renamed[given.keyword.value])
         elif name := activation(program, given.value):
             program.edit.replace(given.value, f'"{name}"')
     for old, new in _REDUCTIONS.items():

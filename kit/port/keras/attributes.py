@@ -5,21 +5,12 @@ from __future__ import annotations
 import libcst as cst
 
 from kit.port.keras.program import KerasProgram
+from kit.port.libraries import REMOVED
 from kit.port.syntax import Node, argument, dotted, is_called, is_name, label, method, receiver, walk, words
-from kit.runtime.removed import KERAS_METHODS
 
 SUMMARY = "attributes that Keras 3 no longer has, such as optimizer.lr and reset_states, are replaced"
 
-_GONE = {
-    **KERAS_METHODS,
-    **dict.fromkeys(("get_input_at", "get_output_at"), "Use the layer's `input` or `output`."),
-    **dict.fromkeys(("_make_predict_function", "_make_train_function"), "Remove the call."),
-    "to_yaml": "Use `to_json`.",
-    "_decayed_lr": "Use the optimizer's `learning_rate`, which follows its schedule.",
-    "_keras_shape": "Use `shape`.",
-    "expect_partial": "Remove the call.",
-    "add_metric": "Create a `keras.metrics.Mean` in the layer, and call its `update_state`.",
-}
+_GONE = REMOVED.keras_methods | REMOVED.keras_attributes
 _TENSORFLOW_SAVERS = {
     "tensorflow.saved_model.save": 'Use `model.export("FOLDER")`.',
     "tensorflow.train.Checkpoint": "Pass `checkpoints=kit.Checkpoints(...)` to `fit`, or use `save_weights`.",

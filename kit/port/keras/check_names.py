@@ -7,13 +7,10 @@ import libcst as cst
 from kit.port.keras.program import KerasProgram
 from kit.port.keras.spellings import CONNECT, RESOLVER, STRATEGY
 from kit.port.kinds import Kind
+from kit.port.libraries import in_keras_3, is_keras_2_only
 from kit.port.program import Program
 from kit.port.syntax import argument, dotted, is_name, is_print, label, method, only_target, receiver
-from kit.runtime.removed import (
-    KERAS_GENERATOR_METHODS,
-    in_keras_3,
-    is_gone,
-)
+from kit.runtime.removed import KERAS_GENERATOR_METHODS
 
 _TESTS = (
     cst.If,
@@ -52,7 +49,7 @@ def check(program: KerasProgram) -> None:
                 f"Remove this, and use `{program.runtime}.scope()` and `{program.runtime}.device_count`.",
             )
     for node, name in program.uses_under("keras"):
-        if is_gone(name) or in_keras_3(name) != name:
+        if is_keras_2_only(name) or in_keras_3(name) != name:
             program.todo(
                 node,
                 "removed",

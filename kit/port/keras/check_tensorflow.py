@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from kit.port.keras import check_names
+from kit.port.keras.check_names import check_buckets
 from kit.port.keras.spellings import RESOLVER, activation
+from kit.port.libraries import in_keras_3, is_keras_2_only
 from kit.port.program import Program
 from kit.port.syntax import Node, label, method, walk, words
-from kit.runtime.removed import in_keras_3, is_gone
 
 _OWN_TRAINING = re.compile(
     r"tensorflow\.(GradientTape|(compat\.v1\.)?(estimator|contrib\.tpu\.TPUEstimator|(contrib\.)?tpu\.rewrite))"
@@ -45,7 +45,7 @@ def check(program: Program) -> None:
                 "Without tensorflow-tpu this fails, and the `except` lets the program train on "
                 "the CPU. Remove the `try`.",
             )
-    check_names.check_buckets(program)
+    check_buckets(program)
 
 
 def _reasons(program: Program) -> Iterator[tuple[Node, str]]:
@@ -64,7 +64,7 @@ def _reasons(program: Program) -> Iterator[tuple[Node, str]]:
     operations = {
         node: name
         for node, name in program.uses_under("tensorflow", "keras.backend")
-        if (is_gone(name) and ".backend." in name)
+        if (is_keras_2_only(name) and ".backend." in name)
         or not (in_keras_3(name) or _PIPELINE_OR_CONSTANT.match(name))
         if not activation(program, node)
         if not re.search(r"\.(train|contrib|tpu|random\.set_seed|set_random_seed|[gs]et_value)\b", name)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from kit.port.keras.program import KerasProgram
+from kit.port.libraries import REMOVED
 from kit.port.syntax import (
     Node,
     argument,
@@ -21,12 +22,6 @@ from kit.port.syntax import (
 
 SUMMARY = "compile gets its metrics as a list, and losses, metrics and history keys get their Keras 3 names"
 
-RENAMED = {
-    "huber_loss": "huber",
-    "logcosh": "log_cosh",
-    "kullback_leibler_divergence": "kl_divergence",
-    "cosine_proximity": "cosine_similarity",
-}
 # Old versions logged a metric under one of these names. Keras 3 logs it under the name given to `compile`.
 _SYNONYMS = (
     {"acc", "accuracy"},
@@ -52,8 +47,8 @@ def rewrite(program: KerasProgram) -> None:
             if origins and all(_is_one_metric(program, origin) for origin in origins):
                 program.edit.replace(metrics, "[", metrics, "]")
         for text in _strings(program, [argument(call, 1, "loss"), *_metrics(call)]):
-            if (old := string(text)) in RENAMED:
-                program.edit.replace(text, text.value.replace(old, RENAMED[old]))
+            if (old := string(text)) in REMOVED.keras_metrics:
+                program.edit.replace(text, text.value.replace(old, REMOVED.keras_metrics[old]))
     _rename_keys(program)
 
 
@@ -132,7 +127,7 @@ def _rename_keys(program: KerasProgram) -> None:
         if len(names & logged) == 1
         for old in names - logged
     }
-    renamed |= {old: new for old, new in RENAMED.items() if new in logged}
+    renamed |= {old: new for old, new in REMOVED.keras_metrics.items() if new in logged}
     renamed |= {f"val_{old}": f"val_{new}" for old, new in renamed.items()} | {"lr": "learning_rate"}
     keys = list(_keys(program))
     written = {string(key) for key, is_written in keys if is_written}

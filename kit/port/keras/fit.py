@@ -4,8 +4,8 @@ import json
 
 import libcst as cst
 
-from kit.port.keras.compiling import RENAMED
 from kit.port.keras.program import KerasProgram
+from kit.port.libraries import REMOVED
 from kit.port.syntax import argument, is_name, label, method, receiver, string
 
 SUMMARY = "fit, evaluate and predict go through the runtime, which accepts any batch size"
@@ -88,5 +88,5 @@ def _metric_names(call: cst.Call) -> tuple[str, ...] | None:
     if not isinstance(metrics, cst.List):
         return None if metrics else ()
     names = tuple(filter(None, (string(element.value) for element in metrics.elements)))
-    names = tuple(RENAMED.get(name, name) for name in names)
+    names = tuple(REMOVED.keras_metrics.get(name, name) for name in names)
     return names if len(names) == len(metrics.elements) and all(map(str.islower, names)) else None

@@ -5,17 +5,12 @@ from __future__ import annotations
 import libcst as cst
 
 from kit.port.keras.program import KerasProgram
+from kit.port.libraries import ARGUMENTS
 from kit.port.syntax import Node, argument, find_argument, is_name, label, walk
 
 SUMMARY = "fit and predict get arrays instead of lists, whole numbers of steps and plain learning rates"
 
 _STEPS = ("steps", "steps_per_epoch", "validation_steps")
-_GONE = {
-    **dict.fromkeys(
-        ("samples_per_epoch", "nb_val_samples", "val_samples"), "Give a number of steps instead."
-    ),
-    **dict.fromkeys(("nb_worker", "pickle_safe", "max_q_size", "show_accuracy"), "Remove it."),
-}
 
 
 def rewrite(program: KerasProgram) -> None:
@@ -38,8 +33,8 @@ def check(program: KerasProgram) -> None:
     fits = program.runtime_calls("fit")
     for call in (*fits, *program.runtime_calls("evaluate", "predict")):
         for given in call.args:
-            if (name := label(given.keyword)) in _GONE:
-                program.todo(given, "removed", f"Keras no longer takes `{name}`. {_GONE[name]}")
+            if fix := ARGUMENTS.keras_fit.get(label(given.keyword)):
+                program.todo(given, "removed", f"Keras no longer takes `{label(given.keyword)}`. {fix}")
     for call in fits:
         weights = find_argument(call, None, "class_weight")
         if weights and any(_is_no_mapping(program, origin) for origin in program.origins(weights.value)):

@@ -9,10 +9,10 @@ import libcst as cst
 
 from kit.port.keras.spellings import RESOLVER, STRATEGY
 from kit.port.kinds import Kind, Kinds
+from kit.port.libraries import in_keras_3
 from kit.port.origins import Origins
 from kit.port.program import Program
 from kit.port.syntax import Node, argument, dotted, is_name, method, receiver, words
-from kit.runtime.removed import in_keras_3
 
 SET_UP = "kit.keras.setup"
 _MODEL = re.compile(

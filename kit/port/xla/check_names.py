@@ -6,15 +6,16 @@ import libcst as cst
 
 from kit.port.gpu.check_leftovers import cuda_uses
 from kit.port.syntax import is_called, is_under, only_target, string
-from kit.port.xla.program import DATA_PARALLEL, SPAWN, XlaProgram
-from kit.runtime.removed import BF16_VARIABLES, XLA_FUNCTIONS, XLA_GONE, XLA_GONE_FIX, XM
+from kit.port.xla.program import DATA_PARALLEL, GONE, MOVED_FUNCTIONS, SPAWN, XlaProgram
+from kit.runtime.removed import BF16_VARIABLES, XM
 
 
 def check(program: XlaProgram) -> None:
-    gone = [(entry.node, entry.full) for entry in program.imported(*XLA_GONE)]
-    for node, name in (*gone, *program.uses_under(*XLA_GONE)):
-        fix = f"Use `{XLA_FUNCTIONS[name].name}()`." if name in XLA_FUNCTIONS else XLA_GONE_FIX
-        program.todo(node, "removed", f"{name} is gone in torch_xla 2.9. {fix}")
+    for gone, fix in GONE.items():
+        imports = [(entry.node, entry.full) for entry in program.imported(gone)]
+        for node, name in (*imports, *program.uses_under(gone)):
+            hint = f"Use `{MOVED_FUNCTIONS[name]}()`." if name in MOVED_FUNCTIONS else fix
+            program.todo(node, "removed", f"{name} is gone in torch_xla 2.9. {hint}")
     for node, _ in program.uses_under("torch_xla._XLAC"):
         program.warn(
             node,

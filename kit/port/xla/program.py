@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from kit.port.libraries import XLA_NAMES
 from kit.port.program import Program
 
 SPAWN = "torch_xla.distributed.xla_multiprocessing.spawn"
 LAUNCH = "torch_xla.launch"
 LOADERS = "torch_xla.distributed.parallel_loader"
 DATA_PARALLEL = "torch_xla.distributed.data_parallel.DataParallel"
+# Only the functions have a status.
+MOVED_FUNCTIONS = {name: old.new for name, old in XLA_NAMES.items() if old.new and old.status}
+MOVED_MODULES = {name: old.new for name, old in XLA_NAMES.items() if old.new and not old.status}
+GONE = {name: old.fix for name, old in XLA_NAMES.items() if old.fix}
 
 
 class XlaProgram(Program):

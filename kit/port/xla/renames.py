@@ -1,15 +1,15 @@
 from __future__ import annotations
 
 from kit.port.syntax import argument, string
-from kit.port.xla.program import XlaProgram
-from kit.runtime.removed import XLA_FUNCTIONS, XR
+from kit.port.xla.program import MOVED_FUNCTIONS, XlaProgram
+from kit.runtime.removed import XR
 
 SUMMARY = "removed and deprecated torch_xla functions get their current names"
 
 
 def rewrite(program: XlaProgram) -> None:
-    for old, successor in XLA_FUNCTIONS.items():
-        module, _, new = successor.name.rpartition(".")
+    for old, successor in MOVED_FUNCTIONS.items():
+        module, _, new = successor.rpartition(".")
         for node in program.uses(old):
             call = program.call_of(node)
             # A core's number is left: XRT counted the TPU cores from 1.

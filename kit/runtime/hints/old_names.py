@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from kit.runtime import removed
 from kit.runtime.hints.hint import Hint
 
+_REMOVED = removed.load_removed()
+_TENSORFLOW_1 = "|".join(_REMOVED.patterns["tensorflow"].names)
 _PORT = " `kit port FILE` updates an old notebook or script."
 
 
@@ -34,12 +36,12 @@ _NAMES = {
     **{
         name: Hint(
             name.replace("_", "-"),
-            rf"{_deprecated(name)}|Use {re.escape(successor.name)} instead",
-            f"`xm.{name}` {successor.fate}.",
-            f"Use `{successor.name}()`." + _PORT,
+            rf"{_deprecated(name)}|Use {re.escape(old.new)} instead",
+            f"`xm.{name}` {old.status}.",
+            f"Use `{old.new}()`." + _PORT,
         )
-        for old, successor in removed.XLA_FUNCTIONS.items()
-        if (name := old.removeprefix(f"{removed.XM}.")) != old
+        for full, old in _REMOVED.names.items()
+        if old.new and (name := full.removeprefix(f"{removed.XM}.")) != full
     },
     **{
         name: Hint(
@@ -49,7 +51,7 @@ _NAMES = {
             f"Keras 3 models have no `{name}` method.",
             fix,
         )
-        for name, fix in removed.KERAS_METHODS.items()
+        for name, fix in _REMOVED.keras_methods.items()
     },
     **{
         old: Hint(
@@ -58,7 +60,7 @@ _NAMES = {
             f"`{old}` was renamed.",
             f"Pass `{new}` instead.",
         )
-        for old, new in removed.KERAS_ARGUMENTS.items()
+        for old, new in removed.load_arguments().keras_renamed.items()
     },
     _any(removed.BF16_VARIABLES): Hint(
         "implicit-bf16",
@@ -137,15 +139,14 @@ ERRORS = (
         "Call `reset_state()` instead.",
     ),
     *_NAMES.values(),
-    Hint(
-        "xla-gone",
-        "|".join(map(_unimportable, removed.XLA_GONE)),
-        "This part of torch_xla has been removed.",
-        removed.XLA_GONE_FIX + _PORT,
+    *(
+        Hint("xla-gone", _unimportable(name), "This part of torch_xla has been removed.", old.fix + _PORT)
+        for name, old in _REMOVED.xla_names.items()
+        if not old.new
     ),
     Hint(
         "tensorflow-1",
-        rf"module 'tensorflow' has no attribute '({removed.TENSORFLOW_GONE}|GraphDef|GPUOptions|get_\w+)'"
+        rf"module 'tensorflow' has no attribute '({_TENSORFLOW_1}|GraphDef|GPUOptions|get_\w+)'"
         r"|module 'tensorflow[\w.]*\.train' has no attribute '(\w*Optimizer|Saver)'"
         r"|No module named '?tensorflow\.examples|is not compatible with eager execution"
         r"|Tensorflow 1 is unsupported in Colab",
