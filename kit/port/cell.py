@@ -1,4 +1,4 @@
-"""One cell's syntax tree, and where each node lies in the cell's own text."""
+"""Parse a cell, magics included, and find where each node lies in the cell's own text."""
 
 from __future__ import annotations
 
@@ -7,22 +7,35 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 import libcst as cst
 from libcst.metadata import CodePosition, CodeRange, MetadataWrapper, PositionProvider
 
-from kit.port import limits, magics
-
+# The parsers are recursive.
+MAX_NESTING = 100
 _LAYOUT = re.compile(
     r"whitespace|lines|comma|semicolon|[lr](par|bracket|brace)$|header|footer|dot$|equal|colon|operator"
 )
 _DEFINITIONS = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
 _COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
-_TOO_DEEP = f"it is nested more than {limits.NESTING} levels deep"
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
+# A letter that looks like "!": a run of it is a valid name, which stands in for a magic.
+MASK = "\u01c3"
+LINE_END = re.compile(r"\r\n|\r|\n")
+
+_PYTHON_CELL_MAGICS = ("time", "timeit", "capture", "prun")
+_TIMED = re.compile(r"%time +(?=[A-Za-z_])")
+_BARE_COMMAND = re.compile(
+    r"""(?:pip3?|conda|ls|cd|mkdir|cat|cp|mv|rm)\s+(?!(?:in|is|if|and|or|not)\b)(?:[\w"'~$]|[-./]+\w|\.\.)"""
+)
+_MAGIC = re.compile(rf"[!%?]|[\w.*]+\?\??\s*$|{_BARE_COMMAND.pattern}")
+_CAPTURE = re.compile(r"[\w.]+(?:\s*,\s*[\w.]+)*\s*=\s*(?=!|%[A-Za-z])")
+_TOKEN = re.compile(r"""\\.?|\"\"\"|'''|["'#()\[\]{}]""")
 
 
-class Unreadable(Exception):
+class ParseError(Exception):
     def __init__(self, line: int, reason: str) -> None:
         self.line, self.reason = line, reason
 
@@ -32,38 +45,40 @@ class Cell:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.magic = magics.cell_magic(text)
+        # The name of the cell magic that makes this cell something other than Python.
+        magic = re.match(r"\s*%%(\w+)", text)
+        self.magic = magic[1] if magic and magic[1] not in _PYTHON_CELL_MAGICS else None
         self.tree: cst.Module | None = None
-        self.error: Unreadable | None = None
+        self.error: ParseError | None = None
         self.nodes: list[cst.CSTNode] = []
         self.parents: dict[cst.CSTNode, cst.CSTNode] = {}
         # The function, class or comprehension in which each node's names are looked up first.
         self.scopes: dict[cst.CSTNode, cst.CSTNode | None] = {}
-        ends = list(magics.LINE_END.finditer(text))
+        ends = list(LINE_END.finditer(text))
         self.newline = ends[0][0] if ends else "\n"
         self.line_starts = [0, *(end.end() for end in ends)]
         if not self.magic:
-            self._masked = magics.mask(text)
+            self.masked = mask(text)
             try:
                 self._parse()
-            except Unreadable as error:
+            except ParseError as error:
                 self.error, self.nodes, self.parents = error, [], {}
 
     def _parse(self) -> None:
-        code = "\n".join(self._masked.lines) + "\n"
-        if self._masked.deepest_bracket > limits.NESTING:
-            raise Unreadable(1, _TOO_DEEP)
+        code = "\n".join(self.masked.lines) + "\n"
+        if self.masked.deepest_bracket > MAX_NESTING:
+            raise ParseError(1, _TOO_DEEP)
         # Python's own parser goes first: its messages are better, and libcst's can overflow the stack.
-        _require_valid(code, self._masked.lines)
+        _require_valid(code, self.masked.lines)
         try:
             tree = cst.parse_module(code)
         except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError) as error:
-            raise Unreadable(getattr(error, "raw_line", 1), "libcst cannot read its syntax") from None
+            raise ParseError(getattr(error, "raw_line", 1), "libcst cannot read its syntax") from None
         stack: list[tuple[cst.CSTNode, int]] = [(tree, 0)]
         while stack:
             node, depth = stack.pop()
-            if depth > 2 * limits.NESTING:  # libcst has about two nodes for each of Python's
-                raise Unreadable(1, _TOO_DEEP)
+            if depth > 2 * MAX_NESTING:  # libcst has about two nodes for each of Python's
+                raise ParseError(1, _TOO_DEEP)
             self.nodes.append(node)
             scope, kind = self.scopes.get(node), type(node)
             body = getattr(node, "body", None) if kind in _DEFINITIONS else None
@@ -82,7 +97,7 @@ class Cell:
         index = position.line - 1
         if index >= len(self.line_starts):
             return len(self.text)
-        return self.line_starts[index] + self._masked.shifts[index] + position.column
+        return self.line_starts[index] + self.masked.shifts[index] + position.column
 
     def span(self, node: cst.CSTNode, *, parentheses: bool = False) -> tuple[int, int]:
         first = last = node
@@ -92,6 +107,11 @@ class Cell:
 
     def line_of(self, node: cst.CSTNode) -> int:
         return self._positions[node].start.line
+
+    def position_of(self, node: cst.CSTNode) -> tuple[int, int]:
+        """The node's line, from 1, and its column in the masked line, from 0."""
+        start = self._positions[node].start
+        return start.line, start.column
 
     def line_span(self, node: cst.CSTNode) -> tuple[int, int]:
         """The whole lines that the node touches, with the last one's line end."""
@@ -108,8 +128,8 @@ class Cell:
         return line[: len(line) - len(line.lstrip(" \t"))]
 
     def comments(self) -> Iterator[tuple[int, str]]:
-        for index, column in self._masked.comments:
-            column += self._masked.shifts[index]
+        for index, column in self.masked.comments:
+            column += self.masked.shifts[index]
             yield self.line_starts[index] + column, self.line(index + 1)[column:]
 
 
@@ -135,15 +155,90 @@ def _require_valid(code: str, lines: list[str]) -> None:
             tree = ast.parse(code)
     except SyntaxError as error:
         line = min(error.lineno or 1, len(lines))
-        raise Unreadable(line, error.msg) from None
+        raise ParseError(line, error.msg) from None
     except ValueError as error:
-        raise Unreadable(1, str(error)) from None
+        raise ParseError(1, str(error)) from None
     except (RecursionError, MemoryError):
-        raise Unreadable(1, _TOO_DEEP) from None
+        raise ParseError(1, _TOO_DEEP) from None
     stack: list[tuple[ast.AST, int]] = [(tree, 0)]
     while stack:
         node, depth = stack.pop()
         depth += len(node.values) if isinstance(node, ast.BoolOp) else 1
-        if depth > limits.NESTING:
-            raise Unreadable(getattr(node, "lineno", 1), _TOO_DEEP)
+        if depth > MAX_NESTING:
+            raise ParseError(getattr(node, "lineno", 1), _TOO_DEEP)
         stack.extend((child, depth) for child in ast.iter_child_nodes(node))
+
+
+@dataclass
+class Masked:
+    lines: list[str] = field(default_factory=list)
+    # Characters dropped from the start of each line: IPython accepts a wholly indented cell.
+    shifts: list[int] = field(default_factory=list)
+    comments: list[tuple[int, int]] = field(default_factory=list)
+    deepest_bracket: int = 0
+    # The indices of lines that begin inside a string, and of commands that have no `%` or `!`.
+    inside_strings: set[int] = field(default_factory=set)
+    bare_commands: set[int] = field(default_factory=set)
+
+
+def is_magic(code: str) -> bool:
+    """Whether this line, without its indentation, holds a magic whose text is not Python."""
+    return not _TIMED.match(code) and bool(_MAGIC.match(code) or _CAPTURE.match(code))
+
+
+def mask(text: str) -> Masked:
+    """Turn a cell into plain Python in which everything keeps its line and column."""
+    lines = LINE_END.split(text.replace("\f", " "))
+    first = next((line for line in lines if line.strip() and not line.lstrip().startswith(("#", "%%"))), "")
+    indent = first[: len(first) - len(first.lstrip(" \t"))]
+    masked = Masked()
+    quote, depth, continued, in_magic = "", 0, False, False
+    for number, line in enumerate(lines):
+        shift = len(indent) if line.startswith(indent) else 0
+        line = line[shift:]
+        if quote:
+            masked.inside_strings.add(number)
+        elif in_magic:
+            line = _cover(line, ".")
+        elif not (depth or continued):
+            if _BARE_COMMAND.match(line.lstrip(" \t")):
+                masked.bare_commands.add(number)
+            line = _mask_line(line)
+        in_magic = line.endswith(MASK + "\\")
+        continued = False
+        for token in _TOKEN.finditer(line):
+            found = token[0]
+            if found[0] == "\\":
+                continued = len(found) == 1
+            elif quote:
+                quote = "" if found.startswith(quote) else quote
+            elif found == "#":
+                masked.comments.append((number, token.start()))
+                break
+            elif found[0] in "\"'":
+                quote = found
+            else:
+                depth = max(0, depth + (1 if found in "([{" else -1))
+                masked.deepest_bracket = max(masked.deepest_bracket, depth)
+        if len(quote) == 1 and not continued:
+            quote = ""
+        masked.lines.append(line)
+        masked.shifts.append(shift)
+    return masked
+
+
+def _mask_line(line: str) -> str:
+    code = line.lstrip(" \t")
+    start = len(line) - len(code)
+    if timed := _TIMED.match(code):
+        return line[:start] + MASK * (timed.end() - 1) + ";" + code[timed.end() :]
+    if capture := _CAPTURE.match(code):
+        start += capture.end()
+    elif not _MAGIC.match(code):
+        return line
+    return line[:start] + _cover(line[start:])
+
+
+def _cover(text: str, prefix: str = "") -> str:
+    end = "\\" if text.endswith("\\") else ""
+    return prefix + MASK * max(1, len(text) - len(prefix) - len(end)) + end

@@ -94,7 +94,7 @@ def _device(family: str) -> tuple[RunOptions, str]:
     cores = "1" if family == "xla" else os.environ.get("CPU_NUM_DEVICES", _CORES)
     if not cores.isdecimal() or not int(cores):
         raise ValueError(f"CPU_NUM_DEVICES must be a whole number of at least 1, not {cores!r}.")
-    name = f"{cores} simulated {'JAX' if library == 'jax' else 'XLA'} core{'s' * (cores != '1')}"
+    name = f"{cores} simulated {'JAX' if library == 'jax' else 'XLA'} core{'' if cores == '1' else 's'}"
     return RunOptions(cores=int(cores), max_steps=_STEPS), name
 
 

@@ -49,7 +49,7 @@ def port(argv: list[str]) -> int:
         written = f"Wrote {options.output}." if options.output else "Add -o OUT to save the result."
         advice = "Add --check to run the result for a few steps." if result.complete else ""
         print(_printable(f"{result}\n{written}\n{check.message if check else advice}".rstrip()))
-    return int(check is not None and check.status != "ran")
+    return 1 if check and check.status != "ran" else 0
 
 
 def _printable(text: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from difflib import Match, SequenceMatcher
 
-from kit.port.magics import LINE_END
+from kit.port.cell import LINE_END
 
 # The rules change code where it stands, so a line's counterpart is never far from its neighbours' ones.
 _WINDOW = 400
@@ -40,7 +40,9 @@ def _end(block: Match) -> tuple[int, int]:
 
 
 def _range(start: int, end: int) -> str:
-    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
+    if start == end:
+        return f"{start},0"
+    return str(end) if end - start == 1 else f"{start + 1},{end - start}"
 
 
 def unified_diff(before: str, after: str, name: str) -> str:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import libcst as cst
 
 from kit.port.cell import Cell, children
-from kit.port.syntax import Node, find_argument, label, statements, walk
-from kit.port.tree import Tree
+from kit.port.syntax import Node, Tree, find_argument, label, statements, walk
 
 # Text, or a node that stands for its own source with the changes made inside it.
 Part = str | Node
@@ -55,6 +54,10 @@ class Edits:
         if parts != (self._tree.text(node),) and self._claim(node):
             self._add(node, self._tree.cell(node).span(node), parts)
 
+    def wrap(self, node: Node, function: str) -> None:
+        """Pass the node to a call of this function."""
+        self.replace(node, f"{function}(", node, ")")
+
     def replace_test(self, node: Node, *parts: Part) -> None:
         """Put a comparison in the node's place, in brackets where it would otherwise bind wrongly."""
         tight = (cst.Comparison, cst.ComparisonTarget, cst.BinaryOperation, cst.UnaryOperation, cst.Attribute)
@@ -65,9 +68,9 @@ class Edits:
     def replace_lines(self, statement: Node, lines: Sequence[str]) -> None:
         if not lines:
             return self.remove(statement)
-        return self.replace(statement, self.joint(statement).join(lines))
+        return self.replace(statement, self.separator(statement).join(lines))
 
-    def joint(self, statement: Node) -> str:
+    def separator(self, statement: Node) -> str:
         """The text that separates two statements in this one's place."""
         cell = self._tree.cell(statement)
         return cell.newline + cell.indent_of(statement) if self.has_own_line(statement) else "; "
@@ -89,7 +92,8 @@ class Edits:
             text = "; ".join(lines)
             return self.replace(statement, *((statement, f"; {text}") if after else (f"{text}; ", statement)))
         decorators = getattr(statement, "decorators", ())
-        at = cell.line_span(decorators[0] if decorators else statement)[after]
+        start, end = cell.line_span(decorators[0] if decorators else statement)
+        at = end if after else start
         text = "".join(f"{cell.indent_of(statement)}{line}".rstrip() + cell.newline for line in lines)
         if at and cell.text[at - 1] not in "\r\n":
             text = cell.newline + text.removesuffix(cell.newline)
@@ -106,7 +110,9 @@ class Edits:
         start, end = cell.line_starts[line - 1], cell.line_span(body[-1])[1]
         outer, inner, newline = cell.indent_of(before), cell.indent_of(body[0]), cell.newline
         opening = "".join(outer + text + newline for text in head)
-        closing = newline * (cell.text[end - 1] not in "\r\n") + "".join(inner + t + newline for t in tail)
+        closing = "".join(inner + text + newline for text in tail)
+        if cell.text[end - 1] not in "\r\n":
+            closing = newline + closing
         at = cell.line_span(before)[0]
         self._add(before, (at, at), [opening, range(start, end), closing + newline])
         self._splices[cell].append(Splice(start, end, body[0], [inner + call + newline], ""))
@@ -186,16 +192,19 @@ class Edits:
 class _Writer:
     def __init__(self, tree: Tree, cell: Cell, splices: list[Splice]) -> None:
         self._tree, self._cell = tree, cell
-        # At one place: insertions as they were asked for, then the widest and outermost change.
-        self._splices = sorted(
-            splices, key=lambda s: (s.start, s.end > s.start, -s.end, tree.order[s.node] * (s.end > s.start))
-        )
+        self._splices = sorted(splices, key=self._rank)
         self._starts = [splice.start for splice in self._splices]
         self._copied: list[tuple[int, int]] = []
         self.used: dict[int, Splice] = {}
         self.text = self._write(0, len(cell.text), 0, frozenset())
         if not cell.text.endswith(("\r", "\n")):
             self.text = self.text.removesuffix(cell.newline)
+
+    def _rank(self, splice: Splice) -> tuple[int, ...]:
+        """At one place come the insertions as they were asked for, then the widest and outermost change."""
+        if splice.start == splice.end:
+            return (splice.start,)
+        return splice.start, -splice.end, self._tree.order[splice.node]
 
     def _write(self, start: int, end: int, first_node: int, active: frozenset[int]) -> str:
         pieces = []

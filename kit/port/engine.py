@@ -8,23 +8,33 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import libcst as cst
 
-from kit.port import pasted
-from kit.port.cell import Cell
+from kit.port import common, gpu, keras, pasted, xla
+from kit.port.cell import LINE_END, Cell
 from kit.port.common.imports import import_path
-from kit.port.families import Family, family_of
 from kit.port.installed import Installed
-from kit.port.magics import LINE_END
-from kit.port.program import Program, Remark
+from kit.port.program import Diagnostic, Program, Rule
 from kit.port.result import Change
-from kit.port.syntax import Node, dotted, only_target, root, statements, walk
+from kit.port.syntax import Node, dotted, find, only_target, root, statements
 
-_MOST_ROUNDS = 12
+_MAX_ROUNDS = 12
+
+
+class Family(NamedTuple):
+    """A kind of program. If two of its rules change the same node, the earlier rule wins."""
+
+    name: str
+    program: type[Program]
+    # These take the family's own kind of program.
+    rules: Sequence[Rule[Any]]
+    checks: Sequence[Callable[[Any], None]]
+    wants_tpu: bool = True
 
 
 @dataclass
@@ -34,13 +44,13 @@ class Outcome:
     # A notebook's new first cell. A script has its set-up inside its one cell.
     set_up: Cell | None = None
     changes: list[Change] = field(default_factory=list)
-    remarks: list[Remark] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
 
 
 def port_cells(texts: Sequence[str], is_notebook: bool, folder: Path | None = None) -> Outcome:
     """`folder` is where the program's own modules are looked for."""
     cells = [pasted.repair(Cell(text), is_notebook) for text in texts]
-    family = family_of(Program(cells, is_notebook))
+    family = _family_of(Program(cells, is_notebook))
     outcome = Outcome(family, cells)
     if repairs := sum(_changed_lines(text, cell.text) for text, cell in zip(texts, cells, strict=True)):
         outcome.changes.append(Change("pasted", repairs, pasted.SUMMARY))
@@ -57,9 +67,9 @@ def port_cells(texts: Sequence[str], is_notebook: bool, folder: Path | None = No
         program = _read(outcome, is_notebook)
 
     counts: Counter[str] = Counter()
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         for rule in family.rules:
-            program.edit.rule = rule.__name__
+            program.edit.rule = rule.name
             rule.rewrite(program)
         changed = {
             cell: Cell(text) for cell, text in program.edit.apply().items() if cell is not outcome.set_up
@@ -76,13 +86,38 @@ def port_cells(texts: Sequence[str], is_notebook: bool, folder: Path | None = No
         program.report_text(cell, "", "todo", "not-rewritten", "This code could not be rewritten safely.")
 
     program.installed = Installed(import_path(program, folder))
-    for check in family.checks:
-        check.check(program)
-    outcome.remarks = program.remarks
+    for check in (_check_syntax, *family.checks, *common.CHECKS):
+        check(program)
+    outcome.diagnostics = program.diagnostics
     for rule in family.rules:
-        if count := counts[rule.__name__]:
-            outcome.changes.append(Change(rule.__name__.rpartition(".")[2], count, rule.SUMMARY))
+        if count := counts[rule.name]:
+            outcome.changes.append(Change(rule.name, count, rule.summary))
     return outcome
+
+
+def _family_of(program: Program) -> Family:
+    if xla.applies(program):
+        return Family("xla", xla.XlaProgram, (*xla.RULES, *common.RULES), xla.CHECKS)
+    if gpu.applies(program):
+        return Family("gpu", gpu.GpuProgram, (*gpu.RULES, *common.RULES), gpu.CHECKS)
+    if keras.needs_tensorflow(program):
+        return Family("tensorflow", Program, keras.TENSORFLOW_RULES, keras.TENSORFLOW_CHECKS, wants_tpu=False)
+    if keras.applies(program):
+        return Family("keras", keras.KerasProgram, (*keras.RULES, *common.RULES), keras.CHECKS)
+    return Family("none", Program, (), gpu.UNPORTED_CHECKS, wants_tpu=False)
+
+
+def _check_syntax(program: Program) -> None:
+    for cell in program.cells:
+        if cell.error:
+            message = f"This code was not ported, because it does not parse: {cell.error.reason}."
+            for line, problem in {
+                cell.error.line: message,
+                **dict(pasted.invalid_characters(cell.text)),
+            }.items():
+                program.report_line(
+                    cell, line, "todo", "syntax", f"{problem} Port the file again after the fix."
+                )
 
 
 def _changed_lines(before: str, after: str) -> int:
@@ -107,7 +142,5 @@ def _is_preamble(program: Program, statement: Node) -> bool:
         )
         return all(dotted(module).split(".")[0] in sys.stdlib_module_names for module in modules)
     if isinstance(target := only_target(statement), cst.Subscript):
-        return program.qualified(root(target)) == "os" and not any(
-            type(n) is cst.Call for n in walk(statement)
-        )
+        return program.qualified(root(target)) == "os" and not find(statement, cst.Call)
     return isinstance(statement, cst.Expr) and isinstance(statement.value, cst.SimpleString)

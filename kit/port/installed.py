@@ -39,7 +39,7 @@ _TOO_LARGE = ("transformers",)
 _TENSORFLOW_KERAS = re.compile(r"^tensorflow\.(keras\b|(?=(losses|metrics|optimizers|initializers)\b))")
 # Decorators that leave a function's arguments as they are.
 _PLAIN_DECORATORS = re.compile(r"validate_params|keras_export|set_module|no_grad")
-_MOST_STEPS = 100
+_MAX_STEPS = 100
 
 
 class Found(NamedTuple):
@@ -176,7 +176,7 @@ class Installed:
     def has(self, package: str) -> bool:
         return self._package(package) is not None
 
-    def neighbour_text(self, name: str) -> str:
+    def local_source(self, name: str) -> str:
         """The source of the modules beside the program that importing this dotted name runs."""
         first, *rest = name.split(".")
         modules = [self._beside(first)]
@@ -218,7 +218,7 @@ class Installed:
     def _member(self, module: _Module, name: str) -> _Module | ast.AST | str | None:
         self._steps += 1
         full = f"{module.name}.{name}"
-        if self._steps > _MOST_STEPS or name.startswith("__") or _NOT_IN_THE_SOURCE.fullmatch(full):
+        if self._steps > _MAX_STEPS or name.startswith("__") or _NOT_IN_THE_SOURCE.fullmatch(full):
             return ""
         source = self._source(module, ".py")
         inner, values = _in_folder(module.folder, full), source.bindings.get(name) if source else None

@@ -12,6 +12,8 @@ XLA_NAMES = REMOVED.xla_names
 # torch_xla's names are left out, because they have rules of their own.
 OLD_NAMES = {name: old for name, old in REMOVED.names.items() if name not in XLA_NAMES}
 
+DATA_LOADERS = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
+
 _PATTERNS = {
     re.compile(rf"{package}\.({'|'.join(old.names)})\b"): old.fix for package, old in REMOVED.patterns.items()
 }

@@ -18,8 +18,7 @@ import libcst as cst
 
 from kit.port.cell import Cell
 from kit.port.libraries import in_keras_3
-from kit.port.syntax import Node, dotted, is_name, is_under, label
-from kit.port.tree import Tree
+from kit.port.syntax import Node, Tree, dotted, is_name, is_under, label, root
 
 # The way from a container to a value in it: positions, keys, EACH for iteration and ANY for an unknown key.
 Path = tuple[int | str, ...]
@@ -70,6 +69,10 @@ class Variable:
     # Where it is bound, in order, and what it then stands for: "" unless imported.
     meanings: list[tuple[int, str]] = field(default_factory=list)
 
+    def values(self, last: int | None = None) -> list[Node]:
+        """All the values that it is assigned, or only the last few."""
+        return [value for value, _ in (self.bindings[-last:] if last else self.bindings)]
+
 
 class Names(Tree):
     def __init__(self, cells: Sequence[Cell]) -> None:
@@ -115,9 +118,9 @@ class Names(Tree):
                 scope = self._scopes[scope]
         return scope
 
-    def global_variables(self) -> list[tuple[str, Variable]]:
+    def global_names(self) -> list[str]:
         """Every global name, including those that are read but never bound."""
-        return [(name, variable) for (scope, name), variable in self._variables.items() if scope is None]
+        return [name for scope, name in self._variables if scope is None]
 
     def is_global_code(self, node: Node) -> bool:
         """Whether the node lies outside every function, class and comprehension."""
@@ -127,7 +130,7 @@ class Names(Tree):
         """The last few values that a name is assigned. Any other expression is its own value."""
         if not isinstance(node, cst.Name):
             return [node]
-        return [value for value, _ in self.variable(node).bindings[-_RECENT_VALUES:]]
+        return self.variable(node).values(_RECENT_VALUES)
 
     def _bind_imports(self) -> None:
         for alias in self.every(cst.ImportAlias):
@@ -216,10 +219,9 @@ class Names(Tree):
     @cached_property
     def _customary(self) -> dict[str, str]:
         found = dict(_CUSTOMARY)
-        stars = [s for s in self.every(cst.ImportFrom) if isinstance(s.names, cst.ImportStar)]
-        for module in {in_keras_3(dotted(statement.module)) for statement in stars}:
+        for module in {in_keras_3(module) for _, module in self.star_imports}:
             if pattern := _KERAS_STARS.get(module.removeprefix("keras.")):
-                names = (name for name, _ in self.global_variables() if re.fullmatch(pattern, name))
+                names = (name for name in self.global_names() if re.fullmatch(pattern, name))
                 found |= {name: f"{module}.{name}" for name in names}
         return found
 
@@ -249,28 +251,52 @@ class Names(Tree):
     def calls(self, *names: str) -> list[cst.Call]:
         return [call for node in self.uses(*names) if (call := self.call_of(node))]
 
-    def called(self, node: Node | None) -> str:
+    def calls_like(self, pattern: re.Pattern[str]) -> list[cst.Call]:
+        return self.calls(*filter(pattern.match, self.references))
+
+    def callee(self, node: Node | None) -> str:
         return self.qualified(node.func) if isinstance(node, cst.Call) else ""
 
     def imported(self, *packages: str) -> list[Import]:
         return [entry for entry in self.imports if is_under(entry.full, *packages)]
 
     @cached_property
-    def unseen_words(self) -> set[str]:
+    def star_imports(self) -> list[tuple[Node, str]]:
+        """Each `from module import *`, with its module."""
+        return [
+            (statement, "." * len(statement.relative) + dotted(statement.module))
+            for statement in self.every(cst.ImportFrom)
+            if isinstance(statement.names, cst.ImportStar)
+        ]
+
+    def all_imports(self) -> list[tuple[Node, str]]:
+        """Each imported dotted name, and the module of each star import, with its node."""
+        return [*((entry.node, entry.full) for entry in self.imports), *self.star_imports]
+
+    def imports_behind(self, node: Node) -> list[Import]:
+        """The imports that bind the name at the start of this chain."""
+        start = root(node)
+        return self.variable(start).imports if isinstance(start, cst.Name) else []
+
+    def variable_or_field(self, node: Node) -> Variable | None:
+        return self.variable(node) if isinstance(node, cst.Name) else self.fields.get(label(node))
+
+    @cached_property
+    def unparsed_words(self) -> set[str]:
         """Words in magics and unparsed cells, any of which may be a use of a name."""
         texts = [cell.text for cell in self.cells if cell.error]
         texts += [text for _, text in self.magics() if text.startswith("%") or re.search(r"[{$]", text)]
         return set(re.findall(r"\w+", " ".join(texts)))
 
     def is_used(self, name: str, variable: Variable) -> bool:
-        return bool(variable.reads) or name in self.unseen_words
+        return bool(variable.reads) or name in self.unparsed_words
 
     def variable_of(self, imported: Import) -> Variable:
         return self._declare(imported.name, self._scopes[imported.node])
 
     @cached_property
     def _taken(self) -> set[str]:
-        return {name for _, name in self._variables} | self.unseen_words
+        return {name for _, name in self._variables} | self.unparsed_words
 
     def free_name(self, *wishes: str) -> str:
         names = chain(wishes, (f"{wishes[-1]}_{number}" for number in count(2)))

@@ -1,4 +1,4 @@
-"""Put ported code back into a notebook, and mend what would keep it from opening or from getting a TPU."""
+"""Put ported code back into a notebook, and repair what would keep it from opening or from getting a TPU."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _code_cell(text: str, **settings: object) -> NotebookNode:
     return cell
 
 
-def mend(notebook: NotebookNode, wants_tpu: bool) -> Iterator[Change]:
+def update_metadata(notebook: NotebookNode, wants_tpu: bool) -> Iterator[Change]:
     settings = notebook.metadata
     if wants_tpu:
         before = json.dumps(settings, sort_keys=True)
@@ -60,15 +60,15 @@ def mend(notebook: NotebookNode, wants_tpu: bool) -> Iterator[Change]:
         settings["kaggle"].pop("dockerImageVersionId", None)
         if json.dumps(settings, sort_keys=True) != before:
             yield Change("metadata", 1, "Colab and Kaggle open the notebook on a TPU, with no pinned image")
-    if "widgets" in settings and _mend_widgets(settings):
+    if "widgets" in settings and _repair_widgets(settings):
         yield Change("widgets", 1, "metadata.widgets is laid out as notebook viewers require")
 
 
-def _mend_widgets(settings: dict[str, Any]) -> bool:
+def _repair_widgets(settings: dict[str, Any]) -> bool:
     widgets = metadata.section(settings, "widgets")
     saved = widgets.get(_WIDGET_STATE)
     if not isinstance(saved, dict):
-        return settings.pop("widgets") is not None if "state" not in widgets else False
+        return "state" not in widgets and settings.pop("widgets") is not None
     if "state" in saved:
         return False
     # Colab saves the widgets themselves at the level where viewers look for "state".
@@ -104,5 +104,6 @@ def to_text(notebook: NotebookNode, original: str) -> str:
         ensure_ascii=original.isascii() and "\\u" in original,
     )
     text = text.encode(errors="backslashreplace").decode()  # half a surrogate pair goes back to its escape
-    text += "\n" * original.endswith("\n")
+    if original.endswith("\n"):
+        text += "\n"
     return text.replace("\n", "\r\n") if "\r\n" in original else text

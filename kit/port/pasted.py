@@ -9,8 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from kit.port import magics
-from kit.port.cell import Cell
+from kit.port.cell import LINE_END, Cell, is_magic, mask
 
 SUMMARY = "pasted code is repaired: look-alike characters, stray indentation and bare shell commands"
 
@@ -89,7 +88,7 @@ def _pieces(text: str) -> Iterator[tuple[str, str]]:
             yield "indent", indent
             at, is_line_start = at + len(indent), False
             line = _match(_COMMAND, text, at)[0]
-            if not depth and magics.is_magic(line.translate(_PLAIN)):
+            if not depth and is_magic(line.translate(_PLAIN)):
                 yield "magic", line
                 at += len(line)
             continue
@@ -97,7 +96,10 @@ def _pieces(text: str) -> Iterator[tuple[str, str]]:
         kind, at = str(token.lastgroup), token.end()
         yield kind, token[0]
         plain = token[0].translate(_PLAIN) if kind == "code" else ""
-        depth = max(0, depth + (plain in ("(", "[", "{")) - (plain in (")", "]", "}")))
+        if plain in ("(", "[", "{"):
+            depth += 1
+        elif plain in (")", "]", "}"):
+            depth = max(0, depth - 1)
         is_line_start = kind == "end"
 
 
@@ -124,7 +126,7 @@ def _plain_piece(kind: str, piece: str, width: int) -> str:
     return piece.translate(_PLAIN) if kind == "code" else piece
 
 
-def strays(text: str) -> Iterator[tuple[int, str]]:
+def invalid_characters(text: str) -> Iterator[tuple[int, str]]:
     """The line and description of the first character in each line that cannot stand in Python code."""
     line, reported = 1, 0
     for kind, piece in _pieces(text):
@@ -133,7 +135,7 @@ def strays(text: str) -> Iterator[tuple[int, str]]:
         if wrong and kind != "magic" and line > reported:
             reported = line
             yield line, _describe(wrong[0])
-        line += len(magics.LINE_END.findall(piece))
+        line += len(LINE_END.findall(piece))
 
 
 def _describe(character: str) -> str:
@@ -154,7 +156,7 @@ def _for_any_ipython(text: str, is_notebook: bool) -> str:
     It runs a command without `%` or `!` only if the cell has one line. See `leading_indent` and
     `InteractiveShell.transform_cell` in https://github.com/ipython/ipython/tree/main/IPython/core.
     """
-    masked, lines = magics.mask(text), re.split(r"(?<=\n)|(?<=\r)(?!\n)", text)
+    masked, lines = mask(text), re.split(r"(?<=\n)|(?<=\r)(?!\n)", text)
     shifts = [
         shift
         for shift, line in zip(masked.shifts, lines, strict=True)

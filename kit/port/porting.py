@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import json
 import os
+import tokenize
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kit._atomic import atomic_path
-from kit.port import limits
 from kit.port.cell import Cell
 from kit.port.diffs import unified_diff
 from kit.port.engine import Outcome, port_cells
 from kit.port.result import Finding, Result
-from kit.port.script import Script
 
+MAX_FILE_BYTES = 100_000_000
+MAX_CODE_CHARACTERS = 1_000_000
+MAX_CELLS = 5_000
 _LEVELS = ("todo", "warning", "note")
 
 
@@ -53,16 +57,18 @@ def port_file(path: str | os.PathLike[str], *, output: str | os.PathLike[str] | 
         raise ValueError(f"{path} is not a notebook or a Python script: its name must end in .ipynb or .py.")
     if output is not None:
         _check_output(file, Path(output).expanduser())
-    if file.stat().st_size > limits.FILE_BYTES:
-        raise ValueError(f"{path} is over {limits.FILE_BYTES // 10**6} MB. Clear its outputs first.")
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over {MAX_FILE_BYTES // 10**6} MB. Clear its outputs first.")
     raw = file.read_bytes()
     if suffix == ".ipynb":
         result = _port_notebook(file, raw)
         content = result.text.encode() if result.changes else raw
     else:
-        script = Script.decode(raw, str(path))
-        result = _port_script(script.text, file.name, file.parent)
-        content = script.encode(result.text)
+        mark, source, encoding = _decode(raw)
+        if "\0" in source:
+            raise ValueError(f"{path} is not a text file. Give a Python script or a notebook.")
+        result = _port_script(source, file.name, file.parent)
+        content = mark + result.text.encode(encoding)
     if output is not None:
         with atomic_path(output) as partial:
             partial.write_bytes(content)
@@ -131,7 +137,7 @@ def _port_notebook(file: Path, raw: bytes) -> Result:
         unified_diff(before.get(id(entry), ""), cell.text, f"{file.name}, cell {numbers[cell]}")
         for cell, entry in pairs
     )
-    changes = (*outcome.changes, *notebooks.mend(notebook, outcome.family.wants_tpu))
+    changes = (*outcome.changes, *notebooks.update_metadata(notebook, outcome.family.wants_tpu))
     original = raw.decode(json.detect_encoding(raw), "replace")
     text = notebooks.to_text(notebook, original) if changes else original
     return Result(file.name, outcome.family.name, text, diff, changes, _findings(outcome, numbers))
@@ -145,9 +151,9 @@ def _check_output(file: Path, output: Path) -> None:
 
 
 def _check_size(texts: Sequence[str], name: str) -> None:
-    if len(texts) > limits.CELLS or sum(map(len, texts)) > limits.CODE_CHARACTERS:
+    if len(texts) > MAX_CELLS or sum(map(len, texts)) > MAX_CODE_CHARACTERS:
         raise ValueError(
-            f"{name} has more than {limits.CELLS:,} code cells or {limits.CODE_CHARACTERS:,} characters of "
+            f"{name} has more than {MAX_CELLS:,} code cells or {MAX_CODE_CHARACTERS:,} characters of "
             "code. Split it, or move data that is written in the code to a file."
         )
 
@@ -155,8 +161,20 @@ def _check_size(texts: Sequence[str], name: str) -> None:
 def _findings(outcome: Outcome, numbers: Mapping[Cell, int]) -> tuple[Finding, ...]:
     found = {
         Finding(level, code, numbers.get(cell), line, cell.line(line).strip()[:120], message)
-        for cell, line, level, code, message in outcome.remarks
+        for cell, line, level, code, message in outcome.diagnostics
     }
     return tuple(
         sorted(found, key=lambda f: (_LEVELS.index(f.level), f.cell or 0, f.line, f.code, f.message))
     )
+
+
+def _decode(raw: bytes) -> tuple[bytes, str, str]:
+    """A script's byte order mark, its text and its encoding."""
+    marks = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+    mark = next((mark for mark in marks if raw.startswith(mark)), b"")
+    try:
+        encoding = marks.get(mark) or tokenize.detect_encoding(io.BytesIO(raw).readline)[0]
+        return mark, raw.removeprefix(mark).decode(encoding), encoding
+    except (SyntaxError, UnicodeError, LookupError):
+        # An undeclared Windows code page. Latin-1 gives every byte back as it was.
+        return b"", raw.decode("latin-1"), "latin-1"

@@ -1,11 +1,11 @@
-"""What a rule is handed: the indexed program, a way to change it and a way to report on it."""
+"""What a rule is, and what it is handed: the indexed program, with ways to change it and to report on it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import libcst as cst
 
@@ -21,7 +21,9 @@ Level = Literal["todo", "warning", "note"]
 _SHORT_NAMES = {XM: "xm", XR: "xr", "torch_xla.distributed.parallel_loader": "pl"}
 
 
-class Remark(NamedTuple):
+class Diagnostic(NamedTuple):
+    """What a check reports. It becomes a `Finding` when its cell's number is known."""
+
     cell: Cell
     line: int
     level: Level
@@ -34,7 +36,7 @@ class Program(Names):
         super().__init__(cells)
         self.is_notebook = is_notebook
         self.edit = Edits(self)
-        self.remarks: list[Remark] = []
+        self.diagnostics: list[Diagnostic] = []
         self.installed = Installed()
         # The imports added in this round: the function that got each one (None if global), and the module.
         self._added: set[tuple[Node | None, str]] = set()
@@ -46,7 +48,10 @@ class Program(Names):
 
     def report(self, node: Node, level: Level, code: str, message: str) -> None:
         cell = self.cell(node)
-        self.remarks.append(Remark(cell, cell.line_of(node), level, code, message))
+        self.report_line(cell, cell.line_of(node), level, code, message)
+
+    def report_line(self, cell: Cell, line: int, level: Level, code: str, message: str) -> None:
+        self.diagnostics.append(Diagnostic(cell, line, level, code, message))
 
     def todo(self, node: Node, code: str, message: str) -> None:
         self.report(node, "todo", code, message)
@@ -60,13 +65,13 @@ class Program(Names):
     def report_text(self, cell: Cell, pattern: str, level: Level, code: str, message: str) -> None:
         """Report the first line of the cell's raw text that matches."""
         if match := re.search(pattern, cell.text):
-            self.remarks.append(
-                Remark(cell, cell.text.count("\n", 0, match.start()) + 1, level, code, message)
-            )
+            self.report_line(cell, cell.text.count("\n", 0, match.start()) + 1, level, code, message)
 
     def lines_with(self, *codes: str) -> set[tuple[Cell, int]]:
         """The cells and lines that already have a finding with one of these codes."""
-        return {(remark.cell, remark.line) for remark in self.remarks if remark.code in codes}
+        return {
+            (diagnostic.cell, diagnostic.line) for diagnostic in self.diagnostics if diagnostic.code in codes
+        }
 
     @cached_property
     def _global_imports(self) -> dict[str, Import]:
@@ -83,7 +88,7 @@ class Program(Names):
         entry = self._global_imports.get(module)
         return entry.name if entry else None
 
-    def holder_of(self, *factories: str) -> str | None:
+    def name_assigned_from(self, *factories: str) -> str | None:
         """The name that is given the result of one of these calls."""
         targets = (only_target(self.parents[call]) for call in self.calls(*factories))
         return next((dotted(target) for target in targets if isinstance(target, cst.Name)), None)
@@ -91,7 +96,7 @@ class Program(Names):
     def kit_lines(self, framework: str) -> tuple[str, list[str]]:
         """The kit's name in this program, and the lines that import it and install the framework."""
         name = self.module_name("kit") or self.free_name("kit", "notebook_kit")
-        return name, ["import kit" + f" as {name}" * (name != "kit"), "", f'{name}.setup("{framework}")']
+        return name, [f"import {aliased('kit', name)}", "", f'{name}.setup("{framework}")']
 
     @cached_property
     def _block_imports(self) -> dict[tuple[Node, str], Import]:
@@ -104,8 +109,7 @@ class Program(Names):
     def name_for(self, module: str, beside: Node) -> str | None:
         """The module's name at `beside`. A missing import is added next to the import that `beside` uses."""
         start = root(beside)
-        imports = self.variable(start).imports if isinstance(start, cst.Name) else []
-        if not imports:
+        if not (imports := self.imports_behind(start)):
             return None
         function = self.enclosing(imports[0].node, cst.FunctionDef)
         if self._added & {(None, module), (function, module)}:
@@ -149,4 +153,23 @@ class Program(Names):
         """The name for a module that the caller is about to import, and the line that does it."""
         self._added.add((function, module))
         name = self.module_name(module) or self.free_name(_SHORT_NAMES.get(module, module.replace(".", "_")))
-        return name, f"import {module}" + f" as {name}" * (name != module)
+        return name, f"import {aliased(module, name)}"
+
+
+def aliased(imported: str, name: str) -> str:
+    """The part of an import statement that binds `imported` to this name."""
+    return imported if imported == name else f"{imported} as {name}"
+
+
+P = TypeVar("P", bound=Program, contravariant=True)
+
+
+class Rule(NamedTuple, Generic[P]):
+    name: str
+    summary: str
+    rewrite: Callable[[P], None]
+
+
+def rule(summary: str) -> Callable[[Callable[[P], None]], Rule[P]]:
+    """Make the function `rewrite_NAME` a rule. NAME appears in the JSON report, so it must not change."""
+    return lambda rewrite: Rule(rewrite.__name__.removeprefix("rewrite_"), summary, rewrite)

@@ -1,17 +1,20 @@
-"""Questions about a node that need no knowledge of the rest of the program."""
+"""Questions about one node, and an index of the nodes of all cells."""
 
 from __future__ import annotations
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import libcst as cst
 
-from kit.port.cell import children
+from kit.port.cell import MASK, Cell, children
 
 Node = cst.CSTNode
 LOOPS = (cst.For, cst.While)
+N = TypeVar("N", bound=cst.CSTNode)
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -19,6 +22,16 @@ def walk(node: Node) -> Iterator[Node]:
     while stack:
         yield (node := stack.pop())
         stack.extend(reversed(list(children(node))))
+
+
+def find(node: Node, kind: type[N]) -> list[N]:
+    """The nodes of this kind at any depth inside the node, and the node itself if it is one."""
+    return [inner for inner in walk(node) if isinstance(inner, kind)]
+
+
+def elements(node: Node | None) -> list[cst.BaseExpression]:
+    """The values in a tuple or a list; none for any other node."""
+    return [element.value for element in node.elements] if isinstance(node, cst.Tuple | cst.List) else []
 
 
 def string(node: Node | None) -> str | None:
@@ -56,7 +69,7 @@ def label(node: Node | None) -> str:
     return ""
 
 
-def is_called(node: Node | None, pattern: str) -> bool:
+def name_matches(node: Node | None, pattern: str) -> bool:
     return bool(re.search(pattern, label(node), re.IGNORECASE))
 
 
@@ -93,6 +106,11 @@ def find_argument(call: cst.Call, position: int | None, *keywords: str) -> cst.A
 def argument(call: cst.Call, position: int | None, *keywords: str) -> cst.BaseExpression | None:
     given = find_argument(call, position, *keywords)
     return given.value if given else None
+
+
+def has_star(call: cst.Call) -> bool:
+    """Whether the call unpacks `*args` or `**kwargs`, which may hold any argument."""
+    return any(given.star for given in call.args)
 
 
 def joined(nodes: Sequence[Node]) -> list[Node | str]:
@@ -140,3 +158,114 @@ def words(node: Node) -> str:
 
 def is_under(name: str, *packages: str) -> bool:
     return any(name == package or name.startswith(package + ".") for package in packages)
+
+
+class Tree:
+    """All cells as one tree, indexed by the kind of node."""
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self.cells = cells
+        self.parents: dict[Node, Node] = {}
+        self.order: dict[Node, int] = {}
+        self._cell_of = {cell.tree: cell for cell in cells if cell.tree}
+        self._by_type: dict[type, list[Any]] = defaultdict(list)
+        self._by_method: dict[str, list[cst.Call]] = defaultdict(list)
+        self._blocks: dict[Node, tuple[list[Node], dict[Node, int]]] = {}
+        for cell in cells:
+            self.parents.update(cell.parents)
+            for node in cell.nodes:
+                self.order[node] = len(self.order)
+                self._by_type[type(node)].append(node)
+        for call in self.every(cst.Call):
+            self._by_method[method(call)].append(call)
+
+    def every(self, kind: type[N]) -> list[N]:
+        return self._by_type[kind]
+
+    def every_of(self, *kinds: type[Node]) -> list[Any]:
+        """For kinds that share the fields that the caller needs."""
+        return [node for kind in kinds for node in self._by_type[kind]]
+
+    def methods(self, *names: str) -> list[cst.Call]:
+        """Calls of the form `anything.name(...)`."""
+        return [call for name in names for call in self._by_method[name]]
+
+    def magics(self) -> Iterator[tuple[Node, str]]:
+        """Each `!command` or `%magic`: its statement, and its text."""
+        for name in self.every(cst.Name):
+            parent = self.parents[name]
+            if name.value[0] == MASK and not (isinstance(parent, cst.Attribute) and parent.attr is name):
+                statement = self.statement(name)
+                yield statement, self.text(statement)
+
+    def ancestors(self, node: Node) -> Iterator[Node]:
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def enclosing(self, node: Node, *kinds: type[N]) -> N | None:
+        return next((outer for outer in self.ancestors(node) if isinstance(outer, kinds)), None)
+
+    def is_inside(self, node: Node, outer: Node) -> bool:
+        return node is outer or outer in self.ancestors(node)
+
+    def cell(self, node: Node) -> Cell:
+        *_, module = node, *self.ancestors(node)
+        return self._cell_of[cst.ensure_type(module, cst.Module)]
+
+    def text(self, node: Node) -> str:
+        cell = self.cell(node)
+        return cell.text[slice(*cell.span(node))]
+
+    def statement(self, node: Node) -> Node:
+        """The innermost statement that holds the node."""
+        while not isinstance(node, cst.BaseSmallStatement | cst.BaseCompoundStatement):
+            node = self.parents[node]
+        return node
+
+    def is_statement(self, node: Node) -> bool:
+        """Whether this expression's value is thrown away."""
+        return isinstance(self.parents[node], cst.Expr)
+
+    def block(self, statement: Node) -> Node:
+        parent = self.parents[statement]
+        return self.parents[parent] if isinstance(parent, cst.SimpleStatementLine) else parent
+
+    def siblings(self, statement: Node, step: int) -> Iterator[Node]:
+        """The next statements of the same block, forwards or backwards. Far ones are of no interest."""
+        block = self.block(statement)
+        if isinstance(block, cst.If):  # an `elif`
+            return
+        if block not in self._blocks:
+            inner = statements(block)
+            self._blocks[block] = inner, {node: index for index, node in enumerate(inner)}
+        inner, places = self._blocks[block]
+        for index in range(places[statement] + step, places[statement] + 30 * step, step):
+            if 0 <= index < len(inner):
+                yield inner[index]
+
+    def call_of(self, function: Node) -> cst.Call | None:
+        parent = self.parents[function]
+        return parent if isinstance(parent, cst.Call) and parent.func is function else None
+
+    def attribute_of(self, node: Node) -> cst.Attribute | None:
+        parent = self.parents[node]
+        return parent if type(parent) is cst.Attribute and parent.value is node else None
+
+    def method_on(self, node: Node) -> cst.Call | None:
+        """The call `node.anything(...)`."""
+        attribute = self.attribute_of(node)
+        return self.call_of(attribute) if attribute else None
+
+    def passed_to(self, node: Node) -> cst.Call | None:
+        parent = self.parents[node]
+        call = self.parents[parent] if isinstance(parent, cst.Arg) else None
+        return call if isinstance(call, cst.Call) else None
+
+    def conditions(self, node: Node) -> Iterator[tuple[cst.BaseExpression, bool]]:
+        """The tests that the node lies under, and whether it is on their true side."""
+        for outer in self.ancestors(node):
+            if isinstance(outer, cst.If | cst.IfExp) and node is not outer.test:
+                yield outer.test, node is outer.body
+            elif isinstance(outer, cst.BooleanOperation) and node is outer.right:
+                yield outer.left, isinstance(outer.operator, cst.And)
+            node = outer

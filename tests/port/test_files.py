@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from kit.cli import main
 from kit.notebook.first_cell import is_first_cell
-from kit.port import limits, port_file, port_source
+from kit.port import port_file, port_source
+from kit.port.cell import MAX_NESTING
+from kit.port.porting import MAX_CELLS, MAX_CODE_CHARACTERS
 from tests.port.porting import GPU, code, notebook, port, port_notebook, rewritten, sources
 from tests.port.test_gpu_rules import FINDINGS, REWRITES, UNCHANGED
 
@@ -100,10 +102,10 @@ def test_a_cell_that_does_not_parse_is_left_and_reported(tmp_path, cell, line, c
 
 
 def test_nesting_just_inside_the_limit_is_ported():
-    depth = limits.NESTING // 2 - 5
+    depth = MAX_NESTING // 2 - 5
     assert "acc.device" in rewritten(GPU, "f(" * depth + "x.cuda()" + ")" * depth)
     assert "cuda" not in rewritten(GPU, "x" + ".cuda()" * depth)
-    assert "cuda" not in rewritten(GPU, "if a: x.cuda()\n" + "elif b: x.cuda()\n" * (limits.NESTING - 10))
+    assert "cuda" not in rewritten(GPU, "if a: x.cuda()\n" + "elif b: x.cuda()\n" * (MAX_NESTING - 10))
 
 
 def test_code_written_to_another_file_is_reported(tmp_path):
@@ -111,7 +113,7 @@ def test_code_written_to_another_file_is_reported(tmp_path):
     assert [(f.code, f.cell, f.line) for f in result.findings] == [("cell-magic", 4, 2)]
 
 
-def test_metadata_is_mended(tmp_path):
+def test_metadata_is_repaired(tmp_path):
     kind = "application/vnd.jupyter.widget-state+json"
     widget = {"abc": {"model_name": "HBoxModel", "state": {}}}
     kaggle = {"accelerator": "gpu", "dockerImageVersionId": 30000, "isInternetEnabled": True}
@@ -160,8 +162,8 @@ def test_a_script_keeps_its_encoding_and_line_ends(tmp_path, start, encoding, en
         ("a.ipynb", "[1]", "not a notebook"),
         ("a.ipynb", "[" * 100_000, "not a notebook"),
         ("a.ipynb", json.dumps(notebook(kernelspec={"language": "R"})), "Only Python"),
-        ("a.ipynb", json.dumps(notebook(*["a"] * (limits.CELLS + 1))), "code cells"),
-        ("a.py", "a\n" * limits.CODE_CHARACTERS, "characters"),
+        ("a.ipynb", json.dumps(notebook(*["a"] * (MAX_CELLS + 1))), "code cells"),
+        ("a.py", "a\n" * MAX_CODE_CHARACTERS, "characters"),
         ("a.py", json.dumps(notebook()), "holds a notebook"),
         ("a.py", "\0\1", "not a text file"),
         ("a.csv", "a,b", "must end in"),

@@ -12,8 +12,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-from kit.port.common.imports import added_paths, is_optional, star_imports
-from kit.port.common.installs import SHELL_CALLS
+from kit.port.common.imports import added_paths, is_optional
+from kit.port.common.shell import shell_code
 from kit.port.program import Program
 from kit.port.syntax import Node
 
@@ -24,7 +24,7 @@ _NEEDS_CUDA = re.compile(r"""\.cuda\(|\.to\(\s*["']cuda|device\s*=\s*["']cuda|to
 
 
 def check(program: Program) -> None:
-    commands = [text for _, text in program.magics()] + [program.text(c) for c in program.calls(*SHELL_CALLS)]
+    commands = [text for _, text in shell_code(program)]
     commands += [
         c.text.lstrip().partition("\n")[0] if "file" in c.magic else c.text for c in program.cells if c.magic
     ]
@@ -32,13 +32,12 @@ def check(program: Program) -> None:
     fetches_code = any(map(_FETCHES_CODE.search, commands))
     paths = _normal(" ".join(added_paths(program)))
     reported = program.lines_with("removed", "gpu-library")
-    imports: list[tuple[Node, str]] = [(entry.node, entry.full) for entry in program.imports]
     seen = {"kit", "__main__", *sys.stdlib_module_names}
-    for node, name in sorted([*imports, *star_imports(program)], key=lambda pair: program.order[pair[0]]):
+    for node, name in sorted(program.all_imports(), key=lambda pair: program.order[pair[0]]):
         package, cell = name.partition(".")[0], program.cell(node)
         if not package:
             _check_relative(program, node)
-        elif _NEEDS_CUDA.search(program.installed.neighbour_text(name)):
+        elif _NEEDS_CUDA.search(program.installed.local_source(name)):
             program.todo(
                 node,
                 "other-file",
@@ -73,7 +72,7 @@ def _check_relative(program: Program, node: Node) -> None:
 
 
 def _report_absent(program: Program, node: Node, package: str, may_be_fetched: bool) -> None:
-    install = f"`{'%' * program.is_notebook}pip install {_pip_name(package)}`"
+    install = f"`{'%' if program.is_notebook else ''}pip install {_pip_name(package)}`"
     absent = f"`{package}` is not installed on this machine, so its names were not checked."
     if package in _PACKAGES["both"]:
         program.note(node, "unchecked-import", f"{absent} The TPU runtimes of Kaggle and Colab have it.")

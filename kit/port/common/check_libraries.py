@@ -6,13 +6,13 @@ import sys
 
 import libcst as cst
 
-from kit.port.common.augmentations import ALWAYS_APPLY, forced, label_fields, old_crops
-from kit.port.common.imports import is_guarded, is_optional, star_imports
-from kit.port.common.old_arguments import old_arguments, old_methods
-from kit.port.common.transformers_calls import old_paddings
+from kit.port.common.arguments import old_arguments, old_methods
+from kit.port.common.augmentations import ALWAYS_APPLY, always_apply_arguments, label_fields, old_crops
+from kit.port.common.hugging_face import old_paddings
+from kit.port.common.imports import is_guarded, is_optional
 from kit.port.libraries import advice
 from kit.port.program import Program
-from kit.port.syntax import Node, argument, label, method, only_target, receiver, root
+from kit.port.syntax import Node, argument, label, method, only_target, receiver
 from kit.runtime.removed import OldArgument, OldMethod
 
 
@@ -25,8 +25,7 @@ def check(program: Program) -> None:
         if (cell, cell.line_of(node)) not in reported:
             program.todo(node, "removed", message)
 
-    imports: list[tuple[Node, str]] = [(entry.node, entry.full) for entry in program.imports]
-    for node, name in (*imports, *star_imports(program)):
+    for node, name in program.all_imports():
         if (problem := _problem(program, name)) and not is_optional(program, node):
             report(node, problem)
     patched = {name for name, nodes in program.references.items() if not all(map(program.is_read, nodes))}
@@ -46,7 +45,7 @@ def check(program: Program) -> None:
         report(given, 'transformers 5 ignores `pad_to_max_length`. Pass `padding="max_length"`.')
     for call in old_crops(program):
         report(call, f"`{label(call.func)}` now takes its output size as `size=(height, width)`.")
-    for _, given in forced(program):
+    for _, given in always_apply_arguments(program):
         report(given, ALWAYS_APPLY)
     fields = label_fields(program)
     for call in program.calls("torch.stack"):
@@ -76,7 +75,7 @@ def _is_standard(name: str) -> bool:
 def _problem(program: Program, name: str) -> str:
     if not name or name.startswith("."):
         return ""
-    if (fix := advice(name)) and not program.installed.neighbour_text(name):
+    if (fix := advice(name)) and not program.installed.local_source(name):
         return f"`{name}` no longer exists. {fix}"
     if not _is_standard(name) and (missing := program.installed.look_up(name).missing):
         package = name.partition(".")[0]
@@ -94,16 +93,15 @@ def _whole_chain(program: Program, node: Node) -> str:
 
 
 def _has_fallback(program: Program, node: Node) -> bool:
-    start = root(node)
-    imports = program.variable(start).imports if isinstance(start, cst.Name) else []
+    imports = program.imports_behind(node)
     is_import_optional = any(is_optional(program, entry.node) for entry in imports[:3])
     return (is_import_optional and len(imports) > 1) or is_guarded(program, node, "AttributeError")
 
 
 def _appends_to_a_frame(program: Program, call: cst.Call) -> bool:
     """A list's `append` takes no keyword and returns nothing, so nobody uses its result."""
-    if program.called(call) or method(call) in program.fields:
+    if program.callee(call) or method(call) in program.fields:
         return False
     is_used = bool(only_target(program.parents[call]) or program.attribute_of(call))
-    made_by = {program.called(value).partition(".")[0] for value in program.values_of(receiver(call))}
+    made_by = {program.callee(value).partition(".")[0] for value in program.values_of(receiver(call))}
     return bool(argument(call, None, "ignore_index")) or (is_used and "torch" not in made_by)

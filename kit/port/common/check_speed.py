@@ -7,7 +7,7 @@ import re
 import libcst as cst
 
 from kit.port.program import Program
-from kit.port.syntax import LOOPS, Node, argument, is_called, is_name, label, string, walk, words
+from kit.port.syntax import LOOPS, Node, argument, find, is_name, label, name_matches, string, words
 
 _VARYING = re.compile(
     r".*\.(pad_sequence|pack_padded_sequence|DataCollatorWithPadding|BucketIterator)$"
@@ -29,9 +29,8 @@ def check(program: Program) -> None:
     if loops:
         _check_shapes(program, loops)
     for call in program.every(cst.Call) if not program.methods("set_epoch") else ():
-        if program.called(call).endswith(".DistributedSampler") and not is_name(
-            argument(call, 3, "shuffle"), "False"
-        ):
+        is_distributed = program.callee(call).endswith(".DistributedSampler")
+        if is_distributed and not is_name(argument(call, 3, "shuffle"), "False"):
             program.warn(
                 call,
                 "no-set-epoch",
@@ -42,61 +41,53 @@ def check(program: Program) -> None:
 
 def _loop(program: Program, node: Node) -> Node | None:
     """Return the loop or function around this node, because a training step is often a function."""
-    return next(
-        (outer for outer in program.ancestors(node) if isinstance(outer, (*LOOPS, cst.FunctionDef))), None
-    )
+    return program.enclosing(node, *LOOPS, cst.FunctionDef)
 
 
 def _check_waits(program: Program, loops: set[Node]) -> None:
     casts = [
         call
         for call in program.every(cst.Call)
-        if is_name(call.func, "float") and is_called(argument(call, 0), "loss")
+        if is_name(call.func, "float") and name_matches(argument(call, 0), "loss")
     ]
     reported = set()
     for call in sorted([*program.methods("item", "cpu", "tolist"), *casts], key=program.order.__getitem__):
         loop = _loop(program, call)
-        if loop in loops and loop and loop not in reported:
-            tests = [test for test, _ in program.conditions(call) if program.is_inside(test, loop)]
-            if not any(
-                isinstance(getattr(node, "operator", None), cst.Modulo)
-                for test in tests
-                for node in walk(test)
-            ):
-                reported.add(loop)
-                program.warn(
-                    call,
-                    "wait-every-step",
-                    "Reading a value in every step makes the host wait for a TPU. Keep a "
-                    "running sum as a tensor (`total += loss.detach()`), and read it now and then.",
-                )
+        if loop and loop in loops and loop not in reported and not _is_periodic(program, call, loop):
+            reported.add(loop)
+            program.warn(
+                call,
+                "wait-every-step",
+                "Reading a value in every step makes the host wait for a TPU. Keep a "
+                "running sum as a tensor (`total += loss.detach()`), and read it now and then.",
+            )
+
+
+def _is_periodic(program: Program, node: Node, loop: Node) -> bool:
+    """Whether the node lies under a test such as `step % 100 == 0`."""
+    tests = [test for test, _ in program.conditions(node) if program.is_inside(test, loop)]
+    return any(
+        type(part.operator) is cst.Modulo for test in tests for part in find(test, cst.BinaryOperation)
+    )
 
 
 def _check_shapes(program: Program, loops: set[Node]) -> None:
-    found: list[Node] = []
     for call in program.every(cst.Call):
-        padding = argument(call, None, "padding")
-        pads_to_longest = is_called(call.func, "tokenizer|encode") and (
-            is_name(padding, "True") or string(padding) == "longest"
-        )
-        selects = label(call.func) in ("nonzero", "masked_select", "unique") and not program.called(
-            call
-        ).startswith("numpy")
+        name, padding = program.callee(call), argument(call, None, "padding")
+        is_longest = is_name(padding, "True") or string(padding) == "longest"
+        selects = label(call.func) in ("nonzero", "masked_select", "unique") and not name.startswith("numpy")
         place = _loop(program, call) if selects else None
+        selects_in_step = place in loops or label(getattr(place, "name", None)) == "forward"
         if (
-            _VARYING.match(program.called(call))
-            or pads_to_longest
-            or place in loops
-            or label(getattr(place, "name", None)) == "forward"
+            _VARYING.match(name)
+            or selects_in_step
+            or (is_longest and name_matches(call.func, "tokenizer|encode"))
         ):
-            found.append(call)
+            program.warn(call, "changing-shapes", _SHAPES)
     for cut in program.every(cst.Slice):
         # batch[:, :longest]
-        bindings = program.variable(cut.upper).bindings[-1:] if isinstance(cut.upper, cst.Name) else []
+        values = program.variable(cut.upper).values(1) if isinstance(cut.upper, cst.Name) else []
         if any(
-            isinstance(value, cst.Call) and {"max", "sum"} <= set(words(value).split())
-            for value, _ in bindings
+            isinstance(value, cst.Call) and {"max", "sum"} <= set(words(value).split()) for value in values
         ):
-            found.append(cut)
-    for node in found:
-        program.warn(node, "changing-shapes", _SHAPES)
+            program.warn(cut, "changing-shapes", _SHAPES)

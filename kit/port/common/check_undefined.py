@@ -7,9 +7,9 @@ import re
 
 import libcst as cst
 
-from kit.port.common.imports import is_guarded, star_imports
+from kit.port.cell import MASK
+from kit.port.common.imports import is_guarded
 from kit.port.libraries import REMOVED
-from kit.port.magics import MASK
 from kit.port.names import Variable
 from kit.port.program import Program
 from kit.port.syntax import LOOPS, Node, is_name, label, walk, words
@@ -29,9 +29,10 @@ def check(program: Program) -> None:
     runs_in_ipython = program.is_notebook or any(program.magics())
     if not program.is_notebook:
         known |= {"__file__", "__path__"}
-    stars = list(dict.fromkeys(module for _, module in star_imports(program)))
+    stars = list(dict.fromkeys(module for _, module in program.star_imports))
     hidden_source = _hidden_source(program)
-    for name, variable in program.global_variables():
+    for name in program.global_names():
+        variable = program.global_named(name)
         if name in known or name[0] == MASK or (runs_in_ipython and _IPYTHON.fullmatch(name)):
             continue
         is_bound = bool(variable.bindings or variable.imports)
@@ -99,7 +100,7 @@ def _hidden_source(program: Program) -> str:
 
 def _read_too_early(program: Program, variable: Variable) -> list[cst.Name]:
     """The first read that is sure to run before anything has defined the name."""
-    places = [value for value, _ in variable.bindings] + [entry.node for entry in variable.imports]
+    places = variable.values() + [entry.node for entry in variable.imports]
     first = min(program.order[place] for place in places)
     for read in variable.reads:
         if program.order[read] > first:

@@ -13,7 +13,6 @@ from functools import cache
 import libcst as cst
 
 from kit.port.cell import Cell
-from kit.port.common.imports import star_imports
 from kit.port.names import Names, Variable
 from kit.port.program import Program
 from kit.port.syntax import Node, label
@@ -27,11 +26,14 @@ def check(program: Program) -> None:
     for change in _changed_views(program):
         program.todo(change, "view-in-place", f"This line {_PROBLEM} {_FIX}")
     lines_in = cache(_lines_in)
-    imports: list[tuple[Node, str]] = [(program.parents[entry.node], entry.full) for entry in program.imports]
-    for node, name in (*imports, *star_imports(program)):
-        for line in lines_in(program.installed.neighbour_text(name)) if name[0] != "." else ():
+    for node, name in program.all_imports():
+        for line in lines_in(program.installed.local_source(name)) if name[0] != "." else ():
             module = name.partition(".")[0]
-            program.todo(node, "view-in-place", f"In the module `{module}`, `{line}` {_PROBLEM} {_FIX}")
+            program.todo(
+                program.statement(node),
+                "view-in-place",
+                f"In the module `{module}`, `{line}` {_PROBLEM} {_FIX}",
+            )
 
 
 def _lines_in(source: str) -> list[str]:
@@ -44,7 +46,7 @@ def _lines_in(source: str) -> list[str]:
 def _changed_views(names: Names) -> list[cst.AugAssign]:
     @cache
     def in_order(variable: Variable) -> list[Node]:
-        return sorted((value for value, _ in variable.bindings), key=names.order.__getitem__)
+        return sorted((variable.values()), key=names.order.__getitem__)
 
     found = []
     for change in names.every(cst.AugAssign):

@@ -1,4 +1,4 @@
-"""Questions about import statements, and one way to rewrite them."""
+"""Imports that have moved or are no longer needed, and questions about imports."""
 
 from __future__ import annotations
 
@@ -10,9 +10,77 @@ from pathlib import Path
 
 import libcst as cst
 
+from kit.port.libraries import OLD_NAMES, advice, moved
 from kit.port.names import Import
-from kit.port.program import Program
-from kit.port.syntax import Node, dotted, string, walk, words
+from kit.port.program import Program, aliased, rule
+from kit.port.syntax import Node, find, find_argument, has_star, label, root, string, walk, words
+
+_REPLACED = (
+    *("torch.cuda", "torch.amp", "torch.autocast", "torch.autograd.Variable", "torch.nn.DataParallel"),
+    *("torch_xla.core.xla_model", "torch_xla.distributed.xla_multiprocessing", "torch_xla.experimental.pjrt"),
+    *("torch_xla.utils.serialization", "apex", "tensorflow"),
+)
+
+
+@rule("imports that only the old code needed are dropped")
+def rewrite_unused_imports(program: Program) -> None:
+    for entry in program.imported(*_REPLACED):
+        is_from_keras = "keras" in entry.full and entry.name != "tensorflow"  # those move instead
+        if not is_from_keras and not program.is_used(entry.name, program.variable_of(entry)):
+            program.edit.drop_import(entry.node)
+
+
+@rule("names that a library has moved are updated, and unused imports of removed names are dropped")
+def rewrite_moved_names(program: Program) -> None:
+    waiting = {name for name, old in OLD_NAMES.items() if old.defaults and _add_old_defaults(program, name)}
+    move_imports(program, lambda entry: entry.full if entry.full in waiting else _new_name(program, entry))
+    for name, nodes in program.references.items():
+        if name not in OLD_NAMES or not OLD_NAMES[name].new or name in waiting:
+            continue
+        if not all(map(program.is_read, nodes)):
+            continue  # The program puts the name back itself, as in `np.float = float`.
+        for node in nodes:
+            # The chain may also start at an alias, such as `layers = tf.layers`.
+            is_import_moved = moved(program.qualified(root(node))) and program.imports_behind(node)
+            if not is_import_moved and (new := _spelling(program, node, OLD_NAMES[name].new)):
+                program.edit.replace(node, new)
+
+
+def _add_old_defaults(program: Program, name: str) -> bool:
+    """Whether some use must still get the old defaults before the name can move."""
+    is_waiting, defaults = False, OLD_NAMES[name].defaults
+    for node in program.uses(name):
+        call = program.call_of(node)
+        if not call or not call.args or has_star(call):
+            is_waiting = True  # The check reports it.
+        elif added := [f", {k}={v}" for at, k, v in defaults if not find_argument(call, at, k)]:
+            program.edit.replace(call.args[-1], call.args[-1], *added)
+            is_waiting = True
+    return is_waiting
+
+
+def _new_name(program: Program, entry: Import) -> str:
+    if not advice(entry.full) or is_optional(program, entry.node):
+        return entry.full
+    if not program.is_used(entry.name, program.variable_of(entry)):
+        return ""
+    is_bare = entry.meaning != entry.full  # `import a.b` binds `a`, which other lines may need.
+    return entry.full if is_bare else moved(entry.full) or entry.full
+
+
+def _spelling(program: Program, node: Node, new: str) -> str | None:
+    """How to write the new name here with the imports that the program has. A missing import is added."""
+    module, _, last = new.rpartition(".")
+    if module == "builtins":
+        variable = program.variable_at(last, node)
+        return None if variable.bindings or variable.imports else last
+    start = root(node)
+    if not (imports := program.imports_behind(start)):
+        return None
+    if f"{new}.".startswith(f"{program.qualified(start)}."):
+        return label(start) + new[len(program.qualified(start)) :]
+    name = program.name_for(module or new, node) if not is_optional(program, imports[0].node) else None
+    return f"{name}.{last}" if name and module else name
 
 
 def is_guarded(program: Program, node: Node, error: str) -> bool:
@@ -34,14 +102,6 @@ def is_optional(program: Program, node: Node) -> bool:
     return is_for_types or is_guarded(program, node, "ImportError|ModuleNotFoundError")
 
 
-def star_imports(program: Program) -> list[tuple[cst.ImportFrom, str]]:
-    return [
-        (statement, "." * len(statement.relative) + dotted(statement.module))
-        for statement in program.every(cst.ImportFrom)
-        if isinstance(statement.names, cst.ImportStar)
-    ]
-
-
 def added_paths(program: Program) -> list[str]:
     """The folders that the program adds to `sys.path`, as far as it spells them out."""
     statements = [program.statement(node) for node in program.uses("sys.path")]
@@ -56,42 +116,40 @@ def import_path(program: Program, folder: Path | None) -> list[Path]:
     return [folder, *filter(os.path.isdir, (folder / path for path in added_paths(program)))]
 
 
-def move_imports(program: Program, new_home: Callable[[Import], str]) -> None:
-    """Import each name from the dotted name that `new_home` gives for it. An empty one drops the import."""
+def move_imports(program: Program, new_name: Callable[[Import], str]) -> None:
+    """Import each name from the dotted name that `new_name` gives for it. An empty one drops the import."""
     by_statement: dict[Node, list[Import]] = defaultdict(list)
     for entry in program.imports:
         by_statement[program.parents[entry.node]].append(entry)
     for statement, entries in by_statement.items():
-        homes = {entry: new_home(entry) for entry in entries}
-        dropped = [entry for entry in entries if not homes[entry]]
+        targets = {entry: new_name(entry) for entry in entries}
+        dropped = [entry for entry in entries if not targets[entry]]
         if len(dropped) == 1:
             program.edit.drop_import(dropped[0].node)  # This keeps the layout of a long import.
-        elif any(home != entry.full for entry, home in homes.items()):
-            _rewrite(program, statement, {entry: home for entry, home in homes.items() if home})
+        elif any(target != entry.full for entry, target in targets.items()):
+            _rewrite_import(
+                program, statement, {entry: target for entry, target in targets.items() if target}
+            )
 
 
-def _rewrite(program: Program, statement: Node, homes: dict[Import, str]) -> None:
+def _rewrite_import(program: Program, statement: Node, targets: dict[Import, str]) -> None:
     lines: list[str] = []
     by_module: dict[str, list[str]] = defaultdict(list)
-    for entry, home in homes.items():
-        module, _, name = home.rpartition(".")
+    for entry, target in targets.items():
+        module, _, name = target.rpartition(".")
         is_bare = isinstance(statement, cst.Import) and not entry.node.asname
         if is_bare and (module or name == entry.name):
-            lines.append(f"import {home}")
-        elif module and (home != entry.full or isinstance(statement, cst.ImportFrom)):
-            by_module[module].append(name + f" as {entry.name}" * (entry.name != name))
+            lines.append(f"import {target}")
+        elif module and (target != entry.full or isinstance(statement, cst.ImportFrom)):
+            by_module[module].append(aliased(name, entry.name))
         else:
-            lines.append(f"import {home}" + f" as {entry.name}" * (entry.name != home))
+            lines.append(f"import {aliased(target, entry.name)}")
     if isinstance(statement, cst.ImportFrom) and statement.module and len(by_module) == 1 and not lines:
         ((module, names),) = by_module.items()
         is_only_module = all(
-            home.rpartition(".")[2] == entry.full.rpartition(".")[2] for entry, home in homes.items()
+            target.rpartition(".")[2] == entry.full.rpartition(".")[2] for entry, target in targets.items()
         )
-        if (
-            is_only_module
-            and isinstance(statement.names, tuple | list)
-            and len(names) == len(statement.names)
-        ):
+        if is_only_module and len(names) == len(find(statement, cst.ImportAlias)):
             return program.edit.replace(statement.module, module)
     lines += [f"from {module} import {', '.join(names)}" for module, names in by_module.items()]
     return program.edit.replace_lines(statement, lines)

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from kit.port.gpu.program import GpuProgram
+from kit.port.gpu.analysis import GpuProgram, gpu_expressions, own_trainer
 from kit.port.program import Level, Program
-from kit.port.spellings import gpu_spellings
-from kit.port.syntax import Node, argument, integer, is_called, is_print, string, words
+from kit.port.syntax import Node, argument, integer, is_print, name_matches, string, words
 
 _HARMLESS = re.compile(
     r"torch\.(backends\.cud|version\.cuda|cuda\.(is_available|device_count|empty_cache|(random\.)?manual_seed"
@@ -76,16 +75,16 @@ def cuda_uses(program: Program) -> Iterator[tuple[Node, str]]:
     for node, name in program.uses_under(*packages):
         yield node, f"{name} needs a CUDA device."
     for call in program.methods("cuda"):
-        if not program.called(call):
+        if not program.callee(call):
             yield call, "`.cuda` needs a CUDA device."
-    for spelling in gpu_spellings(program):
+    for spelling in gpu_expressions(program):
         yield spelling, "This names a CUDA device."
     for node in program.every(cst.SimpleString):
         if (string(node) or "").startswith("torch.cuda."):
             yield node, "This names a CUDA tensor type."
     for call in program.methods("to"):
         device = argument(call, 0, "device")
-        if integer(device) is not None or is_called(device, r"(^|_)(rank|gpu|gpu_id)$"):
+        if integer(device) is not None or name_matches(device, r"(^|_)(rank|gpu|gpu_id)$"):
             yield call, "PyTorch reads a number as the index of a CUDA device."
 
 
@@ -94,9 +93,28 @@ def _is_only_compared(program: Program, node: Node) -> bool:
     is_listed = isinstance(program.parents[node], cst.Element) and "add_argument" in words(
         program.statement(node)
     )
-    is_shown = (
-        call is not None
-        and is_print(program.parents[call])
-        and isinstance(node, cst.SimpleString | cst.IfExp)
+    is_shown = call and is_print(program.parents[call]) and isinstance(node, cst.SimpleString | cst.IfExp)
+    return bool(is_listed or is_shown) or isinstance(
+        program.parents[node], cst.Comparison | cst.ComparisonTarget
     )
-    return is_listed or is_shown or isinstance(program.parents[node], cst.Comparison | cst.ComparisonTarget)
+
+
+def check_unported(program: Program) -> None:
+    """Say why PyTorch code was left as it is."""
+    if library := own_trainer(program):
+        program.todo(
+            library,
+            "own-trainer",
+            "This library chooses the device and runs the loop itself, so nothing was "
+            "rewritten. Turn on its own TPU support, or write the loop with the Accelerator.",
+        )
+    elif not program.uses("kit"):
+        for call in program.methods("backward")[:1]:
+            program.todo(
+                call,
+                "cpu-only",
+                "This program never moves its model to a device, so it trains on the CPU. "
+                'Move the model and each batch with `.to("cuda")`, and port it again.',
+            )
+    for node, message in cuda_uses(program):
+        program.todo(node, "cuda", f"{message} It was left because the program was not ported.")

@@ -6,8 +6,8 @@ import re
 
 import libcst as cst
 
-from kit.port.gpu.program import GpuProgram
-from kit.port.kinds import Kind
+from kit.port.dataflow import Kind
+from kit.port.gpu.analysis import GpuProgram
 from kit.port.names import Variable
 from kit.port.syntax import Node, argument, label, leaves, method, receiver, walk, words
 
@@ -47,12 +47,8 @@ def check(program: GpuProgram) -> None:
                 f'the CPU. Remove it, or write `{acc}.device.type != "cpu"`.',
             )
     for call in program.methods("to"):
-        device = argument(call, 0, "device")
-        if (
-            program.kinds(device) & Kind.CPU
-            and program.kinds(device) is not Kind.CPU
-            and program.is_model(receiver(call))
-        ):
+        kinds = program.kinds(argument(call, 0, "device"))
+        if kinds & Kind.CPU and kinds is not Kind.CPU and program.is_model(receiver(call)):
             program.warn(
                 call, "either-device", f"This is sometimes the CPU. For training use `{acc}.prepare(model)`."
             )
@@ -76,7 +72,7 @@ def _check_optimized_models(program: GpuProgram) -> None:
 
 
 def _never_moves(program: GpuProgram, model: Variable) -> bool:
-    made = [value for value, _ in model.bindings]
+    made = model.values()
     is_plain = all(
         isinstance(v, cst.Call) and not isinstance(program.kinds.definition(v.func), cst.FunctionDef)
         for v in made
@@ -119,6 +115,6 @@ def _follows(program: GpuProgram, test: Node) -> bool:
         )
     if isinstance(test, cst.UnaryOperation | cst.Comparison):
         return _follows(program, test.left if isinstance(test, cst.Comparison) else test.expression)
-    variable = program.variable(test) if isinstance(test, cst.Name) else program.fields.get(label(test))
-    values = [value for value, _ in variable.bindings[-20:]] if variable else []
+    variable = program.variable_or_field(test)
+    values = variable.values(20) if variable else []
     return bool(values) and all(program.acc in words(value).split() for value in values)

@@ -1,7 +1,7 @@
 """Move a plain training step into a function with `@acc.compile`, which XLA replays instead of tracing it.
 
 The rule applies only if everything from the forward pass to the update is tensor arithmetic that runs in
-every pass. Any other step stays in its loop, and `check_next_steps` says how to compile it by hand.
+every pass. Any other step stays in its loop, and `note_next_steps` says how to compile it by hand.
 """
 
 from __future__ import annotations
@@ -11,14 +11,12 @@ from collections.abc import Sequence
 
 import libcst as cst
 
-from kit.port.gpu.loops import sources
-from kit.port.gpu.program import GpuProgram
-from kit.port.kinds import Kind
+from kit.port.dataflow import Kind
+from kit.port.gpu.analysis import CLIPS, GpuProgram
+from kit.port.gpu.batches import loop_sources
 from kit.port.names import Variable
-from kit.port.spellings import CLIPS
-from kit.port.syntax import Node, is_called, is_name, method, only_target, statements, walk
-
-SUMMARY = "the training step is compiled, so that a TPU does not wait for Python to trace it each time"
+from kit.port.program import rule
+from kit.port.syntax import Node, elements, find, is_name, method, name_matches, only_target, statements, walk
 
 _REPLAYABLE_OPTIMIZER = re.compile(r"torch\.optim\.(\w+\.)?(SGD|Adam|AdamW)$")
 _PLAIN_OPTIONS = ("params", "lr", "momentum", "weight_decay", "nesterov", "betas", "eps", "dampening")
@@ -33,7 +31,8 @@ _TENSOR_METHODS = re.compile(
 _NEVER = (cst.NamedExpr, cst.Yield, cst.Await, cst.Lambda, cst.BaseComp, cst.IfExp, cst.BooleanOperation)
 
 
-def rewrite(program: GpuProgram) -> None:
+@rule("the training step is compiled, so that a TPU does not wait for Python to trace it each time")
+def rewrite_fast_path(program: GpuProgram) -> None:
     if program.edit.is_busy or not (steps := program.acc_calls("step")) or not _can_replay_updates(program):
         return
     for loop in dict.fromkeys(program.parents.get(program.block(program.statement(step))) for step in steps):
@@ -43,24 +42,24 @@ def rewrite(program: GpuProgram) -> None:
 
 def _can_replay_updates(program: GpuProgram) -> bool:
     made = [call for call in program.every(cst.Call) if program.kinds(call) is Kind.OPTIMIZER]
-    made = [call for call in made if program.called(call) and not program.is_acc(call, "prepare")]
+    made = [call for call in made if program.callee(call) and not program.is_acc(call, "prepare")]
     return bool(made) and all(
-        _REPLAYABLE_OPTIMIZER.match(program.called(call))
+        _REPLAYABLE_OPTIMIZER.match(program.callee(call))
         and not any(a.star or (a.keyword and not is_name(a.keyword, *_PLAIN_OPTIONS)) for a in call.args)
         for call in made
     )
 
 
 def _is_prepared(program: GpuProgram, loop: cst.For) -> bool:
-    owner = next((o for o in program.ancestors(loop) if isinstance(o, cst.FunctionDef | cst.ClassDef)), None)
+    owner = program.enclosing(loop, cst.FunctionDef, cst.ClassDef)
     return not isinstance(owner, cst.ClassDef) and any(
-        program.is_acc(source, "prepare") for source, _ in sources(program, loop.iter, loop.target)
+        program.is_acc(source, "prepare") for source, _ in loop_sources(program, loop.iter, loop.target)
     )
 
 
 def _step_of(program: GpuProgram, loop: cst.For) -> list[Node]:
     """Return the unbroken run of plain statements that holds the whole step, or nothing."""
-    body, calls = statements(loop.body), [node for node in walk(loop.body) if isinstance(node, cst.Call)]
+    body, calls = statements(loop.body), find(loop.body, cst.Call)
     updates = [call for call in calls if program.is_acc(call, "step")]
     backwards = [call for call in calls if method(call) == "backward"]
     clearings = [call for call in calls if method(call) == "zero_grad"]
@@ -69,7 +68,8 @@ def _step_of(program: GpuProgram, loop: cst.For) -> list[Node]:
     first = last = body.index(program.statement(updates[0]))
     while first and _is_plain(program, body[first - 1]):
         first -= 1
-    last += program.statement(clearings[0]) in body[last + 1 : last + 2]
+    if program.statement(clearings[0]) in body[last + 1 : last + 2]:
+        last += 1
     step = body[first : last + 1]
     inside = {node for statement in step for node in walk(statement)}
     forwards = [call for call in calls if _is_model(program, call.func)]
@@ -78,7 +78,7 @@ def _step_of(program: GpuProgram, loop: cst.For) -> list[Node]:
 
 
 def _is_model(program: GpuProgram, function: cst.BaseExpression) -> bool:
-    return program.is_model(function) and not is_called(function, "loss|criterion")
+    return program.is_model(function) and not name_matches(function, "loss|criterion")
 
 
 def _is_plain(program: GpuProgram, statement: Node) -> bool:
@@ -91,24 +91,24 @@ def _is_plain(program: GpuProgram, statement: Node) -> bool:
         return is_autocast and all(_is_plain(program, inner) for inner in statements(statement.body))
     if isinstance(statement, cst.Assign):
         target = only_target(statement)
-        names = [element.value for element in target.elements] if isinstance(target, cst.Tuple) else [target]
+        names = elements(target) if isinstance(target, cst.Tuple) else [target]
         if not all(isinstance(name, cst.Name) for name in names):
             return False
     elif not (isinstance(statement, cst.Expr) and isinstance(statement.value, cst.Call)):
         return False
-    nodes = list(walk(statement))
-    if any(isinstance(node, _NEVER) or "\n" in str(getattr(node, "raw_value", "")) for node in nodes):
+    if any(
+        isinstance(node, _NEVER) or "\n" in str(getattr(node, "raw_value", "")) for node in walk(statement)
+    ):
         return False
-    calls = [node for node in nodes if isinstance(node, cst.Call)]
-    return all(_is_arithmetic(program, call) for call in calls)
+    return all(_is_arithmetic(program, call) for call in find(statement, cst.Call))
 
 
 def _is_arithmetic(program: GpuProgram, call: cst.Call) -> bool:
     if program.is_acc(call, "backward", "step", "unscale"):
         return True
-    if program.is_model(call.func) or is_called(call.func, "loss|criterion"):
+    if program.is_model(call.func) or name_matches(call.func, "loss|criterion"):
         return True
-    name = program.called(call)
+    name = program.callee(call)
     return name in CLIPS or bool(_ARITHMETIC.match(name) if name else _TENSOR_METHODS.match(method(call)))
 
 
@@ -142,7 +142,7 @@ def _variables(program: GpuProgram, step: Sequence[Node]) -> tuple[dict[Variable
     writes: dict[Variable, str] = {}
     for statement in step:
         for inner in statements(statement.body) if isinstance(statement, cst.With) else [statement]:
-            for name in (n for n in walk(inner) if isinstance(n, cst.Name) and program.is_read(n)):
+            for name in filter(program.is_read, find(inner, cst.Name)):
                 if program.variable(name) not in writes:
                     reads[program.variable(name)] = name.value
             writes |= {program.variable(name): name.value for name in _names(only_target(inner))}
@@ -150,7 +150,7 @@ def _variables(program: GpuProgram, step: Sequence[Node]) -> tuple[dict[Variable
 
 
 def _names(target: Node | None) -> list[cst.Name]:
-    return [node for node in walk(target) if isinstance(node, cst.Name)] if target else []
+    return find(target, cst.Name) if target else []
 
 
 def _bound_in(program: GpuProgram, loop: cst.For) -> set[Variable]:
@@ -165,6 +165,6 @@ def _moved_before(program: GpuProgram, loop: cst.For, first: Node) -> set[Variab
     body, moved = statements(loop.body), set()
     for statement in body[: body.index(first)]:
         variables = {program.variable(name) for name in _names(only_target(statement))}
-        if any(isinstance(node, cst.Call) and program.is_move(node) for node in walk(statement)):
+        if any(map(program.is_move, find(statement, cst.Call))):
             moved |= variables
     return moved

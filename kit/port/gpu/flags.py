@@ -1,27 +1,28 @@
+"""Flags such as `--cuda` and `use_gpu`, and calls of `is_available`."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 import libcst as cst
 
-from kit.port.gpu.program import GpuProgram
-from kit.port.spellings import AVAILABLE, CUDA_TENSOR
+from kit.port.gpu.analysis import AVAILABLE, CUDA_TENSOR, GpuProgram
+from kit.port.program import rule
 from kit.port.syntax import (
     Node,
     dotted,
+    find,
     integer,
-    is_called,
     is_name,
     is_print,
     label,
     leaves,
+    name_matches,
     only_target,
     statements,
     string,
     walk,
 )
-
-SUMMARY = "flags such as --cuda are replaced by a test of the Accelerator's device"
 
 _WANTS_GPU = (
     r"^_*((use|using|is|on|has|with|enable|train_on|run_on)_?|n_?|num_)?(cuda|gpu)s?"
@@ -33,7 +34,8 @@ _WANTS_CPU = r"^(no|disable|without)_?(cuda|gpu)$|^(use_|force_)?cpu(_only)?$"
 Truth = tuple[bool, bool]
 
 
-def rewrite(program: GpuProgram) -> None:
+@rule("flags such as --cuda are replaced by a test of the Accelerator's device")
+def rewrite_flags(program: GpuProgram) -> None:
     questions = dict.fromkeys(program.calls(*AVAILABLE))
     flags = _flags(program, questions)
     named = program.every_of(cst.Name, cst.Attribute, cst.Subscript)
@@ -44,13 +46,8 @@ def rewrite(program: GpuProgram) -> None:
         statement = program.parents[node]
         statement = program.parents[statement] if isinstance(statement, cst.AssignTarget) else statement
         value = getattr(statement, "value", None)
-        if (
-            (target := only_target(statement))
-            and target is node
-            and value
-            and is_name(value, "True", "False")
-        ):
-            _replace(program, value, _truth(program, target, flags))
+        if value and only_target(statement) is node and is_name(value, "True", "False"):
+            _replace(program, value, _truth(program, node, flags))
     reads = [node for node in mentions if program.is_read(node) and not _is_settled(program, node, flags)]
     tested: list[Node] = [*questions, *reads]
     for node in tested:
@@ -67,9 +64,9 @@ def rewrite(program: GpuProgram) -> None:
 def _flags(program: GpuProgram, questions: Iterable[cst.Call]) -> set[str]:
     """Find the variables that are named like a GPU flag and are tested before GPU-only code."""
     types = [node for node, name in program.uses_under("torch.cuda") if CUDA_TENSOR.match(name)]
-    guarded = (*program.moves, *program.gpu_spellings, *types, *program.acc_calls("prepare"))
+    guarded = (*program.moves, *program.gpu_expressions, *types, *program.acc_calls("prepare"))
     tests = {test for node in guarded for test, _ in program.conditions(node)}
-    tests |= {node.test for node in program.gpu_spellings if isinstance(node, cst.IfExp)}
+    tests |= {node.test for node in program.gpu_expressions if isinstance(node, cst.IfExp)}
     tests |= {outer for node in questions if isinstance(outer := program.parents[node], cst.BooleanOperation)}
     names = (node for test in tests for node in walk(test) if not program.qualified(node).startswith("torch"))
     return {label(node) for node in names if _is_flag(program, node)}
@@ -79,18 +76,20 @@ def _is_flag(program: GpuProgram, node: Node) -> bool:
     if isinstance(node, cst.Attribute) and label(node) == "is_cuda" and "is_cuda" not in program.fields:
         return False  # a tensor's own attribute
     return (
-        is_called(node, f"{_WANTS_GPU}|{_WANTS_CPU}") and program.is_read(node) and not program.call_of(node)
+        name_matches(node, f"{_WANTS_GPU}|{_WANTS_CPU}")
+        and program.is_read(node)
+        and not program.call_of(node)
     )
 
 
 def _is_settled(program: GpuProgram, flag: Node, flags: set[str]) -> bool:
     """Whether the flag is assigned by a statement that is itself rewritten."""
-    variable = program.variable(flag) if isinstance(flag, cst.Name) else program.fields.get(label(flag))
+    variable = program.variable_or_field(flag)
     if variable is None or not variable.bindings:
         return False
     return all(
         is_name(value, "True", "False") or (not label(value) and _truth(program, value, flags) is not None)
-        for value, _ in variable.bindings[-20:]
+        for value in variable.values(20)
     )
 
 
@@ -101,8 +100,8 @@ def _is_number(program: GpuProgram, flag: Node) -> bool:
 
 
 def _guards_a_move(program: GpuProgram, test: Node) -> bool:
-    calls = [node for node in walk(program.statement(test)) if isinstance(node, cst.Call)]
-    return any(program.is_move(call) or CUDA_TENSOR.match(program.called(call)) for call in calls)
+    calls = find(program.statement(test), cst.Call)
+    return any(program.is_move(call) or CUDA_TENSOR.match(program.callee(call)) for call in calls)
 
 
 def _widest(program: GpuProgram, node: Node, flags: set[str]) -> Node:
@@ -112,10 +111,10 @@ def _widest(program: GpuProgram, node: Node, flags: set[str]) -> Node:
 
 
 def _truth(program: GpuProgram, node: Node, flags: set[str]) -> Truth | None:
-    if program.called(node) in AVAILABLE:
+    if program.callee(node) in AVAILABLE:
         return True, False
     if label(node) in flags:
-        return (False, True) if is_called(node, _WANTS_CPU) else (True, False)
+        return (False, True) if name_matches(node, _WANTS_CPU) else (True, False)
     if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not):
         inner = _truth(program, node.expression, flags)
         return inner and (not inner[0], not inner[1])
@@ -170,7 +169,7 @@ def guards_only_cuda_calls(program: GpuProgram, test: Node) -> bool:
     if not isinstance(owner, cst.If):
         return False
     body = [leaf for statement in statements(owner.body) for leaf in leaves(statement)]
-    has_move = any(program.is_move(node) for node in walk(owner.body) if isinstance(node, cst.Call))
+    has_move = any(map(program.is_move, find(owner.body, cst.Call)))
     is_cuda = [program.mentions_cuda_api(leaf) for leaf in body]
     return (
         not has_move

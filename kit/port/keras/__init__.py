@@ -4,23 +4,17 @@ from kit.port.keras import (
     arguments,
     attributes,
     check_names,
-    check_stateful,
-    check_tensorflow,
     compiling,
     connection,
     files,
     fit,
-    fit_arguments,
     housekeeping,
     imports,
     layers,
-    local_tpu,
-    optimizers,
-    precision,
-    tpu_model,
+    tensorflow_only,
 )
-from kit.port.keras.check_tensorflow import needs_tensorflow
-from kit.port.keras.program import KerasProgram, applies
+from kit.port.keras.analysis import KerasProgram, applies
+from kit.port.keras.tensorflow_only import needs_tensorflow
 
 __all__ = [
     "CHECKS",
@@ -32,22 +26,30 @@ __all__ = [
     "needs_tensorflow",
 ]
 
-# If two rules change the same node, the earlier rule wins.
 RULES = (
-    tpu_model,
-    connection,
-    precision,
-    optimizers,
-    housekeeping,
-    arguments,
-    attributes,
-    imports,
-    compiling,
-    layers,
-    files,
-    fit,
-    fit_arguments,
+    connection.rewrite_tpu_model,
+    connection.rewrite_connection,
+    housekeeping.rewrite_precision,
+    arguments.rewrite_optimizers,
+    housekeeping.rewrite_housekeeping,
+    arguments.rewrite_arguments,
+    attributes.rewrite_attributes,
+    imports.rewrite_imports,
+    compiling.rewrite_compiling,
+    layers.rewrite_layers,
+    files.rewrite_files,
+    fit.rewrite_fit,
+    fit.rewrite_fit_arguments,
 )
-CHECKS = (check_names, check_stateful, compiling, layers, attributes, files, fit_arguments)
-TENSORFLOW_RULES = (local_tpu,)
-TENSORFLOW_CHECKS = (check_tensorflow,)
+CHECKS = (
+    check_names.check,
+    check_names.check_buckets,
+    layers.check_stateful,
+    compiling.check,
+    layers.check_layers,
+    attributes.check,
+    files.check,
+    fit.check,
+)
+TENSORFLOW_RULES = (tensorflow_only.rewrite_local_tpu,)
+TENSORFLOW_CHECKS = (tensorflow_only.check, check_names.check_buckets)

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import libcst as cst
 
-from kit.port.keras.program import KerasProgram
+from kit.port.keras.analysis import KerasProgram
 from kit.port.libraries import REMOVED
-from kit.port.syntax import Node, argument, dotted, is_called, is_name, label, method, receiver, walk, words
-
-SUMMARY = "attributes that Keras 3 no longer has, such as optimizer.lr and reset_states, are replaced"
+from kit.port.program import rule
+from kit.port.syntax import (
+    Node,
+    argument,
+    dotted,
+    find,
+    is_name,
+    label,
+    method,
+    name_matches,
+    receiver,
+    words,
+)
 
 _GONE = REMOVED.keras_methods | REMOVED.keras_attributes
 _TENSORFLOW_SAVERS = {
@@ -17,7 +27,8 @@ _TENSORFLOW_SAVERS = {
 }
 
 
-def rewrite(program: KerasProgram) -> None:
+@rule("attributes that Keras 3 no longer has, such as optimizer.lr and reset_states, are replaced")
+def rewrite_attributes(program: KerasProgram) -> None:
     for node in program.every(cst.Attribute):
         name, owner = node.attr.value, node.value
         if name == "lr" and _is_optimizer(program, owner):
@@ -72,11 +83,7 @@ def check(program: KerasProgram) -> None:
         is_old = program.may_be_model(node.value) or not (name in program.fields or name == "predict_proba")
         if name in _GONE and is_old:
             program.todo(node, "removed", f"Keras 3 has no `{name}`. {_GONE[name]}")
-        elif (
-            name in ("model", "validation_data")
-            and is_name(node.value, "self")
-            and program.is_in_callback(node)
-        ):
+        elif is_name(node.value, "self") and program.is_in_callback(node):
             _check_callback(program, node)
     for call in program.methods("add_loss"):
         if not is_name(receiver(call), "self") and program.may_be_model(receiver(call)):
@@ -85,7 +92,7 @@ def check(program: KerasProgram) -> None:
         for call in program.calls(name):
             program.todo(call, "removed", f"TensorFlow cannot save a model that runs on JAX. {fix}")
     for use in program.uses("tensorflow.function"):
-        calls = [inner for inner in walk(program.statement(use)) if isinstance(inner, cst.Call)]
+        calls = find(program.statement(use), cst.Call)
         if any(program.may_be_model(call.func) for call in calls):
             program.todo(use, "removed", "TensorFlow cannot trace a model that runs on JAX. Remove this.")
     for call in program.keras_calls(r"keras\.utils\.plot_model"):
@@ -106,7 +113,7 @@ def _is_made_by(program: KerasProgram, node: Node, *prefixes: str) -> bool:
 
 def _is_optimizer(program: KerasProgram, node: Node) -> bool:
     is_of_model = isinstance(node, cst.Attribute) and label(node) == "optimizer"
-    is_setting = is_of_model and is_called(getattr(node, "value", None), "cfg|conf|args")
+    is_setting = is_of_model and name_matches(getattr(node, "value", None), "cfg|conf|args")
     return (is_of_model and not is_setting) or _is_made_by(program, node, "keras.optimizers.")
 
 
@@ -121,7 +128,8 @@ def _is_layer(program: KerasProgram, node: Node) -> bool:
 
 def _gives_jax_array(program: KerasProgram, function: Node) -> bool:
     """`convert_to_numpy` also takes TensorFlow's tensors, so a wrong guess does no harm."""
-    is_result = label(function) == "result" and isinstance(function, cst.Attribute)
-    owner = function.value if is_result and isinstance(function, cst.Attribute) else function
+    owner = (
+        function.value if isinstance(function, cst.Attribute) and label(function) == "result" else function
+    )
     makers = ("keras.layers.", "keras.metrics.", "keras.losses.")
     return bool(dotted(owner) and program.is_model(owner)) or _is_made_by(program, owner, *makers)

@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import libcst as cst
 
-from kit.port.keras.program import KerasProgram
-from kit.port.keras.spellings import CONNECT, RESOLVER, STRATEGY
-from kit.port.kinds import Kind
+from kit.port.dataflow import Kind
+from kit.port.keras.analysis import CONNECT, RESOLVER, STRATEGY, KerasProgram
 from kit.port.libraries import in_keras_3, is_keras_2_only
 from kit.port.program import Program
 from kit.port.syntax import argument, dotted, is_name, is_print, label, method, only_target, receiver
 from kit.runtime.removed import KERAS_GENERATOR_METHODS
 
 _TESTS = (
-    cst.If,
-    cst.IfExp,
-    cst.Assert,
-    cst.BooleanOperation,
-    cst.UnaryOperation,
-    cst.Comparison,
-    cst.Element,
-    cst.Return,
+    *(cst.If, cst.IfExp, cst.Assert, cst.BooleanOperation, cst.UnaryOperation, cst.Comparison),
+    *(cst.Element, cst.Return),
 )
 
 
@@ -32,7 +25,6 @@ def check_buckets(program: Program) -> None:
 
 
 def check(program: KerasProgram) -> None:
-    check_buckets(program)
     left = sorted(program.uses_under("tensorflow"), key=lambda use: program.order[use[0]])
     for node, _ in left[:1]:
         program.warn(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from kit.port.keras.program import KerasProgram
+from kit.port.keras.analysis import KerasProgram
 from kit.port.libraries import REMOVED
+from kit.port.program import rule
 from kit.port.syntax import (
     Node,
     argument,
+    elements,
     find_argument,
     is_name,
     label,
@@ -19,8 +21,6 @@ from kit.port.syntax import (
     subscript_key,
     walk,
 )
-
-SUMMARY = "compile gets its metrics as a list, and losses, metrics and history keys get their Keras 3 names"
 
 # Old versions logged a metric under one of these names. Keras 3 logs it under the name given to `compile`.
 _SYNONYMS = (
@@ -33,14 +33,12 @@ _SYNONYMS = (
 )
 
 
-def rewrite(program: KerasProgram) -> None:
+@rule("compile gets its metrics as a list, and losses, metrics and history keys get their Keras 3 names")
+def rewrite_compiling(program: KerasProgram) -> None:
     for call in program.compiles:
         # Keras 3 has `loss_weights` in the place where `metrics` was.
-        if (
-            (third := find_argument(call, 2))
-            and not find_argument(call, 3)
-            and _names_metrics(program, third)
-        ):
+        third = find_argument(call, 2)
+        if third and not find_argument(call, 3) and _names_metrics(program, third):
             program.edit.replace(third, "metrics=", third)
         for metrics in _metrics(call):
             origins = program.origins(metrics)
@@ -83,7 +81,7 @@ def _names_metrics(program: KerasProgram, given: cst.Arg) -> bool:
 
 
 def _items(node: Node) -> list[Node]:
-    return [element.value for element in node.elements] if isinstance(node, cst.List | cst.Tuple) else [node]
+    return [*elements(node)] if isinstance(node, cst.List | cst.Tuple) else [node]
 
 
 def _is_flat_list(node: Node) -> bool:
@@ -103,7 +101,7 @@ def _is_one_metric(program: KerasProgram, node: Node) -> bool:
     )
 
 
-def _strings(program: KerasProgram, values: list[Node | None] | list[Node]) -> list[cst.SimpleString]:
+def _strings(program: KerasProgram, values: Sequence[Node | None]) -> list[cst.SimpleString]:
     """The losses or metrics that these values give by name."""
     nodes = [node for value in values for origin in program.origins(value) for node in walk(origin)]
     inside = set(nodes)
@@ -138,7 +136,7 @@ def _rename_keys(program: KerasProgram) -> None:
 
 def _logged_name(program: KerasProgram, metric: Node) -> str:
     if isinstance(metric, cst.Call):
-        return string(argument(metric, None, "name")) or "auc" * (label(metric.func) == "AUC")
+        return string(argument(metric, None, "name")) or ("auc" if label(metric.func) == "AUC" else "")
     return metric.name.value if isinstance(metric, cst.FunctionDef) else label(metric)
 
 
@@ -156,7 +154,7 @@ def _keys(program: KerasProgram) -> Iterator[tuple[Node | None, bool]]:
         if is_log(receiver(call)):
             yield argument(call, 0), label(call.func) == "setdefault"
     for call in program.keras_calls(r"keras\.callbacks\.(EarlyStopping|ReduceLROnPlateau|ModelCheckpoint)"):
-        yield argument(call, int(label(call.func) == "ModelCheckpoint"), "monitor"), False
+        yield argument(call, 1 if label(call.func) == "ModelCheckpoint" else 0, "monitor"), False
 
 
 def _frame_of(node: Node) -> Node | None:

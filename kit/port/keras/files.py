@@ -12,10 +12,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from kit.port.keras.program import KerasProgram
+from kit.port.keras.analysis import KerasProgram
+from kit.port.program import rule
 from kit.port.syntax import Node, argument, is_name, label, method, receiver, words
-
-SUMMARY = "file names get the endings that Keras 3 needs, where they are saved and where they are loaded"
 
 _WEIGHTS, _CHECKPOINT, _MODEL = (".weights.h5",), (".keras", ".h5"), (".keras", ".h5", ".hdf5")
 _NATIVE = (".keras",)
@@ -24,7 +23,8 @@ _OLD_ENDING = re.compile(r"\.(h5|hdf5)\b")
 _Text = cst.SimpleString | cst.FormattedStringText
 
 
-def rewrite(program: KerasProgram) -> None:
+@rule("file names get the endings that Keras 3 needs, where they are saved and where they are loaded")
+def rewrite_files(program: KerasProgram) -> None:
     """Rename only if each other mention of an HDF5 file is known to mean the same file, or another one."""
     wanted: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     saved: dict[_Text, cst.Call] = {}

@@ -1,14 +1,27 @@
+"""Calls of `fit`, `evaluate` and `predict`, and the values that they and their callbacks accept."""
+
 from __future__ import annotations
 
 import json
 
 import libcst as cst
 
-from kit.port.keras.program import KerasProgram
-from kit.port.libraries import REMOVED
-from kit.port.syntax import argument, is_name, label, method, receiver, string
-
-SUMMARY = "fit, evaluate and predict go through the runtime, which accepts any batch size"
+from kit.port.keras.analysis import KerasProgram
+from kit.port.libraries import ARGUMENTS, REMOVED
+from kit.port.program import rule
+from kit.port.syntax import (
+    Node,
+    argument,
+    find,
+    find_argument,
+    has_star,
+    is_name,
+    label,
+    method,
+    receiver,
+    string,
+    walk,
+)
 
 _OLD_POSITIONS = {
     "fit_generator": (
@@ -23,9 +36,11 @@ _OLD_POSITIONS = {
     "predict_generator": ("steps",),
 }
 _DROPPED = ("workers", "use_multiprocessing", "max_queue_size")
+_STEPS = ("steps", "steps_per_epoch", "validation_steps")
 
 
-def rewrite(program: KerasProgram) -> None:
+@rule("fit, evaluate and predict go through the runtime, which accepts any batch size")
+def rewrite_fit(program: KerasProgram) -> None:
     choices = set(map(_metric_names, program.compiles))
     for call in program.methods("fit", "evaluate", "predict", *_OLD_POSITIONS):
         model, old = receiver(call), method(call)
@@ -82,7 +97,7 @@ def _evaluate_wrapper(
 def _metric_names(call: cst.Call) -> tuple[str, ...] | None:
     """The metrics of a `compile`, if all are given by name and there is one loss."""
     metrics = argument(call, None, "metrics")
-    has_more = argument(call, 2, "weighted_metrics") or any(given.star for given in call.args)
+    has_more = argument(call, 2, "weighted_metrics") or has_star(call)
     if has_more or isinstance(argument(call, 1, "loss"), cst.List | cst.Dict):
         return None
     if not isinstance(metrics, cst.List):
@@ -90,3 +105,85 @@ def _metric_names(call: cst.Call) -> tuple[str, ...] | None:
     names = tuple(filter(None, (string(element.value) for element in metrics.elements)))
     names = tuple(REMOVED.keras_metrics.get(name, name) for name in names)
     return names if len(names) == len(metrics.elements) and all(map(str.islower, names)) else None
+
+
+@rule("fit and predict get arrays instead of lists, whole numbers of steps and plain learning rates")
+def rewrite_fit_arguments(program: KerasProgram) -> None:
+    for call in program.runtime_calls("fit", "evaluate", "predict"):
+        for given in call.args:
+            if is_name(given.keyword, *_STEPS) and program.may_be_fraction(given.value):
+                _wrap(program, given.value, "math", "ceil")
+        for data in filter(None, (argument(call, 1, "x"), argument(call, 2, "y"))):
+            origins = program.origins(data)
+            if origins and all(map(_is_list_of_numbers, origins)):
+                _wrap(program, data, "numpy", "array")
+    for call in program.keras_calls(r"keras\.callbacks\.LearningRateScheduler"):
+        for schedule in program.origins(argument(call, 0, "schedule")):
+            for rate in _results(program, schedule):
+                if _is_tensor(program, rate):
+                    program.edit.wrap(rate, "float")
+
+
+def check(program: KerasProgram) -> None:
+    fits = program.runtime_calls("fit")
+    for call in (*fits, *program.runtime_calls("evaluate", "predict")):
+        for given in call.args:
+            if fix := ARGUMENTS.keras_fit.get(label(given.keyword)):
+                program.todo(given, "removed", f"Keras no longer takes `{label(given.keyword)}`. {fix}")
+    for call in fits:
+        weights = find_argument(call, None, "class_weight")
+        if weights and any(_is_no_mapping(program, origin) for origin in program.origins(weights.value)):
+            program.todo(
+                weights,
+                "class-weight",
+                "Keras 3 needs a dict from classes to weights, such as `dict(enumerate(weights))`.",
+            )
+    if fits and not any(argument(call, None, "checkpoints") for call in fits):
+        program.note(
+            fits[0],
+            "resume",
+            'To resume after the session is cut off, add `checkpoints=kit.Checkpoints.named("NAME")` to this '
+            "call, with a name of its own for each `fit`, and run the program again from the top. See "
+            "docs/keras-checkpoints.md.",
+        )
+    elif not fits:
+        for call in program.methods("fit", "train_on_batch")[:1]:
+            program.note(
+                call,
+                "resume",
+                f"To resume after the session is cut off, train with `{program.runtime}.fit(model, ..., "
+                'checkpoints=kit.Checkpoints.named("NAME"))`. See docs/keras-checkpoints.md.',
+            )
+
+
+def _wrap(program: KerasProgram, node: Node, module: str, function: str) -> None:
+    if name := program.name_above(module, node):
+        program.edit.wrap(node, f"{name}.{function}")
+
+
+def _is_list_of_numbers(node: Node) -> bool:
+    if isinstance(node, cst.Call):
+        return label(node.func) == "tolist"
+    kinds = (cst.List, cst.Element, cst.Integer, cst.Float, cst.UnaryOperation)
+    return (
+        isinstance(node, cst.List) and bool(node.elements) and all(isinstance(n, kinds) for n in walk(node))
+    )
+
+
+def _is_no_mapping(program: KerasProgram, node: Node) -> bool:
+    is_array = program.callee(node).endswith((".compute_class_weight", "numpy.array", "numpy.asarray"))
+    return is_array or isinstance(node, cst.SimpleString | cst.List)
+
+
+def _results(program: KerasProgram, function: Node) -> list[Node]:
+    if isinstance(function, cst.Lambda):
+        return [function.body]
+    return [value for value, _ in program.kinds.returns[function]]
+
+
+def _is_tensor(program: KerasProgram, rate: Node) -> bool:
+    if isinstance(rate, cst.Call) and is_name(rate.func, "float"):
+        return False
+    origins = [origin for node in walk(rate) for origin in program.origins(node) if origin is not rate]
+    calls = [call for origin in (rate, *origins) for call in find(origin, cst.Call)]
+    return any(program.callee(call).startswith(("tensorflow.", "keras.")) for call in calls)

@@ -1,13 +1,14 @@
+"""Seeds, precision policies, logging and version checks."""
+
 from __future__ import annotations
 
 import re
 
 import libcst as cst
 
-from kit.port.keras.program import KerasProgram
-from kit.port.syntax import LOOPS, is_print, leaves
-
-SUMMARY = "TensorFlow's seeds become Keras's, and its logging, session and version lines are dropped"
+from kit.port.keras.analysis import KerasProgram
+from kit.port.program import rule
+from kit.port.syntax import LOOPS, is_print, label, leaves
 
 _SEEDS = ("tensorflow.set_random_seed", "tensorflow.random.set_seed", "tensorflow.compat.v1.set_random_seed")
 _IDLE = re.compile(
@@ -15,12 +16,13 @@ _IDLE = re.compile(
 )
 
 
-def rewrite(program: KerasProgram) -> None:
+@rule("TensorFlow's seeds become Keras's, and its logging, session and version lines are dropped")
+def rewrite_housekeeping(program: KerasProgram) -> None:
     for node in program.uses(*_SEEDS):
         program.edit.replace(node, f"{program.keras}.utils.set_random_seed")
     idle = program.calls_like(_IDLE)
     for call in filter(program.is_statement, program.scope_closers):
-        is_repeated = any(isinstance(outer, (*LOOPS, cst.FunctionDef)) for outer in program.ancestors(call))
+        is_repeated = program.enclosing(call, *LOOPS, cst.FunctionDef)
         if is_repeated or program.methods("get_layer"):
             program.edit.insert(program.parents[call], f"{program.open_scope}.__enter__()", after=True)
         else:
@@ -38,3 +40,10 @@ def rewrite(program: KerasProgram) -> None:
     if all(name.endswith(".__version__") and is_print(statement) for statement, name in left):
         for statement, _ in left:
             program.edit.remove(statement)
+
+
+@rule("the runtime chooses the mixed precision that suits the device")
+def rewrite_precision(program: KerasProgram) -> None:
+    for call in program.mixed_precision_calls:
+        if label(call.func) != "Policy" and program.is_statement(call):
+            program.edit.remove(program.parents[call])

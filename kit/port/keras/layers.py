@@ -1,11 +1,12 @@
-"""Arguments of layers that Keras 2 converted for the user, and Keras 3 refuses."""
+"""Layers whose arguments Keras 3 refuses, or that do not work on JAX."""
 
 from __future__ import annotations
 
 import libcst as cst
 
 from kit.port.edits import Part
-from kit.port.keras.program import KerasProgram
+from kit.port.keras.analysis import KerasProgram
+from kit.port.program import rule
 from kit.port.syntax import (
     Node,
     argument,
@@ -19,22 +20,23 @@ from kit.port.syntax import (
     string,
 )
 
-SUMMARY = "layers get their shapes, sizes and `training` in the form that Keras 3 needs"
-
 _LAYER = r"keras\.layers\.(?!Input)\w+"
 _TEXT_LAYER = r"keras\.layers\.(TextVectorization|StringLookup)"
+_LOST = "On JAX, Keras does not carry the state of a stateful layer from one batch to the next"
+_PREDICTING = "Call the model itself on one batch at a time, as in `np.array(model(x))`."
+_TRAINING = "Use longer sequences with `stateful=False`, or pass the state as `initial_state`."
 
 
-def rewrite(program: KerasProgram) -> None:
+@rule("layers get their shapes, sizes and `training` in the form that Keras 3 needs")
+def rewrite_layers(program: KerasProgram) -> None:
     for call in program.keras_calls(r"keras\.(layers\.)?Input"):
         origins = program.origins(shape := argument(call, 0, "shape"))
         if shape and origins and all(_is_number(program, origin) for origin in origins):
-            has_brackets = bool(shape.lpar)
-            program.edit.replace(shape, "(" * (not has_brackets), shape, "," + ")" * (not has_brackets))
+            program.edit.replace(shape, *((shape, ",") if shape.lpar else ("(", shape, ",)")))
     for call in program.keras_calls(r"keras\.layers\.(Dense|Conv\w+)"):
         size = argument(call, 0, "units", "filters")
         if size and program.may_be_fraction(size):
-            program.edit.replace(size, "int(", size, ")")
+            program.edit.wrap(size, "int")
     for call in program.keras_calls(_LAYER):
         _add_input(program, call)
     for call in program.methods("add_weight"):
@@ -47,7 +49,7 @@ def rewrite(program: KerasProgram) -> None:
             program.edit.replace(given, "training=", given)
 
 
-def check(program: KerasProgram) -> None:
+def check_layers(program: KerasProgram) -> None:
     for call in program.keras_calls(_LAYER):
         if given := find_argument(call, None, "batch_input_shape"):
             program.todo(given, "removed", "Begin the model with `keras.Input(batch_shape=...)` instead.")
@@ -97,7 +99,7 @@ def _add_input(program: KerasProgram, layer: cst.Call) -> None:
     shape: list[Part] = ["batch_shape=", given.value]
     if is_name(given.keyword, "input_length"):
         shape = ["shape=(", given.value, ",)"]
-    dtype = ', dtype="int32"' * (program.keras_name(layer.func) == "keras.layers.Embedding")
+    dtype = ', dtype="int32"' if program.keras_name(layer.func) == "keras.layers.Embedding" else ""
     declared = [f"{program.keras}.Input(", *shape, f"{dtype})"]
     parent, adding = program.parents[layer], program.passed_to(layer)
     listed = program.parents[parent]
@@ -107,14 +109,14 @@ def _add_input(program: KerasProgram, layer: cst.Call) -> None:
             program.edit.drop(given, layer.args)
     elif adding and method(adding) == "add" and program.is_statement(adding):
         statement = program.parents[adding]
-        before = next(program.neighbours(statement, -1), None)
+        before = next(program.siblings(statement, -1), None)
         made = getattr(before, "value", None)
         is_first = dotted(only_target(before)) == dotted(receiver(adding)) != ""
         is_empty = isinstance(made, cst.Call) and not argument(made, 0, "layers")
         if is_first and is_empty and _is_sequential(program, made):
-            joint = program.edit.joint(statement)
+            separator = program.edit.separator(statement)
             program.edit.replace(
-                statement, f"{dotted(receiver(adding))}.add(", *declared, f"){joint}", statement
+                statement, f"{dotted(receiver(adding))}.add(", *declared, f"){separator}", statement
             )
             program.edit.drop(given, layer.args)
 
@@ -134,5 +136,33 @@ def _positional_training(program: KerasProgram) -> list[tuple[cst.Call, cst.Arg]
                 is_layer = isinstance(call.func, cst.Call | cst.Subscript) or any(
                     isinstance(origin, cst.Call) for origin in program.origins(call.func)
                 )
-                found += [(call, given)] * is_layer
+                if is_layer:
+                    found.append((call, given))
     return found
+
+
+def check_stateful(program: KerasProgram) -> None:
+    """Report stateful recurrent layers, which forget their state inside the compiled steps of Keras on JAX.
+
+    A step returns only the variables that the model tracks, and `RNN._create_state_variables` hides its own:
+    https://github.com/keras-team/keras/blob/v3.13.2/keras/src/layers/rnn/rnn.py
+    """
+    flags = [argument(call, None, "stateful") for call in program.keras_calls(r"keras\.layers\.\w+")]
+    flags = [flag for flag in flags if not all(is_name(o, "False") for o in program.origins(flag))]
+    if not flags:
+        return
+    switches = {label(flag) for flag in flags}
+    runs = [(call, argument(call, 0)) for call in program.runtime_calls("fit", "evaluate", "predict")]
+    others = program.methods("fit", "evaluate", "predict", "train_on_batch", "predict_on_batch")
+    runs += [(call, receiver(call)) for call in others if program.may_be_model(receiver(call))]
+    for call, model in runs:
+        if model and not all(_switches_off(value, switches) for value in program.values_of(model) or [model]):
+            fix = _PREDICTING if method(call).startswith("predict") else _TRAINING
+            program.todo(call, "stateful", f"{_LOST} in `{method(call)}`, and gives no error. {fix}")
+
+
+def _switches_off(value: Node, switches: set[str]) -> bool:
+    """Whether this is a call such as `build_model(stateful=False)`."""
+    return isinstance(value, cst.Call) and any(
+        is_name(given.keyword, *switches) and is_name(given.value, "False") for given in value.args
+    )

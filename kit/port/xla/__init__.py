@@ -1,21 +1,18 @@
 """Old torch_xla code becomes current torch_xla code. It keeps its one process for each core."""
 
-from kit.port.xla import (
-    bf16,
-    check_cores,
-    check_loads,
-    check_names,
-    data_parallel,
-    device_loader,
-    modules,
-    renames,
-    serialization,
-    spawn,
-    trainer,
-)
-from kit.port.xla.program import XlaProgram, applies
+from kit.port.xla import checks, rules
+from kit.port.xla.rules import XlaProgram, applies
 
 __all__ = ["CHECKS", "RULES", "XlaProgram", "applies"]
 
-RULES = (modules, renames, spawn, device_loader, serialization, data_parallel, bf16, trainer)
-CHECKS = (check_names, check_cores, check_loads, trainer)
+RULES = (
+    rules.rewrite_modules,
+    rules.rewrite_renames,
+    rules.rewrite_spawn,
+    rules.rewrite_device_loader,
+    rules.rewrite_serialization,
+    rules.rewrite_data_parallel,
+    rules.rewrite_bf16,
+    rules.rewrite_trainer,
+)
+CHECKS = (checks.check_names, checks.check_cores, checks.check_loads, checks.check_trainer)

@@ -7,28 +7,19 @@ from functools import cached_property
 
 import libcst as cst
 
-from kit.port.kinds import Kind, Kinds, is_setting
-from kit.port.names import Variable
+from kit.port.dataflow import Kind, Kinds, is_setting
+from kit.port.libraries import DATA_LOADERS
+from kit.port.names import Names, Variable
 from kit.port.program import Program
-from kit.port.spellings import (
-    AUTOCASTS,
-    AVAILABLE,
-    DATA_PARALLEL,
-    DEVICE_NAME,
-    LOADERS,
-    SCALERS,
-    gpu_spellings,
-    named_device,
-)
 from kit.port.syntax import (
     Node,
     argument,
     dotted,
-    is_called,
     is_name,
     is_under,
     label,
     method,
+    name_matches,
     only_target,
     receiver,
     string,
@@ -39,43 +30,53 @@ from kit.port.syntax import (
 ACCELERATOR = "kit.pytorch.Accelerator"
 OPTIMIZER_NAME = r"^(?!.*(sched|lr_))(.*optim|opt($|[_\dA-Z])|.*_opt$)"
 # Methods that give the same rows in another shape or type, on whichever device they are.
-RESHAPES = frozenset(
-    [
-        "view",
-        "reshape",
-        "float",
-        "long",
-        "int",
-        "double",
-        "half",
-        "bool",
-        "squeeze",
-        "unsqueeze",
-        "permute",
-        "transpose",
-        "flatten",
-        "contiguous",
-        "detach",
-        "clone",
-        "pin_memory",
-        "requires_grad_",
-    ]
-)
+RESHAPES = {
+    *("view", "reshape", "squeeze", "unsqueeze", "permute", "transpose", "flatten", "contiguous"),
+    *("float", "long", "int", "double", "half", "bool", "detach", "clone", "pin_memory", "requires_grad_"),
+}
 _GIVE_THE_MODEL = ("to", "cuda", "cpu", "train", "eval", "apply")
+_RETURN_THEIR_ARGUMENT = ("torch.device", "torch.compile", "torch.autograd.Variable", "copy.deepcopy")
 _OWN_TRAINERS = re.compile(
     r"(pytorch_lightning|lightning|transformers|trl)\.(\w+\.)*(\w*Trainer|Fabric)$"
     r"|accelerate\.Accelerator$|(fastai|ultralytics|skorch|ignite\.engine|catalyst\.dl)\b"
 )
+AUTOCASTS = (
+    "torch.autocast",
+    "torch.amp.autocast",
+    "torch.amp.autocast_mode.autocast",
+    "torch.cuda.amp.autocast",
+    "torch.cuda.amp.autocast_mode.autocast",
+)
+SCALERS = (
+    "torch.GradScaler",
+    "torch.amp.GradScaler",
+    "torch.amp.grad_scaler.GradScaler",
+    "torch.cuda.amp.GradScaler",
+    "torch.cuda.amp.grad_scaler.GradScaler",
+)
+AVAILABLE = ("torch.cuda.is_available", "torch.accelerator.is_available")
+DATA_PARALLEL = (
+    "torch.nn.DataParallel",
+    "torch.nn.parallel.DataParallel",
+    "torch.nn.parallel.data_parallel.DataParallel",
+)
+CLIPS = tuple(
+    f"torch.nn.utils.{module}clip_grad_{name}"
+    for module in ("", "clip_grad.")
+    for name in ("norm", "norm_", "value_")
+)
+CUDA_TENSOR = re.compile(r"torch\.cuda\.(\w+Tensor)")
+DEVICE_NAME = r"(^|_)(device|dev)(_?(type|name|str|\d))?$"
 
 
 class GpuProgram(Program):
     @cached_property
     def acc(self) -> str:
         # Many programs call their accuracy `acc`.
-        return self.holder_of(ACCELERATOR) or self.free_name("acc", "accelerator", "kit_accelerator")
+        return self.name_assigned_from(ACCELERATOR) or self.free_name("acc", "accelerator", "kit_accelerator")
 
     def set_up(self) -> list[str]:
-        if self.holder_of(ACCELERATOR):
+        if self.name_assigned_from(ACCELERATOR):
             return []
         kit, lines = self.kit_lines("torch")
         precision = "" if self.uses(*AUTOCASTS) else 'precision="fp32", '
@@ -91,12 +92,16 @@ class GpuProgram(Program):
         return Kinds(self, self._recognise)
 
     @cached_property
-    def gpu_spellings(self) -> list[Node]:
-        return gpu_spellings(self)
+    def gpu_expressions(self) -> list[Node]:
+        return gpu_expressions(self)
 
     def is_acc(self, node: Node | None, *methods: str) -> bool:
         """Whether this is a call of one of these methods of the Accelerator."""
         return isinstance(node, cst.Call) and method(node) in methods and is_name(receiver(node), self.acc)
+
+    def prepare(self, node: Node, replacing: Node | None = None) -> None:
+        """Write `acc.prepare(node)` in the place of the node, or of a node around it."""
+        self.edit.replace(replacing or node, f"{self.acc}.prepare(", node, ")")
 
     def acc_calls(self, *methods: str) -> list[cst.Call]:
         return [call for call in self.methods(*methods) if self.is_acc(call, *methods)]
@@ -122,26 +127,19 @@ class GpuProgram(Program):
         return self._recognise_call(node) if isinstance(node, cst.Call) else None
 
     def _recognise_call(self, call: cst.Call) -> Kind | Node | None:
-        name, first = self.called(call), argument(call, 0)
+        name, first = self.callee(call), argument(call, 0)
         if self.is_acc(call, "shard") or (self.is_acc(call, "prepare") and self.kinds(first) is Kind.LOADER):
             return Kind.OTHER
         if self.is_acc(call, "prepare"):
-            is_optimizer = self.kinds(first) is Kind.OPTIMIZER
-            return None if len(call.args) != 1 else Kind.OPTIMIZER if is_optimizer else Kind.MODEL
+            kind = Kind.OPTIMIZER if self.kinds(first) is Kind.OPTIMIZER else Kind.MODEL
+            return kind if len(call.args) == 1 else None
         if method(call) in ("items", "values") and self.kinds(receiver(call)) & Kind.BATCH:
             return Kind.BATCH
-        passes_on = (
-            "torch.device",
-            "torch.compile",
-            "torch.autograd.Variable",
-            "copy.deepcopy",
-            *DATA_PARALLEL,
-        )
-        if name in passes_on or is_name(call.func, "str"):
+        if name in _RETURN_THEIR_ARGUMENT or name in DATA_PARALLEL or is_name(call.func, "str"):
             return first
         if not name and (method(call) in RESHAPES or method(call) in _GIVE_THE_MODEL):
             return receiver(call)
-        if name in LOADERS:
+        if name in DATA_LOADERS:
             return Kind.LOADER
         if name in SCALERS:
             return Kind.SCALER
@@ -156,12 +154,9 @@ class GpuProgram(Program):
         if any(is_under(base, "torch.optim") and "lr_scheduler" not in base for base in bases):
             return Kind.OPTIMIZER
         if any(is_under(base, "torch.nn") for base in bases):
-            return Kind.OTHER if is_called(definition.name, "loss|criterion") else Kind.MODEL
-        return (
-            Kind.UNKNOWN
-            if definition.bases and not is_name(definition.bases[0].value, "object")
-            else Kind.OTHER
-        )
+            return Kind.OTHER if name_matches(definition.name, "loss|criterion") else Kind.MODEL
+        has_base = definition.bases and not is_name(definition.bases[0].value, "object")
+        return Kind.UNKNOWN if has_base else Kind.OTHER
 
     def _kind_of_library_call(self, call: cst.Call, name: str) -> Kind | None:
         if re.fullmatch(r"torch\.optim\.(?!lr_scheduler|swa_utils)(\w+\.)?[A-Z]\w+", name):
@@ -175,17 +170,17 @@ class GpuProgram(Program):
         first = argument(call, 0, "optimizer")
         if not name and label(first) and label(first) == label(only_target(self.parents[call])):
             return None  # As in `optimizer = adjust(optimizer, lr)`, where `adjust` is a parameter.
-        if "scheduler" in name.lower() or is_called(first, r"^(\w+_)?optim(izer)?$"):
+        if "scheduler" in name.lower() or name_matches(first, r"^(\w+_)?optim(izer)?$"):
             return Kind.OTHER  # a scheduler, or a wrapper that may lack an optimizer's attributes
         takes_weights = method(argument(call, 0, "params")) == "parameters"
-        return Kind.OPTIMIZER if takes_weights and is_called(call.func, "adam|sgd|optim|rmsprop") else None
+        return Kind.OPTIMIZER if takes_weights and name_matches(call.func, "adam|sgd|optim|rmsprop") else None
 
     def is_device(self, node: Node | None) -> bool:
         return self.kinds(node) is Kind.DEVICE
 
     def is_configured_device(self, node: Node) -> bool:
         """Whether the device comes from outside the file: the command line, YAML or another module."""
-        if not is_called(node, r"^device$") or self.kinds(node) is not Kind.UNKNOWN:
+        if not name_matches(node, r"^device$") or self.kinds(node) is not Kind.UNKNOWN:
             return False
         if isinstance(node, cst.Name):
             return bool(self.variable(node).imports) and not is_under(self.qualified(node), "torch")
@@ -196,7 +191,7 @@ class GpuProgram(Program):
     def may_be(self, node: Node | None, kind: Kind, name_pattern: str) -> bool:
         """Whether the value is of this kind, or has a matching name and no other known kind."""
         kinds = self.kinds(node)
-        return kinds is kind or (kinds | kind == kind | Kind.UNKNOWN and is_called(node, name_pattern))
+        return kinds is kind or (kinds | kind == kind | Kind.UNKNOWN and name_matches(node, name_pattern))
 
     def is_optimizer(self, node: Node | None) -> bool:
         return self.may_be(node, Kind.OPTIMIZER, OPTIMIZER_NAME)
@@ -204,7 +199,7 @@ class GpuProgram(Program):
     def is_scaler(self, node: Node | None) -> bool:
         """Whether this is a GradScaler. scikit-learn's scalers have similar names but other methods."""
         field = self.fields.get(label(node)) if isinstance(node, cst.Attribute) else None
-        values = [node, *(value for value, _ in field.bindings[-5:])] if field else [node]
+        values = [node, *field.values(5)] if field else [node]
         return any(self.kinds(value) & Kind.SCALER for value in values) or self.may_be(
             node, Kind.SCALER, "scaler$"
         )
@@ -217,11 +212,9 @@ class GpuProgram(Program):
     def is_model(self, node: cst.BaseExpression) -> bool:
         """Whether the value is a module, or is used like one, as in `model.parameters()`."""
         kinds = self.kinds(node)
-        names = (
-            {dotted(node), dotted(only_target(self.statement(node)))}
-            if self.method_on(node)
-            else {dotted(node)}
-        )
+        names = {dotted(node)}
+        if self.method_on(node):
+            names.add(dotted(only_target(self.statement(node))))
         return kinds is Kind.MODEL or (
             not kinds & ~(Kind.MODEL | Kind.UNKNOWN) and bool(names & self._used_as_models)
         )
@@ -229,7 +222,7 @@ class GpuProgram(Program):
     def is_move(self, call: cst.Call | None) -> bool:
         """Whether this is `x.cuda()`, or `x.to(...)` with the training device."""
         if method(call) == "cuda":
-            return call is not None and not self.called(call)
+            return call is not None and not self.callee(call)
         return call is not None and method(call) == "to" and self.is_device(argument(call, 0, "device"))
 
     @cached_property
@@ -249,7 +242,7 @@ class GpuProgram(Program):
             return self._needs_cuda(test.left) or self._needs_cuda(test.right)
         if isinstance(test, cst.Comparison) and isinstance(test.comparisons[0].operator, cst.Equal):
             return named_device(self, test.comparisons[0].comparator) == "cuda"
-        return self.called(test) == AVAILABLE[0]
+        return self.callee(test) == AVAILABLE[0]
 
     def mentions_cuda_api(self, node: Node) -> bool:
         """Whether it queries or tunes CUDA, other than by asking for its presence or making a tensor."""
@@ -267,13 +260,60 @@ def own_trainer(program: Program) -> Node | None:
 
 def applies(program: Program) -> bool:
     if program.uses(ACCELERATOR, "kit.pytorch.launch"):
-        return program.holder_of(ACCELERATOR) is not None
+        return program.name_assigned_from(ACCELERATOR) is not None
     if own_trainer(program) or not (program.imported("torch", "torchvision") or program.uses("torch")):
         return False
     asks_for_cuda = any(program.uses_under("torch.cuda", "torch.accelerator")) or program.methods("cuda")
     devices = [argument(call, 0, "device") for call in program.methods("to")]
-    is_configured = any(is_called(node, DEVICE_NAME) and is_setting(node) for node in devices if node)
+    is_configured = any(name_matches(node, DEVICE_NAME) and is_setting(node) for node in devices if node)
     has_choice = any(
         named_device(program, argument(call, 0)) is None for call in program.calls("torch.device")
     )
-    return bool(asks_for_cuda or gpu_spellings(program) or is_configured or has_choice)
+    return bool(asks_for_cuda or gpu_expressions(program) or is_configured or has_choice)
+
+
+def named_device(names: Names, node: Node | None) -> str | None:
+    """ "cuda", "mps" or "cpu" for an expression that spells a device out. A choice counts as its GPU."""
+    if isinstance(node, cst.IfExp):
+        sides = {named_device(names, node.body), named_device(names, node.orelse)}
+        return None if None in sides else next(kind for kind in ("cuda", "mps", "cpu") if kind in sides)
+    if isinstance(node, cst.Call) and names.callee(node) == "torch.device":
+        return named_device(names, argument(node, 0, "type", "device"))
+    if isinstance(node, cst.Attribute) and node.attr.value == "type":
+        return named_device(names, node.value)
+    if names.callee(node) == "torch.accelerator.current_accelerator":
+        return "cuda"
+    if match := re.fullmatch(r"(cuda|mps|cpu)(:\d+)?", string(node) or ""):
+        return match[1]
+    return "cuda" if re.fullmatch(r"cuda:(%[ds]|\{\w*\})?", _template(node)) else None
+
+
+def _template(node: Node | None) -> str:
+    """The text that a device's number is added to."""
+    if isinstance(node, cst.FormattedString) and len(node.parts) == 2:
+        return getattr(node.parts[0], "value", "")
+    if isinstance(node, cst.BinaryOperation):
+        return string(node.left) or ""
+    if isinstance(node, cst.Call) and method(node) == "format":
+        return string(receiver(node)) or ""
+    return ""
+
+
+def gpu_expressions(names: Names) -> list[Node]:
+    """The widest expressions that name a GPU."""
+    texts = names.every_of(cst.SimpleString, cst.FormattedStringText)
+    literals = [
+        *(text for text in texts if "cuda" in text.value),
+        *names.calls("torch.accelerator.current_accelerator"),
+    ]
+    found = []
+    for literal in literals:
+        around = [literal, *names.ancestors(literal)]
+        spelled = [node for node in around if named_device(names, node) == "cuda"]
+        if spelled and _is_part_of_name(names, literal, spelled[0]):
+            found.append(spelled[-1])
+    return list(dict.fromkeys(found))
+
+
+def _is_part_of_name(names: Names, literal: Node, spelling: Node) -> bool:
+    return not (isinstance(spelling, cst.IfExp) and names.is_inside(literal, spelling.test))

@@ -1,4 +1,4 @@
-"""Find code that only TensorFlow can run, so that JAX cannot take it to a TPU."""
+"""Programs that only TensorFlow can run, so that JAX cannot take them to a TPU."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from kit.port.keras.check_names import check_buckets
-from kit.port.keras.spellings import RESOLVER, activation
+from kit.port.common.shell import OLD_ADDRESS
+from kit.port.keras.analysis import RESOLVER, activation
 from kit.port.libraries import in_keras_3, is_keras_2_only
-from kit.port.program import Program
-from kit.port.syntax import Node, label, method, walk, words
+from kit.port.program import Program, rule
+from kit.port.syntax import Node, argument, find, label, method, words
 
 _OWN_TRAINING = re.compile(
     r"tensorflow\.(GradientTape|(compat\.v1\.)?(estimator|contrib\.tpu\.TPUEstimator|(contrib\.)?tpu\.rewrite))"
@@ -37,7 +37,7 @@ def check(program: Program) -> None:
             "package), which neither Colab nor Kaggle has. "
             "Write it with Keras 3 layers, `keras.ops` and `fit`, and port again.",
         )
-    for call in program.calls(*filter(RESOLVER.match, program.references)):
+    for call in program.calls_like(RESOLVER):
         if program.enclosing(call, cst.Try):
             program.todo(
                 call,
@@ -45,7 +45,6 @@ def check(program: Program) -> None:
                 "Without tensorflow-tpu this fails, and the `except` lets the program train on "
                 "the CPU. Remove the `try`.",
             )
-    check_buckets(program)
 
 
 def _reasons(program: Program) -> Iterator[tuple[Node, str]]:
@@ -56,10 +55,8 @@ def _reasons(program: Program) -> Iterator[tuple[Node, str]]:
     ):
         if "strategy" in words(call.func).lower():
             yield call, "The training loop is written for a tf.distribute strategy"
-    if not any(map(in_keras_3, (entry.full for entry in program.imports))) and not program.uses(
-        "tensorflow.keras"
-    ):
-        for call in program.calls(*filter(RESOLVER.match, program.references)):
+    if not (program.uses("tensorflow.keras") or any(in_keras_3(entry.full) for entry in program.imports)):
+        for call in program.calls_like(RESOLVER):
             yield call, "The TPU is used without Keras"
     operations = {
         node: name
@@ -99,18 +96,32 @@ def _is_part_of_model(program: Program, node: Node) -> bool:
         return any(p.name.value in _LOSS_ARGUMENTS for p in node.params.params)
     if isinstance(node, cst.Assign):
         # `x = tf.reduce_mean(x)` between two layers
-        names = [n for n in walk(node.value) if isinstance(n, cst.Name) and program.is_read(n)]
-        values = [value for name in names for value, _ in program.variable(name).bindings[-10:]]
+        names = filter(program.is_read, find(node.value, cst.Name))
+        values = [value for name in names for value in program.values_of(name)]
         return any(
             _is_layer(program, getattr(value, "func", value)) or _is_input(program, value) for value in values
         )
-    is_compile = method(node) == "compile" and not program.called(node)
+    is_compile = method(node) == "compile" and not program.callee(node)
     return is_compile or _is_layer(program, node) or label(getattr(node, "func", None)) == "Lambda"
 
 
 def _is_layer(program: Program, node: Node) -> bool:
-    return in_keras_3(program.called(node)).startswith("keras.layers.")
+    return in_keras_3(program.callee(node)).startswith("keras.layers.")
 
 
 def _is_input(program: Program, node: Node) -> bool:
-    return in_keras_3(program.called(node)) in ("keras.Input", "keras.layers.Input")
+    return in_keras_3(program.callee(node)) in ("keras.Input", "keras.layers.Input")
+
+
+@rule("TensorFlow's TPU calls get their current names, and look for the TPU in this machine")
+def rewrite_local_tpu(program: Program) -> None:
+    for call in program.calls_like(RESOLVER):
+        address = argument(call, 0, "tpu")
+        if not call.args or (address and OLD_ADDRESS.search(words(address))):
+            program.edit.set_argument(call, 0, "tpu", '"local"')
+    for node in program.uses("tensorflow.distribute.experimental.TPUStrategy"):
+        if isinstance(node, cst.Attribute) and isinstance(node.value, cst.Attribute):
+            program.edit.replace(node.value, node.value.value)
+    for node in program.every(cst.Attribute):
+        if label(node) == "experimental_run_v2":
+            program.edit.replace(node.attr, "run")

@@ -1,3 +1,5 @@
+"""Arguments and methods that libraries have renamed or removed."""
+
 from __future__ import annotations
 
 import re
@@ -5,17 +7,28 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from kit.port.libraries import ARGUMENTS, REMOVED, in_keras_3
-from kit.port.program import Program
-from kit.port.syntax import argument, find_argument, is_name, joined, label, method, receiver, string
+from kit.port.libraries import ARGUMENTS, DATA_LOADERS, REMOVED, in_keras_3
+from kit.port.program import Program, rule
+from kit.port.syntax import (
+    Node,
+    argument,
+    find_argument,
+    has_star,
+    is_name,
+    joined,
+    label,
+    method,
+    name_matches,
+    receiver,
+    string,
+)
 from kit.runtime.removed import OldArgument, OldMethod
-
-SUMMARY = "arguments and methods that a library has renamed or removed are updated"
 
 _SPLITTERS = ("sklearn.model_selection.KFold", "sklearn.model_selection.StratifiedKFold")
 
 
-def rewrite(program: Program) -> None:
+@rule("arguments and methods that a library has renamed or removed are updated")
+def rewrite_old_arguments(program: Program) -> None:
     for call, given, old in old_arguments(program):
         new = old.new or old.values.get(program.text(given.value))
         if old.drop or new == "":
@@ -32,7 +45,7 @@ def old_arguments(program: Program) -> Iterator[tuple[cst.Call, cst.Arg, OldArgu
     for given in program.every(cst.Arg):
         call = program.parents[given]
         if given.keyword and isinstance(call, cst.Call):
-            callee = in_keras_3(program.called(call)) or program.called(call)
+            callee = in_keras_3(program.callee(call)) or program.callee(call)
             if not callee and method(call) not in program.fields:
                 callee = f".{method(call)}"
             if old := ARGUMENTS.calls.get((callee, given.keyword.value)):
@@ -63,7 +76,7 @@ def _rewrite_special_cases(program: Program) -> None:
     for call in program.calls(*_SPLITTERS):
         # scikit-learn used to ignore a seed without shuffling, and now raises.
         seed, shuffle = find_argument(call, None, "random_state"), argument(call, 1, "shuffle")
-        if seed and (not shuffle or is_name(shuffle, "False")) and not any(a.star for a in call.args):
+        if seed and (not shuffle or is_name(shuffle, "False")) and not has_star(call):
             program.edit.drop(seed, call.args)
     for call in program.calls("sklearn.utils.class_weight.compute_class_weight"):
         for name, given in zip(("classes", "y"), call.args[1:], strict=False):
@@ -76,3 +89,20 @@ def _rewrite_special_cases(program: Program) -> None:
         style = argument(call, 0)
         if isinstance(style, cst.SimpleString) and re.match("seaborn(?!-v0_8)", string(style) or ""):
             program.edit.replace(style, style.value.replace("seaborn", "seaborn-v0_8"))
+
+
+@rule("shuffle=True is dropped where there is a sampler, because DataLoader refuses both together")
+def rewrite_sampler_shuffle(program: Program) -> None:
+    for call in program.calls(*DATA_LOADERS):
+        shuffle = find_argument(call, None, "shuffle")
+        has_sampler = _is_sampler(program, argument(call, None, "sampler"))
+        if shuffle and is_name(shuffle.value, "True") and has_sampler:
+            program.edit.drop(shuffle, call.args)
+
+
+def _is_sampler(program: Program, node: Node | None) -> bool:
+    """Whether the value is sure to be a sampler, and never None."""
+    values = program.variable(node).values() if isinstance(node, cst.Name) else [node]
+    return bool(values) and all(
+        isinstance(value, cst.Call) and name_matches(value.func, "Sampler$") for value in values
+    )

@@ -1,4 +1,4 @@
-"""Tell what an expression holds, by following it through assignments, containers, calls and returns.
+"""Follow a value through assignments, containers, calls and returns, to tell its kind or its origin.
 
 The order of statements is ignored, so a name has the kinds of all that it is ever given. Rules that must be
 sure ask whether it has exactly one.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Flag, auto
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +16,25 @@ from pathlib import Path
 import libcst as cst
 
 from kit.port.names import ANY, EACH, Binding, Names, Variable
-from kit.port.syntax import Node, argument, integer, is_name, label, method, root, string, subscript_key
+from kit.port.syntax import (
+    Node,
+    argument,
+    elements,
+    has_star,
+    integer,
+    is_name,
+    label,
+    method,
+    root,
+    string,
+    subscript_key,
+)
 
-_LONGEST_CHAIN = 40
+_MAX_DEPTH = 40
 _SETTINGS = re.compile(r"(?i)^(self|opts?|options|flags|h?params|hp)$|args|cfg|conf|settings")
 _PROGRESS_BARS = ("tqdm", "tqdm_notebook", "progress_bar", "track")
+# These limits keep the time linear. A value that exceeds them is its own origin, which no rule recognises.
+_MAX_ORIGINS, _MAX_STEPS = 12, 8
 
 
 class Kind(Flag):
@@ -60,7 +74,7 @@ class Kinds:
     def __call__(self, node: Node | None, path: Path = ()) -> Kind:
         if node is None or is_name(node, "None"):
             return Kind.NOTHING
-        if self._depth > _LONGEST_CHAIN or len(path) > 4:
+        if self._depth > _MAX_DEPTH or len(path) > 4:
             return Kind.UNKNOWN
         self._depth += 1
         try:
@@ -150,8 +164,7 @@ class Kinds:
             listed.pop(0)
         position = listed.index(parameter) if parameter in listed else None
         return [
-            argument(call, position, parameter.name.value)
-            or (None if any(given.star for given in call.args) else parameter.default)
+            argument(call, position, parameter.name.value) or (None if has_star(call) else parameter.default)
             for call in calls
         ]
 
@@ -169,9 +182,7 @@ class Kinds:
     def _is_own_object(self, node: Node) -> bool:
         if not isinstance(node, cst.Name):
             return False
-        made = [
-            value.func for value, _ in self._names.variable(node).bindings[-1:] if type(value) is cst.Call
-        ]
+        made = [value.func for value in self._names.variable(node).values(1) if type(value) is cst.Call]
         return node.value == "self" or any(type(f) is cst.Name and self.definition(f) for f in made)
 
     @cached_property
@@ -185,14 +196,13 @@ class Kinds:
         found: dict[Node, list[cst.Call]] = defaultdict(list)
         for call in self._names.every(cst.Call):
             for target in self._targets(call):
-                found[constructors.get(target, target) if type(target) is cst.ClassDef else target].append(
-                    call
-                )
+                function = constructors.get(target, target) if type(target) is cst.ClassDef else target
+                found[function].append(call)
         return found
 
     def _targets(self, call: cst.Call) -> Iterator[Node]:
         if isinstance(call.func, cst.Name):
-            yield from (value for value, _ in self._names.variable(call.func).bindings[-5:])
+            yield from self._names.variable(call.func).values(5)
         elif definition := self.definition(call.func):
             yield definition
 
@@ -208,8 +218,9 @@ class Kinds:
 
 def _contents(node: Node, key: int | str) -> list[cst.BaseExpression]:
     if isinstance(node, cst.Tuple | cst.List):
-        values = [element.value for element in node.elements]
-        return values[key : key + 1] if isinstance(key, int) else values * (key in (EACH, ANY))
+        if isinstance(key, int):
+            return elements(node)[key : key + 1]
+        return elements(node) if key in (EACH, ANY) else []
     if isinstance(node, cst.ListComp | cst.GeneratorExp):
         return [node.elt]
     if isinstance(node, cst.DictComp) and key != EACH:
@@ -218,3 +229,43 @@ def _contents(node: Node, key: int | str) -> list[cst.BaseExpression]:
         entries = [entry for entry in node.elements if isinstance(entry, cst.DictElement)]
         return [entry.value for entry in entries if key in (ANY, string(entry.key))]
     return []
+
+
+class Origins:
+    """Find the expressions that a value may come from. None is left out of the result."""
+
+    def __init__(self, names: Names, kinds: Kinds) -> None:
+        self._names, self._kinds = names, kinds
+        self._known: dict[Node, list[Node]] = {}
+
+    def __call__(self, node: Node | None, depth: int = 0) -> list[Node]:
+        if node is None or is_name(node, "None"):
+            return []
+        if node not in self._known:
+            self._known[node] = [node]  # A value may depend on itself.
+            sources = self._sources(node) if depth < _MAX_STEPS else ()
+            found = dict.fromkeys(origin for source in sources for origin in self(source, depth + 1))
+            if sources and len(found) <= _MAX_ORIGINS:
+                self._known[node] = list(found)
+        return self._known[node]
+
+    def _sources(self, node: Node) -> Sequence[Node | None]:
+        if isinstance(node, cst.IfExp):
+            return [node.body, node.orelse]
+        if isinstance(node, cst.Name):
+            return _values(self._names.variable(node))
+        if is_setting(node) and label(node) in self._names.fields:
+            return _values(self._names.fields[label(node)])
+        if isinstance(node, cst.Param):
+            given = self._kinds.given_for(node, _MAX_ORIGINS)
+            return [value or node for value in given]
+        if isinstance(node, cst.Call) and type(own := self._kinds.definition(node.func)) is cst.FunctionDef:
+            return [value for value, _ in self._kinds.returns[own][:_MAX_ORIGINS]]
+        return ()
+
+
+def _values(variable: Variable) -> list[Node]:
+    bindings = variable.bindings
+    if len(bindings) > _MAX_ORIGINS or any(path for _, path in bindings):
+        return []
+    return variable.values()

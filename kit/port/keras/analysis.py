@@ -7,23 +7,31 @@ from functools import cached_property
 
 import libcst as cst
 
-from kit.port.keras.spellings import RESOLVER, STRATEGY
-from kit.port.kinds import Kind, Kinds
+from kit.port.dataflow import Kind, Kinds, Origins
 from kit.port.libraries import in_keras_3
-from kit.port.origins import Origins
-from kit.port.program import Program
-from kit.port.syntax import Node, argument, dotted, is_name, method, receiver, words
+from kit.port.names import Names
+from kit.port.program import Program, aliased
+from kit.port.syntax import Node, argument, dotted, elements, is_name, label, method, receiver, words
 
 SET_UP = "kit.keras.setup"
 _MODEL = re.compile(
     r"keras\.((models\.|saving\.)?(Model|Sequential|load_model|clone_model|model_from_json)|applications\.(\w+\.)?[A-Z]\w+)$"
 )
+RESOLVER = re.compile(r"tensorflow\..*\.TPUClusterResolver(\.connect)?$")
+STRATEGY = re.compile(r"tensorflow\..*\.((TPU|TPUDistribution|Mirrored|OneDevice)Strategy|get_strategy)$")
+CONNECT = re.compile(
+    r"tensorflow\..*\.(experimental_connect_to_(cluster|host)|(initialize|shutdown)_tpu_system)$"
+)
+_ACTIVATION = re.compile(
+    r"tensorflow\.(?:nn\.|math\.)?(relu6?|leaky_relu|s?elu|gelu|softmax|sigmoid|tanh|softplus|swish)$"
+)
+_ACTIVATION_POSITIONS = {"Activation": 0, "Dense": 1}
 
 
 class KerasProgram(Program):
     @cached_property
     def runtime(self) -> str:
-        return self.holder_of(SET_UP) or self.free_name("runtime", "kit_runtime")
+        return self.name_assigned_from(SET_UP) or self.free_name("runtime", "kit_runtime")
 
     @cached_property
     def keras(self) -> str:
@@ -32,7 +40,7 @@ class KerasProgram(Program):
         return "keras" if imports else self.module_name("keras") or self.free_name("keras", "keras3")
 
     def set_up(self) -> list[str]:
-        if self.holder_of(SET_UP):
+        if self.name_assigned_from(SET_UP):
             return []
         kit, lines = self.kit_lines("keras")
         precision = "" if self.mixed_precision_calls else 'precision="fp32", '
@@ -43,7 +51,7 @@ class KerasProgram(Program):
                 "# Models belong inside this scope. It stays open, since they are built all over the program."
             ]
             lines += [f"{scope} = {self.runtime}.scope()", f"{scope}.__enter__()"]
-        return [*lines, "import keras" + f" as {self.keras}" * (self.keras != "keras")]
+        return [*lines, f"import {aliased('keras', self.keras)}"]
 
     def keras_name(self, node: Node | None) -> str:
         return in_keras_3(self.qualified(node))
@@ -58,9 +66,6 @@ class KerasProgram(Program):
     def runtime_calls(self, *names: str) -> list[cst.Call]:
         return [call for call in self.methods(*names) if is_name(receiver(call), self.runtime)]
 
-    def calls_like(self, pattern: re.Pattern[str]) -> list[cst.Call]:
-        return self.calls(*filter(pattern.match, self.references))
-
     @cached_property
     def mixed_precision_calls(self) -> list[cst.Call]:
         calls = self.keras_calls(r"keras\.mixed_precision\.(Policy|set_policy|set_global_policy)")
@@ -68,7 +73,7 @@ class KerasProgram(Program):
 
     @cached_property
     def compiles(self) -> list[cst.Call]:
-        return [call for call in self.methods("compile") if not self.called(call)]
+        return [call for call in self.methods("compile") if not self.callee(call)]
 
     @cached_property
     def building(self) -> list[cst.Call]:
@@ -84,7 +89,7 @@ class KerasProgram(Program):
     def scope_closers(self) -> list[cst.Call]:
         """Calls of `clear_session`, which ends the open scope, that are not followed by a new start of it."""
         calls = self.keras_calls(r"keras\.(backend|utils)\.clear_session") if self.open_scope else []
-        nexts = [next(self.neighbours(self.statement(call), 1), None) for call in calls]
+        nexts = [next(self.siblings(self.statement(call), 1), None) for call in calls]
         return [
             c for c, n in zip(calls, nexts, strict=True) if method(getattr(n, "value", None)) != "__enter__"
         ]
@@ -105,22 +110,22 @@ class KerasProgram(Program):
         return Kinds(self, self._recognise)
 
     def _recognise(self, node: Node) -> Kind | Node | None:
-        if is_name(node, self.runtime) or STRATEGY.match(self.called(node)):
+        if is_name(node, self.runtime) or STRATEGY.match(self.callee(node)):
             return Kind.STRATEGY
         if not isinstance(node, cst.Call):
             return None
-        if _MODEL.match(in_keras_3(self.called(node))) or is_name(
+        if _MODEL.match(in_keras_3(self.callee(node))) or is_name(
             node.func, "Sequential", "Model", "load_model"
         ):
             return Kind.MODEL
-        if self.called(node).endswith(".keras_to_tpu_model"):
+        if self.callee(node).endswith(".keras_to_tpu_model"):
             return argument(node, 0, "model")
         if isinstance(own := self.kinds.definition(node.func), cst.ClassDef):
             is_model = any(_MODEL.match(in_keras_3(self.qualified(base.value))) for base in own.bases)
             return Kind.MODEL if is_model else Kind.OTHER
         if method(node) == "sync_to_cpu":
             return receiver(node)
-        return Kind.OTHER if self.called(node).startswith(("sklearn", "xgboost", "lightgbm")) else None
+        return Kind.OTHER if self.callee(node).startswith(("sklearn", "xgboost", "lightgbm")) else None
 
     @cached_property
     def _compiled(self) -> set[str]:
@@ -147,23 +152,27 @@ class KerasProgram(Program):
 
     def output_counts(self, model: Node) -> set[int]:
         """The numbers of outputs that the model is built with, where a list spells them out."""
-        made = [
-            o
-            for o in self.origins(model)
-            if isinstance(o, cst.Call) and _MODEL.match(self.keras_name(o.func))
-        ]
+        calls = [origin for origin in self.origins(model) if isinstance(origin, cst.Call)]
+        made = [call for call in calls if _MODEL.match(self.keras_name(call.func))]
         outputs = [origin for call in made for origin in self.origins(argument(call, 1, "outputs"))]
-        return {len(node.elements) for node in outputs if isinstance(node, cst.List | cst.Tuple)} - {0}
+        return {len(elements(node)) for node in outputs} - {0}
 
     def may_be_fraction(self, node: Node) -> bool:
         """Whether this is a quotient, or a NumPy function's rounding of one, which is still a float."""
         return any(
             isinstance(getattr(origin, "operator", None), cst.Divide)
-            or self.called(origin) in ("numpy.ceil", "numpy.floor", "numpy.round")
+            or self.callee(origin) in ("numpy.ceil", "numpy.floor", "numpy.round")
             for origin in self.origins(node)
         )
 
 
 def applies(program: Program) -> bool:
     makes_models = any(_MODEL.match(in_keras_3(name)) or RESOLVER.match(name) for name in program.references)
-    return makes_models or program.holder_of(SET_UP) is not None
+    return makes_models or program.name_assigned_from(SET_UP) is not None
+
+
+def activation(names: Names, node: Node) -> str:
+    """Keras's name for a TensorFlow function that is given as a layer's activation; otherwise empty."""
+    match, call = _ACTIVATION.match(names.qualified(node)), names.passed_to(node)
+    is_given = call and argument(call, _ACTIVATION_POSITIONS.get(label(call.func)), "activation") is node
+    return match[1] if match and is_given else ""
