@@ -19,7 +19,7 @@ _LAYOUT = re.compile(
     r"whitespace|lines|comma|semicolon|[lr](par|bracket|brace)$|header|footer|dot$|equal|colon|operator"
 )
 _DEFINITIONS = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
-_COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
+COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 # A letter that looks like "!": a run of it is a valid name, which stands in for a magic.
 MASK = "\u01c3"
@@ -84,7 +84,7 @@ class Cell:
             body = getattr(node, "body", None) if kind in _DEFINITIONS else None
             for child in reversed(list(children(node))):
                 self.parents[child] = node
-                self.scopes[child] = node if child is body or kind in _COMPREHENSIONS else scope
+                self.scopes[child] = node if child is body or kind in COMPREHENSIONS else scope
                 stack.append((child, depth + 1))
         self.tree = tree
 

@@ -11,11 +11,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Flag, auto
 from functools import cached_property
-from pathlib import Path
 
 import libcst as cst
 
-from kit.port.names import ANY, EACH, Binding, Names, Variable
+from kit.port.names import ANY, EACH, AccessPath, Binding, Names, Variable
 from kit.port.syntax import (
     Node,
     argument,
@@ -68,10 +67,10 @@ class Kinds:
     def __init__(self, names: Names, recognise: Callable[[Node], Kind | Node | None]) -> None:
         """`recognise` knows the framework: it gives a node's kind, or another node that has the same."""
         self._names, self._recognise = names, recognise
-        self._known: dict[tuple[Variable | Node, Path], Kind] = {}
+        self._known: dict[tuple[Variable | Node, AccessPath], Kind] = {}
         self._depth = 0
 
-    def __call__(self, node: Node | None, path: Path = ()) -> Kind:
+    def __call__(self, node: Node | None, path: AccessPath = ()) -> Kind:
         if node is None or is_name(node, "None"):
             return Kind.NOTHING
         if self._depth > _MAX_DEPTH or len(path) > 4:
@@ -82,7 +81,7 @@ class Kinds:
         finally:
             self._depth -= 1
 
-    def _follow(self, node: Node, path: Path) -> Kind:
+    def _follow(self, node: Node, path: AccessPath) -> Kind:
         found = self._recognise(node)
         if isinstance(found, Kind):
             if not path or found is Kind.BATCH:
@@ -104,22 +103,22 @@ class Kinds:
             return self._union(Binding(inner, path[1:]) for inner in contents)
         return Kind.UNKNOWN if path else Kind.OTHER
 
-    def _union(self, bindings: Iterable[Binding], path: Path = ()) -> Kind:
+    def _union(self, bindings: Iterable[Binding], path: AccessPath = ()) -> Kind:
         kinds = Kind.NOTHING
         for value, start in bindings:
             kinds |= self(value, start + path)
         return kinds
 
-    def _once(self, key: Variable | Node, bindings: Iterable[Binding], path: Path) -> Kind:
+    def _once(self, key: Variable | Node, bindings: Iterable[Binding], path: AccessPath) -> Kind:
         if (key, path) not in self._known:
             self._known[key, path] = Kind.NOTHING  # `x = x.to(device)` adds nothing to x
             self._known[key, path] = self._union(bindings, path)
         return self._known[key, path]
 
-    def _of_variable(self, variable: Variable, path: Path) -> Kind:
+    def _of_variable(self, variable: Variable, path: AccessPath) -> Kind:
         return self._once(variable, variable.bindings, path) if variable.bindings else Kind.UNKNOWN
 
-    def _of_part(self, node: cst.Attribute | cst.Subscript, path: Path) -> Kind:
+    def _of_part(self, node: cst.Attribute | cst.Subscript, path: AccessPath) -> Kind:
         key: int | str = label(node) or ANY
         if isinstance(node, cst.Subscript) and (index := integer(subscript_key(node))) is not None:
             key = index
@@ -128,7 +127,7 @@ class Kinds:
             return self._of_variable(self._names.fields[label(node)], path)
         return self(node.value, (key, *path))
 
-    def _of_call(self, call: cst.Call, path: Path) -> Kind:
+    def _of_call(self, call: cst.Call, path: AccessPath) -> Kind:
         first = argument(call, 0)
         if isinstance(function := self.definition(call.func), cst.FunctionDef):
             return self._once(function, self.returns[function], path)
@@ -145,7 +144,7 @@ class Kinds:
             return self(value, path[1:])  # dict(device=...), Namespace(device=...)
         return Kind.UNKNOWN
 
-    def _of_parameter(self, parameter: cst.Param, path: Path) -> Kind:
+    def _of_parameter(self, parameter: cst.Param, path: AccessPath) -> Kind:
         kinds = Kind.NOTHING
         for value in self.given_for(parameter):
             kinds |= self(value, path) if value else Kind.UNKNOWN

@@ -21,7 +21,7 @@ from kit.port.libraries import in_keras_3
 from kit.port.syntax import Node, Tree, dotted, is_name, is_under, label, root
 
 # The way from a container to a value in it: positions, keys, EACH for iteration and ANY for an unknown key.
-Path = tuple[int | str, ...]
+AccessPath = tuple[int | str, ...]
 EACH, ANY = "<each>", "<any>"
 # Looking at every assignment of a name at each of its uses would take quadratic time.
 _RECENT_VALUES = 10
@@ -51,7 +51,7 @@ _KERAS_STARS = {
 
 class Binding(NamedTuple):
     value: Node  # an expression, or the Param, FunctionDef or ClassDef itself
-    path: Path = ()
+    path: AccessPath = ()
 
 
 class Import(NamedTuple):
@@ -164,7 +164,7 @@ class Names(Tree):
             function = self.parents[self.parents[parameter]]
             self._declare(parameter.name.value, function).bindings.append(Binding(parameter))
 
-    def _bind(self, target: Node, value: Node, path: Path = ()) -> None:
+    def _bind(self, target: Node, value: Node, path: AccessPath = ()) -> None:
         self._written.add(target)
         if isinstance(target, cst.Tuple | cst.List):
             for index, element in enumerate(target.elements):

@@ -1,4 +1,4 @@
 import importlib.util
 
-if not (importlib.util.find_spec("libcst") and importlib.util.find_spec("nbformat")):
+if not all(map(importlib.util.find_spec, ("libcst", "nbformat", "ruff"))):
     collect_ignore_glob = ["test_*.py"]

@@ -1,5 +1,6 @@
 """Port small programs that begin with what most programs have."""
 
+import functools
 import json
 
 from kit.port import port_file, port_source
@@ -17,6 +18,7 @@ XLA = (
 KERAS = "import os\nimport tensorflow as tf\nmodel = tf.keras.Sequential()\n"
 
 
+@functools.cache
 def port(start, case):
     result = port_source(f"{start}{MARK}{case}\n")
     again = port_source(result.text)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kit.port import port_file
+from kit.port import port_file, port_source
 from tests.isolated import case_names, run_isolated, run_python
 from tests.port import library_cases
 from tests.port.porting import code, notebook, port, port_notebook, rewritten
@@ -55,6 +55,9 @@ def test_what_remains_is_listed_by_cell_and_line(tmp_path, family):
         "import seaborn\nfrom google.colab import drive",
         "import numpy as np\nnp.float = float\nnp.float(1)",
         "import pandas\nrows = []\nrows.append(1)",
+        "big = 1\ndef f():\n    return big\nf()\ndel big",
+        "def f(a: 'Later', b: list['Absent']): pass",
+        "try:\n    absent\nexcept:\n    pass",
         "import pandas, six\nsix.iteritems({})",
     ],
 )
@@ -71,6 +74,9 @@ def test_names_that_resolve_are_not_listed(case):
         ("class A:\n    n = 1\n    def f(self): return n", "undefined-name"),
         ("print(later)\nlater = 1", "undefined-name"),
         ("from torch.optim import *\nLinear(1, 1)", "undefined-name"),
+        ("print('日本語', (nowhere))  # noqa", "undefined-name"),
+        ("def f():\n    global best\n    best += 1", "undefined-name"),
+        ("def f():\n    global best\n    return best", "undefined-name"),
         ("display(x)", "undefined-name"),
         ("xrange(3)", "undefined-name"),
         ("from no_such_package import *", "missing-module"),
@@ -166,6 +172,25 @@ def test_a_notebook_has_its_own_built_in_names_and_written_modules(tmp_path):
     cells = GPU, "%%writefile mine.py\na = 1", "%%capture out\nimport mine", "display(out, In)", "__file__"
     result, _ = port_notebook(tmp_path, notebook(*map(code, cells)))
     assert todos(result) == [("undefined-name", "__file__")]
+
+
+def test_names_are_placed_in_their_cells_whatever_comes_before(tmp_path):
+    earlier = (
+        "%%bash\necho a\n",
+        "print 'old'",
+        "from __future__ import annotations\n",
+        "await x\n!ls \\\n  a",
+    )
+    result, _ = port_notebook(tmp_path, notebook(GPU, *earlier, "  x\r\n  %time x, one", "two"))
+    assert [(f.cell, f.line) for f in result.findings if f.code == "undefined-name"] == [(8, 2), (9, 1)]
+
+
+def test_ruff_ignores_the_users_settings_and_writes_nothing(tmp_path, monkeypatch):
+    (tmp_path / "ruff.toml").write_text('builtins = ["nowhere"]')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RUFF_OUTPUT_FILE", "report.json")
+    assert todos(port_source(f"{GPU}nowhere")) == [("undefined-name", "nowhere")]
+    assert [path.name for path in tmp_path.iterdir()] == ["ruff.toml"]
 
 
 def test_checking_names_imports_no_library():

@@ -10,6 +10,7 @@ import re
 
 import libcst as cst
 
+from kit.port.cell import COMPREHENSIONS
 from kit.port.dataflow import Kind, wrapped_iterable
 from kit.port.gpu.analysis import RESHAPES, GpuProgram
 from kit.port.names import Variable
@@ -225,6 +226,6 @@ class _BatchUse:
         if variable not in self._leaks:
             program = self._program
             self._leaks[variable] = any(
-                not program.enclosing(read, cst.For, cst.BaseComp) for read in variable.reads
+                not program.enclosing(read, cst.For, *COMPREHENSIONS) for read in variable.reads
             )
         return self._leaks[variable]

@@ -46,7 +46,8 @@ def rewrite_flags(program: GpuProgram) -> None:
         statement = program.parents[node]
         statement = program.parents[statement] if isinstance(statement, cst.AssignTarget) else statement
         value = getattr(statement, "value", None)
-        if value and only_target(statement) is node and is_name(value, "True", "False"):
+        is_assigned = node is only_target(statement)
+        if is_assigned and value and is_name(value, "True", "False"):
             _replace(program, value, _truth(program, node, flags))
     reads = [node for node in mentions if program.is_read(node) and not _is_settled(program, node, flags)]
     tested: list[Node] = [*questions, *reads]

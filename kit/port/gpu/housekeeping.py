@@ -117,9 +117,9 @@ def rewrite_gpu_options(program: GpuProgram) -> None:
 
 @rule("a summary of the layers uses a copy of the model on the CPU, since its library cannot use a TPU")
 def rewrite_summaries(program: GpuProgram) -> None:
-    """Give the libraries that print a model's layers a copy on the CPU, because they know only CUDA and the CPU.
+    """The libraries that print a model's layers know only CUDA and the CPU.
 
-    Without CUDA, torchsummary passes CPU inputs to the model, and torchinfo moves the model itself to the CPU:
+    Without CUDA, torchsummary passes CPU inputs to the model, and torchinfo moves the model to the CPU:
     https://github.com/sksq96/pytorch-summary/blob/master/torchsummary/torchsummary.py
     https://github.com/TylerYep/torchinfo/blob/main/torchinfo/torchinfo.py
     """
@@ -133,11 +133,7 @@ def rewrite_summaries(program: GpuProgram) -> None:
 
 @rule("accuracies are stored as numbers, since matplotlib cannot plot tensors on a device")
 def rewrite_plotted(program: GpuProgram) -> None:
-    """Store a plotted accuracy as a number, because matplotlib cannot read a tensor that is on a device.
-
-    The rule looks for `correct.double() / count`, where `correct` is a running sum, and follows that value into a
-    list that is plotted.
-    """
+    """Follow `correct.double() / count`, where `correct` is a running sum, into a list that is plotted."""
     plotted = {program.text(given.value) for call in program.methods("plot") for given in call.args}
 
     def recognise(node: Node) -> Kind | None:
