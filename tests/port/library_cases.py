@@ -27,6 +27,7 @@ CHECKED_WITH = {
 # These import, but then fail or have gone from a later Python than the one that runs this.
 STILL_IMPORTABLE = {"imp", "imghdr", "distutils"}
 MISSING = object()
+INSTALLED = Installed()  # The cases share it, so that each source file is read once.
 
 
 @functools.cache
@@ -111,7 +112,6 @@ MODULES = (
 
 
 def case_reading_never_misses_a_name_that_exists():
-    installed = Installed()
     names = [f"{m}.{name}" for m in current(MODULES.split()) for name in dir(real(m)) if name[0] != "_"]
     # PyTorch's C++ extension also exports a few dozen internal names that no source file mentions.
     internal = {f"torch.{name}" for name in dir(real("torch._C")) if name[0].isupper() or "vital" in name}
@@ -120,16 +120,16 @@ def case_reading_never_misses_a_name_that_exists():
         "torch.LongTensor",
         "torch.Size",
     ]
-    missed = [name for name in names if installed.look_up(name).missing]
+    missed = [name for name in names if INSTALLED.look_up(name).missing]
     # Modules that another module has imported into this one are not its names.
     assert [name for name in missed if not inspect.ismodule(real(name)) and real(name) is not MISSING] == []
 
 
 def case_reading_never_misses_an_argument_that_exists():
-    installed, checked = Installed(), 0
+    checked = 0
     for module in current(MODULES.split()):
         for name in dir(real(module)):
-            if (keywords := installed.look_up(f"{module}.{name}").keywords) is not None:
+            if (keywords := INSTALLED.look_up(f"{module}.{name}").keywords) is not None:
                 parameters = inspect.signature(real(f"{module}.{name}")).parameters.values()
                 named = {p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
                 assert named <= keywords, (module, name)
@@ -143,4 +143,4 @@ def case_reading_finds_names_that_do_not_exist():
         "tensorflow tensorflow.keras.layers tensorflow.image torchvision.transforms torch_xla.core.xla_model"
     )
     names = [f"{module}.not_there" for module in current(modules.split())]
-    assert [Installed().look_up(f"{name}.deeper").missing for name in names] == names
+    assert [INSTALLED.look_up(f"{name}.deeper").missing for name in names] == names

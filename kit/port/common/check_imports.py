@@ -47,11 +47,10 @@ def check(program: Program) -> None:
         if not package or package in seen or is_optional(program, node):
             continue
         seen.add(package)
-        if (cell, cell.line_of(node)) in reported:
-            continue
         if program.installed.has(package) or {_normal(package), _normal(_pip_name(package))} & mentioned:
             continue
-        _report_absent(program, node, package, fetches_code or _normal(package) in paths)
+        if (cell, cell.line_of(node)) not in reported:
+            _report_absent(program, node, package, fetches_code or _normal(package) in paths)
 
 
 def _normal(text: str) -> str:
