@@ -1,11 +1,11 @@
 """Datasets as NumPy arrays, cross-validation and submissions. This package imports no framework."""
 
+from kit.data.arrays import ImageData
 from kit.data.folds import CrossValidation, Fold, cross_validate
-from kit.data.images import ImageData
 from kit.data.loading import load
 from kit.data.search import find_attached
-from kit.data.submission import write_submission
-from kit.data.texts import TextData, load_texts
+from kit.data.tables.submission import write_submission
+from kit.data.tables.texts import TextData, load_texts
 
 __all__ = [
     "CrossValidation",

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -12,9 +13,29 @@ from typing import Any
 
 import numpy as np
 
-from kit.checkpoints import Checkpoints
+from kit._atomic import atomic_path
+from kit.checkpoints import Checkpoints, record
 from kit.checkpoints.budget import watching_for_stops
-from kit.data.saved_folds import Predictions, SavedFolds
+from kit.checkpoints.driver import Driver
+from kit.checkpoints.identity import Described, Difference
+from kit.checkpoints.identity.comparing import ROWS
+from kit.checkpoints.lifecycle import KEY, LifeCycle
+from kit.checkpoints.names import NamePattern
+from kit.checkpoints.record import Progress, Record
+from kit.checkpoints.store import carry
+from kit.data.archives import read_arrays
+from kit.data.arrays import fixed_permutation
+from kit.errors import KitError
+
+Predictions = dict[str, np.ndarray]
+
+FORMAT_VERSION = 1
+_PREDICTIONS, _FUNCTION, _TEST = "predictions.npz", "train_fold", "the test predictions"
+_SPLIT = "the split or the labels (a splitter that shuffles needs a fixed random_state)"
+_OTHER_SPLIT = (
+    "was saved for another split or other labels. Mixing the folds would leak validation data into training. "
+    "Use another folder, or delete the saved folds. If the splitter shuffles, give it a fixed random_state."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +49,6 @@ class Fold:
         folder: The folder for this fold's files, such as its trained model.
         checkpoints: A `kit.Checkpoints` in `folder`. Pass it to `Accelerator.resume` or to a Keras runtime's
             `fit`, so that an interrupted fold resumes where it stopped.
-
-    Example:
-        >>> import numpy as np
-        >>> from kit.data import cross_validate
-        >>> def train_fold(fold):
-        ...     print(fold.number, fold.train, fold.validation, fold.folder.name)
-        ...     return np.zeros(len(fold.validation))
-        >>> result = cross_validate(train_fold, [0, 0, 1, 1], 2, folder="folds")
-        1 [0 3] [1 2] fold-1
-        2 [1 2] [0 3] fold-2
     """
 
     number: int
@@ -133,7 +144,7 @@ def cross_validate(
     pairs = [_check_pair(pair, len(labels), n) for n, pair in enumerate(_pairs(splitter, labels, groups), 1)]
     if not pairs:
         raise ValueError("The splitter gave no folds. If it is a generator, it may have been used up.")
-    with SavedFolds(checkpoints, train_fold, _fingerprint(pairs, labels), len(labels), len(pairs)) as saved:
+    with _SavedFolds(checkpoints, train_fold, _fingerprint(pairs, labels), len(labels), len(pairs)) as saved:
         children = [saved.child(number) for number in range(1, len(pairs) + 1)]
         folds = tuple(
             Fold(n, *pair, child.folder, child)
@@ -153,9 +164,8 @@ def cross_validate(
                     replace(fold, train=fold.train.copy(), validation=fold.validation.copy())
                 )
                 out_of_time = was_cut_short()
-            results.append(
-                _check_predictions(returned, fold, next(iter(results or saved.finished.values()), None))
-            )
+            earlier = next(iter(results or saved.finished.values()), None)
+            results.append(_check_predictions(returned, fold, earlier))
             saved.add(fold.number, fold.validation, results[-1], is_finished=not out_of_time)
             if out_of_time:
                 print(f"Fold {fold.number} of {len(folds)} is out of time. Run this code again to resume it.")
@@ -182,8 +192,7 @@ def _stratified(labels: np.ndarray, count: int) -> list[tuple[np.ndarray, np.nda
             f"{count} stratified folds cannot be made. Give one label per row, and from 2 to {len(labels)} "
             "folds."
         )
-    # NumPy guarantees that RandomState's output never changes, so saved folds stay valid after an upgrade.
-    shuffled = np.random.RandomState(0).permutation(len(labels))
+    shuffled = fixed_permutation(len(labels))
     by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
     fold_of = np.empty(len(labels), np.int64)
     fold_of[by_label] = np.arange(len(labels)) % count
@@ -255,7 +264,8 @@ def _check_predictions(returned: Any, fold: Fold, earlier: Predictions | None) -
 
 
 def _shapes(result: Predictions) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape[name == "validation" :] for name, array in result.items()}
+    """The folds hold out different numbers of rows, so the validation predictions' length is left out."""
+    return {name: array.shape[1:] if name == "validation" else array.shape for name, array in result.items()}
 
 
 def _join(folds: tuple[Fold, ...], results: list[Predictions], rows: int) -> CrossValidation:
@@ -269,3 +279,149 @@ def _join(folds: tuple[Fold, ...], results: list[Predictions], rows: int) -> Cro
     tests = [result["test"] for result in results if "test" in result]
     test = np.asarray(np.mean(tests, axis=0, dtype=np.float64)) if tests else None
     return CrossValidation(out_of_fold, test, folds)
+
+
+class _SavedFolds(Driver):
+    """The stored side of a cross-validation: a run whose state is its folds' predictions and child runs.
+
+    The run's record is its only checkpoint. Its epochs are those of the folds, and its steps are folds.
+    """
+
+    pattern = NamePattern(record.FILE, None)
+
+    def __init__(self, checkpoints: Checkpoints, train_fold: Any, split: str, rows: int, count: int) -> None:
+        self._train_fold, self._split, self._rows, self._count = train_fold, split, rows, count
+        self._cycle = LifeCycle(checkpoints, self)
+        self.finished: dict[int, Predictions] = {}
+
+    def describe(self) -> dict[str, Any]:
+        split = Described({"kind": "a split", "content": self._split})
+        return {_SPLIT: split, _FUNCTION: self._train_fold}
+
+    def allows(self, change: Difference, saved: Record) -> bool:
+        """The test set is whatever had a row for each test prediction, unless it fits the labels too."""
+        tested = saved.identity.get(_TEST, {}).get(ROWS)
+        is_test_set = any(was == tested and now != self._rows for was, now in change.rows)
+        return is_test_set or super().allows(change, saved)
+
+    def file_name(self, at: Progress) -> str:
+        return record.FILE
+
+    def capture(self) -> dict[str, Any]:
+        return {}
+
+    def write(self, state: dict[str, Any], path: Path, then: Callable[[], None]) -> None:
+        then()
+
+    def read_file(self, path: Path) -> Any:
+        # A call that failed before it stored anything is no experiment that an edit could break.
+        return {KEY: path.read_text("utf-8")} if record.has_work(path.parent) else None
+
+    def restore(self, state: Mapping[str, Any], changes: list[Difference]) -> None:
+        """Load nothing. Each fold's predictions are checked by themselves, and its own run resumes it."""
+        if any(change.root == _SPLIT for change in changes):
+            raise KitError(f"It {_OTHER_SPLIT}")
+
+    def __enter__(self) -> _SavedFolds:
+        cycle = self._cycle
+        cycle.open()
+        try:
+            if not cycle.is_rehearsal:
+                self._carry()
+                # Check all saved folds first, so that an error does not appear hours into the run.
+                for path in sorted(cycle.folder.glob(f"fold-*/{_PREDICTIONS}")):
+                    if predictions := self._load(path):
+                        self.finished[int(path.parent.name.removeprefix("fold-"))] = predictions
+            cycle.begin(Progress(), is_quiet=True)
+            if len(self.finished) < self._count or not cycle.resumed_from:
+                self._save()
+        except BaseException:
+            cycle.close()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cycle.close(is_finished=len(self.finished) == self._count)
+
+    def child(self, number: int) -> Checkpoints:
+        return self._cycle.child(f"fold-{number}", {"the split": self._split, "the fold": number})
+
+    def _carry(self) -> None:
+        """Copy finished folds from earlier outputs. The predictions come last: they mark a fold finished."""
+        cycle = self._cycle
+        for earlier in list(cycle.earlier):
+            if (
+                (saved := record.read(earlier))
+                and cycle.comparison.changes_from(saved)
+                and not cycle.checkpoints.accept_changes
+            ):
+                cycle.earlier.remove(earlier)
+                continue
+            for path in sorted(earlier.glob(f"fold-*/{_PREDICTIONS}")):
+                if not (cycle.folder / path.relative_to(earlier)).exists():
+                    self._load(path)
+                    own = [file for file in record.own_files(earlier) if file.is_relative_to(path.parent)]
+                    carry(earlier, cycle.folder, [*(file for file in own if file != path), path])
+                    print(f"Took {path.parent.name} from {earlier}.")
+
+    def _load(self, path: Path) -> Predictions | None:
+        """Return a fold's predictions, or None if `train_fold` has to give them again."""
+        stored, cycle = read_arrays(path, "Delete it to train that fold again."), self._cycle
+        if str(stored.get("version")) != str(FORMAT_VERSION) or "validation" not in stored:
+            raise KitError(
+                f"{path} is not a fold of format {FORMAT_VERSION}. If a newer version of the kit saved it, "
+                "update the kit. Otherwise, use another folder."
+            )
+        if str(stored.get("split")) != self._split:
+            raise KitError(f"{path.parent} {_OTHER_SPLIT}")
+        predictions: Predictions = {name: stored[name] for name in ("validation", "test") if name in stored}
+        if KEY in stored:
+            saved = Record.from_json(stored[KEY].tobytes())
+            # The run's own record has been compared already, and knows which changes were accepted.
+            if not record.read(path.parent.parent):
+                cycle.accept(cycle.comparison.changes_from(saved), path)
+            is_outdated = any(
+                not c.is_rounding and self.allows(c, saved) for c in cycle.comparison.differences_from(saved)
+            )
+            return None if is_outdated else predictions
+        cycle.accept(
+            cycle.comparison.changes_from(Record(), json.loads(str(stored.get("settings", "{}")))), path
+        )
+        if path.is_relative_to(cycle.folder):
+            print(f"Not compared with {path}: {_FUNCTION} and its data (the file does not record them).")
+            self._note(predictions)
+            self._write(path, stored["rows"], predictions)
+        return predictions
+
+    def _note(self, predictions: Predictions) -> None:
+        if "test" in predictions:
+            self._cycle.record.identity[_TEST] = {ROWS: len(predictions["test"])}
+
+    def add(self, number: int, rows: np.ndarray, predictions: Predictions, is_finished: bool) -> None:
+        cycle = self._cycle
+        cycle.out_of_time = not is_finished
+        if is_finished:
+            self.finished[number] = predictions
+        if cycle.is_rehearsal:
+            return
+        self._note(predictions)
+        self._save()
+        if is_finished:
+            self._write(cycle.folder / f"fold-{number}" / _PREDICTIONS, rows, predictions)
+            self._save()
+
+    def _save(self) -> None:
+        cycle = self._cycle
+        records = map(record.read, cycle.folder.glob("fold-*/"))
+        children = [child for child in records if child and child.unit == "epoch" and child.length]
+        if children:
+            cycle.comparison.length = max(child.length or 0 for child in children)
+        at = Progress(1 + len(self.finished), max((child.epoch for child in children), default=0))
+        cycle.save(at, is_alone=False)
+
+    def _write(self, path: Path, rows: np.ndarray, predictions: Predictions) -> None:
+        saved = np.frombuffer(self._cycle.record.to_json().encode(), np.uint8)
+        stored: dict[str, Any] = {"version": FORMAT_VERSION, "split": self._split, "rows": rows, KEY: saved}
+        stored.update(predictions)
+        with atomic_path(path) as partial:
+            np.savez(partial, **stored)

@@ -8,19 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from kit.data import search
-from kit.data.catalogue import KNOWN, MNIST, Known, recognise, squeeze
-from kit.data.cifar import BATCHES, read_cifar
-from kit.data.decode import Wish, refitted
-from kit.data.download import download
-from kit.data.idx import idx_files, read_idx_folder
-from kit.data.image_files import read_image_files
-from kit.data.images import ImageData
-from kit.data.listing import list_files
-from kit.data.npz import read_npz
-from kit.data.pixels import has_tables, holds_pixels, read_pixel_tables
-from kit.data.sample import SAMPLE, cut_sample
-from kit.data.submission import find_sample
-from kit.data.table import TABLE_ENDINGS
+from kit.data.arrays import ImageData
+from kit.data.datasets.catalogue import DATASETS, MNIST, SAMPLE, NamedDataset, cut_sample, download, recognise
+from kit.data.datasets.formats import CIFAR_BATCHES, idx_files, read_cifar, read_idx_folder, read_npz
+from kit.data.images.decode import ShapeRequest, resize_array
+from kit.data.images.listing import list_files
+from kit.data.images.reading import read_image_files
+from kit.data.names import canonical
+from kit.data.tables.pixels import has_tables, holds_pixels, read_pixel_tables
+from kit.data.tables.reader import TABLE_ENDINGS
+from kit.data.tables.submission import find_sample
 from kit.errors import KitError
 
 _FORMATS = (
@@ -85,25 +82,25 @@ def load(
         >>> kit.data.load("own.npz", image_size=16, channels=1).x_train.shape
         (4, 16, 16, 1)
     """
-    wish = Wish.of(image_size, channels)
+    request = ShapeRequest.of(image_size, channels)
     if not 0 <= hold_out < 1:
         raise ValueError(f"hold_out is {hold_out!r}. Give a fraction from 0 to below 1, such as 0.1.")
     if source == "":
         raise ValueError('The source is empty. Give a name such as "mnist", or a path.')
     is_name = isinstance(source, str) and not any(mark in source for mark in "/\\.")
-    known = KNOWN.get(squeeze(str(source))) if is_name else None
+    known = DATASETS.get(canonical(str(source))) if is_name else None
     if sample and known is not MNIST:
         raise ValueError(f'Only "mnist" has a bundled sample. Load "{source}" without sample=True.')
     path = Path(source).expanduser()
     try:
         if known:
-            data = _load_sample() if sample else _load_known(known)
+            data = _load_sample() if sample else _load_named(known)
         elif _may_hold_image_files(path) and (listing := list_files(path)).images:
-            return read_image_files(path, listing, wish, hold_out, label_column)
+            return read_image_files(path, listing, request, hold_out, label_column)
         else:
             data = _load_path(path)
         x_train, x_val, x_test = (
-            refitted(images, wish, data.source) for images in (data.x_train, data.x_val, data.x_test)
+            resize_array(images, request, data.source) for images in (data.x_train, data.x_val, data.x_test)
         )
     except MemoryError:
         raise KitError(
@@ -124,14 +121,14 @@ def _load_sample() -> ImageData:
     if SAMPLE.is_file():
         return replace(read_npz(SAMPLE), source="the bundled MNIST sample")
     try:
-        return cut_sample(_load_known(MNIST))
+        return cut_sample(_load_named(MNIST))
     except KitError as error:
         raise KitError(f"This copy of the kit has no MNIST sample, so it needs MNIST.\n{error}") from None
 
 
 def _load_path(path: Path) -> ImageData:
     if not path.exists():
-        names = ", ".join(f'"{known.name}"' for known in KNOWN.values())
+        names = ", ".join(f'"{known.name}"' for known in DATASETS.values())
         raise FileNotFoundError(f'"{path}" is neither a file or folder, nor one of {names}.')
     reader = _reader_for(path)
     if reader is None:
@@ -148,7 +145,7 @@ def _reader_for(path: Path, with_tables: bool = True) -> Callable[[Path], ImageD
     if path.is_dir():
         if idx_files(path):
             return read_idx_folder
-        if any((path / name).is_file() for name in BATCHES):
+        if any((path / name).is_file() for name in CIFAR_BATCHES):
             return read_cifar
         return read_pixel_tables if with_tables and has_tables(path) else None
     name = path.name.lower()
@@ -159,23 +156,26 @@ def _reader_for(path: Path, with_tables: bool = True) -> Callable[[Path], ImageD
     return read_pixel_tables if with_tables and name.endswith((*TABLE_ENDINGS, ".zip")) else None
 
 
-def _load_known(known: Known) -> ImageData:
+def _load_named(known: NamedDataset) -> ImageData:
     data = _find(known) or _load_cached(known)
     return replace(data, source=f"{known.title} from {data.source}", class_names=known.class_names)
 
 
-def _find(known: Known) -> ImageData | None:
+def _find(known: NamedDataset) -> ImageData | None:
     for path in search.candidates(known.name):
         # A file or folder with exactly the dataset's name is trusted. Any other candidate is used only if it
         # contains the complete dataset.
-        is_named = squeeze(known.name) in (squeeze(path.name.partition(".")[0]), squeeze(path.parent.name))
+        is_named = canonical(known.name) in (
+            canonical(path.name.partition(".")[0]),
+            canonical(path.parent.name),
+        )
         try:
             reader = _reader_for(path, with_tables=False)
             if reader is None:
                 continue
             data = reader(path)
         except KitError:
-            if is_named or path == search.own_folder():
+            if is_named or path == search.kit_data_folder():
                 raise
             continue
         if is_named:
@@ -185,7 +185,7 @@ def _find(known: Known) -> ImageData | None:
     return None
 
 
-def _checked(data: ImageData, known: Known) -> ImageData:
+def _checked(data: ImageData, known: NamedDataset) -> ImageData:
     if (other := recognise(data)) and other is not known:
         raise KitError(f"{data.source} holds {other.title}, not {known.title}. Rename it to {other.name}.")
     if not len(data.y_train) or not len(data.y_test):
@@ -197,7 +197,7 @@ def _checked(data: ImageData, known: Known) -> ImageData:
     return data
 
 
-def _load_cached(known: Known) -> ImageData:
+def _load_cached(known: NamedDataset) -> ImageData:
     folder = search.cache_folder() / known.name
     for remote in known.files:
         if not (folder / remote.name).is_file():
@@ -208,9 +208,9 @@ def _load_cached(known: Known) -> ImageData:
     return _checked(_load_path(folder if len(known.files) > 1 else folder / known.files[0].name), known)
 
 
-def _unreachable(known: Known, reason: str) -> str:
+def _unreachable(known: NamedDataset, reason: str) -> str:
     lines = [f"{known.title} is not on this machine and could not be downloaded ({reason})."]
-    if (own := search.own_folder()) and not own.is_dir():
+    if (own := search.kit_data_folder()) and not own.is_dir():
         lines.append(f"KIT_DATA names {own}, which is not a folder.")
     lines.append(f"On Kaggle, turn the internet on (Settings) or attach {known.title} (Add Input).")
     lines.append(f'Elsewhere, go online, or set KIT_DATA to a folder with the files in "{known.name}/".')

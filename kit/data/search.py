@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from kit.data.catalogue import squeeze
+from kit.data.names import canonical
 from kit.runtime.platforms import kaggle_inputs
 
 _DEPTH_INSIDE = 2  # This is deep enough for torchvision's MNIST/raw inside an attached dataset.
@@ -16,7 +16,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kit"
 
 
-def own_folder() -> Path | None:
+def kit_data_folder() -> Path | None:
     """The folder that KIT_DATA names."""
     value = os.environ.get("KIT_DATA")
     return Path(value).expanduser() if value else None
@@ -27,10 +27,10 @@ def candidates(name: str) -> Iterator[Path]:
 
     Only folders whose names contain `name` are searched, because an input can have millions of files.
     """
-    own = own_folder()
+    own = kit_data_folder()
 
     def mentioning(paths: list[Path]) -> Iterator[Path]:
-        matches = [path for path in paths if squeeze(name) in squeeze(path.name)]
+        matches = [path for path in paths if canonical(name) in canonical(path.name)]
         for match in sorted(matches, key=lambda path: len(path.name)):
             yield from _walk(match, _DEPTH_INSIDE)
 
@@ -55,16 +55,8 @@ def find_attached(slug: str) -> Path | None:
 
     Returns:
         The path of the folder, or None if there is none.
-
-    Example:
-        >>> import os, kit
-        >>> from unittest.mock import patch
-        >>> os.makedirs("inputs/my-competition")
-        >>> with patch.dict(os.environ, KIT_DATA="inputs"):
-        ...     print(kit.data.find_attached("my-competition"), kit.data.find_attached("another"))
-        inputs/my-competition None
     """
-    own = own_folder()
+    own = kit_data_folder()
     places = [*([own, *_children(own)] if own else []), *kaggle_inputs()]
     return next((path for path in places if path.name == slug and path.is_dir()), None)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kit.display.pictures import INK, LITERAL, new_figure, show_figure
-from kit.display.series import plain_number
 from kit.display.text import shorten
 
 if TYPE_CHECKING:
@@ -174,3 +174,17 @@ def plot_curves(
     if not curves:
         raise ValueError("The history holds no numbers to plot. Train for at least one epoch first.")
     show_figure(lambda: curves_figure(curves, x, title=title), title or ", ".join(curves), path)
+
+
+def plain_number(name: str, value: Any) -> float:
+    """Convert `value` to an int or float. Reading a one-element tensor waits for its device."""
+    if type(value) in (float, int):
+        return value
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        value = value.item()
+    elif hasattr(value, "numpy") and tuple(value.shape) == ():
+        value = value.numpy().item()
+    if not isinstance(value, numbers.Real):
+        kind = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+        raise TypeError(f"{name!r} must be one number, not {kind}. Pass a float, such as a mean.")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)

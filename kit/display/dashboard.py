@@ -7,22 +7,124 @@ import numbers
 import os
 import sys
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TextIO
 
 from kit.display import frontend
-from kit.display.curves import Curves, curves_figure
+from kit.display.curves import COLOURS, Curves, curves_figure, plain_number
 from kit.display.pictures import LivePicture, save_figure
-from kit.display.progress import LiveProgress, PlainProgress, Status
-from kit.display.series import Series, plain_number
 from kit.display.svg import curves_svg
-from kit.display.text import duration, named_numbers
-from kit.display.throttle import TEXT_SHARE, Throttle
+from kit.display.text import duration, escape, named_numbers, number
+
+MAX_POINTS = 512
+
+# Lines that are printed on a timer start with this prefix, so that tools can filter them out.
+PROGRESS_PREFIX = "[progress] "
+_BLUE, _ORANGE, _GREEN = COLOURS[:3]
+_WIDTH = "806px"  # This is the width of two curve panels.
 
 MAX_CURVES = 256
 PRINTED_ROWS = 200
 # XLA compiles a training step twice, because the optimizer's state exists only from the second step on.
 _WARM_UP_CALLS = 2
 _COMPILERS = ("torch_xla", "torch_tpu", "jax", "tensorflow")
+
+
+class Series:
+    """One curve, in a fixed amount of memory. When it is full, neighbouring points merge into their mean."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._per_point = 1
+        # Each point is the sums of step, epoch and value, and their count.
+        self._sums: list[list[float]] = []
+
+    def add(self, step: float, epoch: float, value: float) -> None:
+        self.count += 1
+        if self._sums and self._sums[-1][3] < self._per_point:
+            last = self._sums[-1]
+            last[0] += step
+            last[1] += epoch
+            last[2] += value
+            last[3] += 1
+            return
+        if len(self._sums) == MAX_POINTS:
+            pairs = zip(self._sums[::2], self._sums[1::2], strict=True)
+            self._sums = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs]
+            self._per_point *= 2
+        self._sums.append([step, epoch, value, 1])
+
+    @property
+    def has_epochs(self) -> bool:
+        return not any(math.isnan(point[1]) for point in self._sums)
+
+    def points(self, by_epoch: bool) -> tuple[list[float], list[float]]:
+        column = 1 if by_epoch else 0
+        return [p[column] / p[3] for p in self._sums], [p[2] / p[3] for p in self._sums]
+
+
+@dataclass(frozen=True)
+class Status:
+    fraction: float | None
+    facts: list[str]
+    latest: Mapping[str, float]
+
+    def line(self, title: str) -> str:
+        line = (f"{title}: " if title else "") + ", ".join(self.facts)
+        return f"{line}; {named_numbers(self.latest)}" if self.latest else line
+
+
+class PlainProgress:
+    """Progress as plain lines, for a terminal or a batch run."""
+
+    def __init__(self, title: str, out: TextIO | None) -> None:
+        self._title = title
+        self._out = out
+
+    def show(self, status: Status) -> None:
+        frontend.print_line(PROGRESS_PREFIX + status.line(self._title), self._out)
+
+    def close(self, status: Status, finished: bool) -> None:
+        frontend.print_line(status.line(self._title), self._out)
+
+
+class LiveProgress:
+    """A progress bar in plain HTML. Unlike a widget, it stays in the notebook if the session is cut off."""
+
+    def __init__(self, title: str, status: Status) -> None:
+        self._title = title
+        self._slot = frontend.Slot()
+        self.show(status)
+
+    def show(self, status: Status, colour: str = _BLUE) -> None:
+        self._slot.show({"text/html": self._html(status, colour), "text/plain": status.line(self._title)})
+
+    def close(self, status: Status, finished: bool) -> None:
+        self.show(status, _GREEN if finished else _ORANGE)
+
+    def _html(self, status: Status, colour: str) -> str:
+        title = (
+            f'<b style="font-size:15px;margin-right:12px">{escape(self._title)}</b> ' if self._title else ""
+        )
+        bar = ""
+        if status.fraction is not None:
+            percent = f"{100 * status.fraction:.1f}"
+            bar = (
+                f'<div role="progressbar" aria-valuenow="{percent}" style="margin:6px 0;border-radius:4px;'
+                f'background-color:rgba(128,128,128,0.2)"><div style="width:{percent}%;height:8px;'
+                f'border-radius:4px;background-color:{colour}"></div></div>'
+            )
+        latest = " ".join(
+            f'<span style="display:inline-block;margin-right:16px">{escape(name)} '
+            f"<b>{number(value)}</b></span>"
+            for name, value in status.latest.items()
+        )
+        return (
+            f'<div class="kit-dashboard" style="max-width:{_WIDTH};font-size:13px;line-height:20px;'
+            f'font-variant-numeric:tabular-nums"><div>{title}{" · ".join(map(escape, status.facts))}</div>'
+            f"{bar}<div>{latest}</div></div>"
+        )
 
 
 def _count(name: str, value: Any) -> int:
@@ -85,7 +187,6 @@ class Dashboard:
         self._closed = False
         self._warm_up_left = _WARM_UP_CALLS
         self._warm: tuple[float, int, int] | None = None  # The time, step and examples after the warm-up.
-        self._start = time.monotonic()
         self._due = 0.0
         # With torch.distributed, every worker runs the same loop, and only rank 0 shows the dashboard.
         self._silent = os.environ.get("RANK", "0") not in ("", "0")
@@ -96,7 +197,7 @@ class Dashboard:
             f"{title}: curves" if title else "curves",
             preview=lambda: curves_svg(*self._curves()),
         )
-        self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25, slows_to=5)
+        self._throttle = frontend.Throttle(frontend.TEXT_SHARE, shortest_pause=0.25, slows_to=5)
         self._start = time.monotonic()
         self._next_line = self._start + 10
         if self._compiles and not self._live and not self._silent:

@@ -60,7 +60,7 @@ def _fonts_for(missing: set[int]) -> tuple[list[Any], set[int]]:
 
 
 @contextmanager
-def readable(figure: Figure) -> Iterator[None]:
+def fallback_fonts(figure: Figure) -> Iterator[None]:
     """Give the figure's texts fallback fonts. Draw the figure inside this block.
 
     If no font has a character, one hint is printed instead of matplotlib's warning for each character.

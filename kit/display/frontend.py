@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
@@ -27,6 +28,10 @@ Bundle = dict[str, Any]
 Forward = Callable[[int, Bundle, Bundle | None], None]
 _forward: Forward | None = None
 _slot_numbers = itertools.count()
+
+# These add up to under 2%, even when a bar, a table and curves are all shown.
+TEXT_SHARE = 0.003
+PICTURE_SHARE = 0.012
 
 
 def forward_outputs(send: Forward) -> None:
@@ -87,3 +92,29 @@ def show_widget(widget: Any) -> None:
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     Slot().show({"text/html": _WITHOUT_KERNEL, "text/plain": ""})
     Slot().show({_WIDGET_VIEW: view, "text/plain": "Run this cell to get its controls."})
+
+
+class Throttle:
+    """Pauses after each redraw, so that redrawing takes at most the fraction `share` of the time.
+
+    With `slows_to`, the pause also grows by one second every ten minutes, up to that many seconds. This saves
+    the browser from replacing an output a hundred thousand times in a long run.
+    """
+
+    def __init__(
+        self, share: float, *, shortest_pause: float, first_pause: float = 0.0, slows_to: float = 0.0
+    ) -> None:
+        self._share = share
+        self._shortest_pause = shortest_pause
+        self._slows_to = slows_to
+        self._made = time.monotonic()
+        self.due = self._made + first_pause
+
+    def run(self, redraw: Callable[[], None]) -> None:
+        """Call `redraw` if the pause has ended."""
+        start = time.monotonic()
+        if start >= self.due:
+            redraw()
+            end = time.monotonic()
+            with_age = min(self._slows_to, (end - self._made) / 600)
+            self.due = end + max(self._shortest_pause, with_age, (end - start) / self._share)

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kit.display import frontend
-from kit.display.explorer import show_explorer
 from kit.display.images import class_name, images_figure, wrap_rows
-from kit.display.pictures import new_figure, show_figure
+from kit.display.pictures import new_figure, show_explorer, show_figure
 from kit.display.text import shorten
 
 if TYPE_CHECKING:

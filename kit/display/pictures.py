@@ -6,14 +6,13 @@ import base64
 import io
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kit._atomic import atomic_path
 from kit.display import frontend
-from kit.display.fonts import readable
+from kit.display.fonts import fallback_fonts
 from kit.display.text import one_line
-from kit.display.throttle import PICTURE_SHARE, Throttle
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +37,7 @@ def to_png(figure: Figure) -> bytes:
 
     figure.set_dpi(_DRAWN_DPI)
     buffer = io.BytesIO()
-    with readable(figure):
+    with fallback_fonts(figure):
         FigureCanvasAgg(figure).print_png(buffer, metadata={"Software": None})
     return buffer.getvalue()
 
@@ -51,7 +50,7 @@ def shown_width(png: bytes) -> int:
 
 def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
     """Save a figure atomically. The file extension chooses the format, and the default is PNG."""
-    with readable(figure), atomic_path(path) as partial:
+    with fallback_fonts(figure), atomic_path(path) as partial:
         figure.savefig(partial, format=partial.suffix[1:] or "png", dpi=_DRAWN_DPI)
 
 
@@ -101,8 +100,8 @@ class LivePicture:
             blank = new_figure(0.2, 0.2)
             blank.text(0, 0, "0")
             to_png(blank)
-        self._throttle = Throttle(
-            PICTURE_SHARE, shortest_pause=0.5, first_pause=0 if preview else 4, slows_to=30
+        self._throttle = frontend.Throttle(
+            frontend.PICTURE_SHARE, shortest_pause=0.5, first_pause=0 if preview else 4, slows_to=30
         )
 
     def update(self) -> None:
@@ -129,3 +128,23 @@ class LivePicture:
     def _show_figure(self) -> None:
         self._stale = self._unfinished = False
         _show_in(self._slot, self._draw(), self._caption)
+
+
+def show_explorer(controls: Sequence[Any], draw: Callable[..., Figure]) -> None:
+    """Show the controls and a picture. `draw` gets the controls' values, at first and after each change."""
+    import ipywidgets as widgets
+
+    picture = widgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
+
+    def redraw(_change: object = None) -> None:
+        png = to_png(draw(*(control.value for control in controls)))
+        with picture.hold_sync():
+            picture.value, picture.width = png, str(shown_width(png))
+
+    redraw()
+    for control in controls:
+        control.style.description_width = "initial"
+        control.layout.margin = "8px 20px 2px 2px"
+        control.observe(redraw, "value")
+    box = widgets.VBox([widgets.HBox(list(controls), layout={"flex_flow": "row wrap"}), picture])
+    frontend.show_widget(box)

@@ -120,7 +120,8 @@ class Report:
             return []
         verb = "compiled" if self._compiles else "would compile on a TPU"
         lines = [f"Step {number} {verb}: {reason}." for number, reason in found[:3]]
-        lines += [f"So did {len(found) - 3} more step{'s' * (len(found) > 4)}."] * (len(found) > 3)
+        if (more := len(found) - 3) > 0:
+            lines.append("So did 1 more step." if more == 1 else f"So did {more} more steps.")
         line = self._steps[found[0][0] - 1].line
         return [self._bottleneck("compile", line, "\n    ".join(lines))] if line else []
 
@@ -147,7 +148,7 @@ class Report:
         lines.append(f"A typical step: {', '.join(times)}.")
         if self._compiles:
             compiled = self.compiled_steps
-            shown = ", ".join(map(str, compiled[:12])) + ", ..." * (len(compiled) > 12)
+            shown = ", ".join(map(str, compiled[:12])) + (", ..." if len(compiled) > 12 else "")
             lines.append(
                 f"Compiling took {self.seconds['compiling']:.1f} s, in these steps: {shown or 'none'}. "
                 "The first steps compile, and so does each new batch shape."

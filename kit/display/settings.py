@@ -33,15 +33,6 @@ class Settings(SimpleNamespace):
 
     Each field of the form is an attribute, which is updated when you change the field. `vars(settings)` gives
     all the values as a dict.
-
-    Example:
-        >>> from kit.display import settings_form
-        >>> settings = settings_form(epochs=3, augment=True)
-        Settings: epochs=3, augment=True
-        >>> settings.epochs
-        3
-        >>> vars(settings)
-        {'epochs': 3, 'augment': True}
     """
 
     __slots__ = ("_note_use",)
@@ -86,14 +77,14 @@ class _Field:
             )
         self._require(self.default)
 
-    def objection(self, value: Any) -> str:
+    def problem(self, value: Any) -> str:
         if self.name in _POSITIVE and isinstance(value, int | float) and not 0 < value < math.inf:
             return f"{self.name} must be above 0, not {value}."
         return ""
 
     def _require(self, value: Any) -> Any:
-        if objection := self.objection(value):
-            raise ValueError(objection)
+        if problem := self.problem(value):
+            raise ValueError(problem)
         return value
 
     def parse(self, text: str) -> Any:
@@ -152,8 +143,8 @@ class _Form:
         return {name: value for name, value in now.items() if value is not self._used[name]}
 
     def _change(self, field: _Field, change: Any) -> None:
-        if objection := field.objection(change.new):
-            self._note.value = f"<b>{escape(objection)} It stays {self._values[field.name]}.</b>"
+        if problem := field.problem(change.new):
+            self._note.value = f"<b>{escape(problem)} It stays {self._values[field.name]}.</b>"
             return
         used = self._used[field.name]
         self._values[field.name] = _changed[field.key] = used if change.new == used else change.new

@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kit.display import frontend
-from kit.display.explorer import show_explorer
 from kit.display.images import Row, images_figure
-from kit.display.pictures import show_figure
+from kit.display.pictures import show_explorer, show_figure
 
 if TYPE_CHECKING:
     import numpy as np

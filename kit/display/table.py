@@ -8,7 +8,6 @@ from typing import TextIO
 
 from kit.display import frontend
 from kit.display.text import escape, number
-from kit.display.throttle import TEXT_SHARE, Throttle
 
 SHOWN_ROWS = 200
 _NARROWEST = 10
@@ -25,7 +24,7 @@ class LiveTable:
         self._count = 0
         self._stale = False
         self._slot = frontend.Slot()
-        self._throttle = Throttle(TEXT_SHARE, shortest_pause=0.25, slows_to=30)
+        self._throttle = frontend.Throttle(frontend.TEXT_SHARE, shortest_pause=0.25, slows_to=30)
         if self._live:
             self._slot.show({"text/plain": ""})  # Reserve the table's place until the first row.
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kit.data import catalogue, find_attached, load, loading
+from kit.data import find_attached, load, loading
+from kit.data.datasets import catalogue
 from kit.errors import KitError
 from tests.data.files import (
     FASHION_LABELS,
@@ -221,7 +222,7 @@ def test_an_attachment_of_another_name_must_be_the_whole_set(tmp_path, monkeypat
     write_idx(tmp_path / "input/mnist-dataset")
     with pytest.raises(KitError, match="not on this machine"):
         load("mnist")
-    monkeypatch.setitem(catalogue.KNOWN, "mnist", replace(catalogue.MNIST, training_rows=len(IMAGES)))
+    monkeypatch.setitem(catalogue.DATASETS, "mnist", replace(catalogue.MNIST, training_rows=len(IMAGES)))
     assert_is_the_small_set(load("mnist"))
     assert load("fashion_mnist").class_names[9] == "Ankle boot"
 

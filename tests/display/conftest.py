@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kit.display import dashboard, frontend, pictures, remembered, settings, throttle
+from kit.display import dashboard, frontend, pictures, remembered, settings
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -20,7 +20,7 @@ def plain_environment(monkeypatch, tmp_path):
 def clock(monkeypatch):
     """Time that passes only when a test adds to `clock.now`."""
     clock = SimpleNamespace(now=time.monotonic() // 1)
-    for module in (dashboard, throttle):
+    for module in (dashboard, frontend):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
@@ -69,8 +69,6 @@ class Cell:
 def cell(monkeypatch):
     """A live notebook cell. `cell.figure` is the figure drawn last."""
     ipython_display = pytest.importorskip("IPython.display")
-    from kit.display import explorer
-
     cell, to_png = Cell(), pictures.to_png
 
     def record(figure):
@@ -80,5 +78,4 @@ def cell(monkeypatch):
     monkeypatch.setattr(frontend, "in_kernel", lambda: True)
     monkeypatch.setattr(ipython_display, "display", cell.display)
     monkeypatch.setattr(pictures, "to_png", record)
-    monkeypatch.setattr(explorer, "to_png", record)
     return cell

@@ -10,9 +10,9 @@ UPDATES = 1_000_000
 def measure():
     import psutil
 
-    from kit.display import Dashboard, pictures, progress
+    from kit.display import Dashboard, dashboard, pictures
 
-    redraws = {pictures.LivePicture: [], progress.LiveProgress: []}
+    redraws = {pictures.LivePicture: [], dashboard.LiveProgress: []}
 
     def record(owner, name):
         redraw = getattr(owner, name)
@@ -29,7 +29,7 @@ def measure():
     print(f"advance: {cpu_time:.2f} µs of CPU time")  # Seconds for a million calls.
 
     record(pictures.LivePicture, "_redraw")
-    record(progress.LiveProgress, "show")
+    record(dashboard.LiveProgress, "show")
     began = time.perf_counter()
     with Dashboard(UPDATES) as board:
         for step in range(1, UPDATES + 1):

@@ -11,13 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kit.display import Dashboard, pictures, progress
+from kit.display import Dashboard, pictures
 from kit.display.curves import curves_figure
-from kit.display.dashboard import MAX_CURVES, PRINTED_ROWS
-from kit.display.series import MAX_POINTS, Series
+from kit.display.dashboard import MAX_CURVES, MAX_POINTS, PRINTED_ROWS, LiveProgress, Series
+from kit.display.frontend import Throttle
 from kit.display.svg import curves_svg
 from kit.display.table import SHOWN_ROWS, LiveTable
-from kit.display.throttle import Throttle
 
 
 def train(board, clock, steps, seconds=1.0, examples=100):
@@ -142,7 +141,7 @@ def test_redraws_stay_under_two_percent_however_slow(cell, clock, monkeypatch, p
 
     monkeypatch.setattr(pictures.LivePicture, "_redraw", costing(picture_cost))
     board = Dashboard(None)
-    monkeypatch.setattr(progress.LiveProgress, "show", costing(text_cost))
+    monkeypatch.setattr(LiveProgress, "show", costing(text_cost))
     for _ in range(20_000):
         train(board, clock, 1, seconds=0.01)
         board.log(loss=1.0)

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from kit.data.catalogue import squeeze
-from kit.data.images import dealt_order, lots
-from kit.data.table import LABEL_TITLES, TableFile, open_lines, open_table, table_files
+from kit.data.arrays import fixed_permutation, stratified_order
+from kit.data.names import LABEL_TITLES, canonical
+from kit.data.tables.reader import TableFile, open_lines, open_table, table_files
 from kit.errors import KitError
 
 _TEXT_TITLES = ("text", "sentence", "review", "comment", "commenttext", "message", "tweet", "content", "body")
@@ -35,17 +35,6 @@ class TextData:
         labels: An int64 array with the class of each text, as an index into `class_names`.
         class_names: The sorted names of the classes.
         source: The name of the file that the texts came from.
-
-    Example:
-        >>> import numpy as np
-        >>> from kit.data import TextData
-        >>> texts = ["Dull", "Great", "Too long", "Loved it"]
-        >>> data = TextData(texts, np.array([0, 1, 0, 1]), ("bad", "good"), "reviews")
-        >>> train, validation = data.split(0.5)
-        >>> validation
-        reviews: 2 texts in 2 classes
-        >>> sorted(validation.labels.tolist())
-        [0, 1]
     """
 
     texts: list[str]
@@ -71,7 +60,7 @@ class TextData:
         count = max(1, round(share * len(self.texts)))
         if not 0 < share < 1 or count >= len(self.texts):
             raise ValueError(f"A share of {share!r} cannot be set aside from {len(self.texts)} texts.")
-        order = dealt_order(self.labels, lots(len(self.labels)))
+        order = stratified_order(self.labels, fixed_permutation(len(self.labels)))
         return self._rows(order[count:]), self._rows(order[:count])
 
     def _rows(self, chosen: np.ndarray) -> TextData:
@@ -81,17 +70,17 @@ class TextData:
 class _Columns:
     def __init__(self, text: str | None, label: str | None) -> None:
         self._wanted = [
-            (squeeze(text),) if text else _TEXT_TITLES,
-            (squeeze(label),) if label else _LABEL_TITLES,
+            (canonical(text),) if text else _TEXT_TITLES,
+            (canonical(label),) if label else _LABEL_TITLES,
         ]
         self._given = text, label
 
     def find(self, titles: Sequence[str]) -> tuple[int, int] | None:
-        squeezed = list(map(squeeze, titles))
+        canonical_titles = list(map(canonical, titles))
         text, label = (
             titles.index(given)
             if given in titles
-            else next((squeezed.index(w) for w in usual if w and w in squeezed), None)
+            else next((canonical_titles.index(w) for w in usual if w and w in canonical_titles), None)
             for given, usual in zip(self._given, self._wanted, strict=True)
         )
         return None if text is None or label is None or text == label else (text, label)
@@ -151,12 +140,12 @@ def _class_name(label: Any) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", _as_text(label)).strip())
 
 
-def _warn_of_twins(classes: list[str], file: TableFile) -> None:
+def _warn_of_similar_classes(classes: list[str], file: TableFile) -> None:
     first: dict[str, str] = {}
     for name in classes:
-        if (twin := first.setdefault(name.casefold().rstrip(".!"), name)) != name:
+        if (similar := first.setdefault(name.casefold().rstrip(".!"), name)) != name:
             warnings.warn(
-                f"{file}: {twin!r} and {name!r} are two classes. If they mean the same class, spell them "
+                f"{file}: {similar!r} and {name!r} are two classes. If they mean the same class, spell them "
                 "the same way.",
                 stacklevel=3,
             )
@@ -224,6 +213,6 @@ def load_texts(
             f"{file} has {len(classes):,} different labels, and a classifier takes 2 to {_MOST_CLASSES:,}. "
             "Name the column of classes with `label_column`."
         )
-    _warn_of_twins(classes, file)
+    _warn_of_similar_classes(classes, file)
     numbers = {name: number for number, name in enumerate(classes)}
     return TextData(texts, np.array([numbers[name] for name in names], np.int64), tuple(classes), path.name)

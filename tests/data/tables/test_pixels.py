@@ -6,7 +6,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from kit.data import load, table
+from kit.data import load
+from kit.data.tables import reader
 from kit.errors import KitError
 from tests.data.files import IMAGES, MNIST_LABELS
 
@@ -136,7 +137,7 @@ def test_faults_are_located(read, message):
 
 @pytest.mark.parametrize("form", ["plain", "gzip"])
 def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch, form):
-    monkeypatch.setattr(table, "MAX_BYTES", len(text()) - 1)
+    monkeypatch.setattr(reader, "MAX_BYTES", len(text()) - 1)
     with pytest.raises(KitError, match="over the limit"):
         read(FORMS[form])
 

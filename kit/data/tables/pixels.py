@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kit.data.catalogue import squeeze
-from kit.data.images import ImageData, Split, from_splits, unlabelled
-from kit.data.table import TABLE_ENDINGS, NoHeader, Table, TableFile, open_table, table_files
+from kit.data.arrays import ImageData, Split, from_splits, unlabelled
+from kit.data.names import canonical
+from kit.data.tables.reader import TABLE_ENDINGS, NoHeader, Table, TableFile, open_table, table_files
 from kit.errors import KitError
 
 _HEADER = "label,pixel0,pixel1,…,pixel783, with or without the label"
@@ -104,7 +104,7 @@ class _Values(dict[str, int]):
 
 
 def _pixel_columns(header: list[str]) -> list[tuple[tuple[int, ...], int]]:
-    matches = ((_PIXEL.fullmatch(squeeze(name)), column) for column, name in enumerate(header))
+    matches = ((_PIXEL.fullmatch(canonical(name)), column) for column, name in enumerate(header))
     return sorted((tuple(int(n) for n in match.groups() if n), column) for match, column in matches if match)
 
 
@@ -147,7 +147,7 @@ def _check_pixels(header: list[str], file: TableFile) -> list[int]:
 
 
 def _label_column(header: list[str], file: TableFile) -> list[int]:
-    names = [squeeze(name) for name in header]
+    names = [canonical(name) for name in header]
     label = next((name for name in _LABELS if name in names), None)
     if label is None:
         for name, written in zip(names, header, strict=True):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from kit.data import cache, load, workers
+from kit.data import load
+from kit.data.images import cache, decode
 from kit.errors import KitError
 from tests.data.photos import encoded, numbers, photo, write, zipped
 
@@ -101,7 +102,7 @@ def decodes(monkeypatch):
 
     def watched(files, shape):
         names.extend(file.name for file in files)
-        return workers.decode_all(files, shape)
+        return decode.decode_all(files, shape)
 
     monkeypatch.setattr(cache, "decode_all", watched)
     return names
@@ -149,8 +150,8 @@ def test_a_changed_zip_and_a_change_of_colour_are_noticed(tmp_path):
 def started(monkeypatch):
     """Two workers, for however little there is to do."""
     processes, start = [], subprocess.Popen
-    monkeypatch.setattr(workers, "_cores", lambda: 2)
-    monkeypatch.setattr(workers, "_WORK_OF_A_CHUNK", 1)
+    monkeypatch.setattr(decode, "_cores", lambda: 2)
+    monkeypatch.setattr(decode, "_WORK_OF_A_CHUNK", 1)
     monkeypatch.setattr(
         subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1]
     )
@@ -169,7 +170,7 @@ def test_workers_keep_each_image_with_its_label_and_end(tmp_path, started):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, KitError])
 def test_an_interruption_or_a_dead_worker_leaves_nothing_behind(tmp_path, started, monkeypatch, error):
     def cut_short(files, shape):
-        results = workers.decode_all(files, shape)
+        results = decode.decode_all(files, shape)
         yield next(results)
         if error is KeyboardInterrupt:
             results.throw(error())
@@ -186,7 +187,7 @@ def test_an_interruption_or_a_dead_worker_leaves_nothing_behind(tmp_path, starte
 def test_memory_stays_flat_from_the_files_to_the_batches(tmp_path, monkeypatch):
     accelerator = pytest.importorskip("kit.pytorch").Accelerator("cpu")
     folder = write(tmp_path / "data", {f"{n % 2}/{n}.png": n for n in range(200)})
-    monkeypatch.setattr(workers, "_cores", lambda: 1)
+    monkeypatch.setattr(decode, "_cores", lambda: 1)
     tracemalloc.start()
     try:
         data = load(folder, image_size=300).split(0.3)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import unicodedata
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,15 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from kit.data.table import TABLE_ENDINGS, TableFile, naming_damage
+from kit.data.archives import reporting_damage
+from kit.data.names import IMAGE_ENDINGS, to_nfc
+from kit.data.tables.reader import TABLE_ENDINGS, TableFile
 
-IMAGE_ENDINGS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
-    # These formats cannot be decoded. They are listed so that the user is told that they were left out.
-    *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".dcm", ".dng", ".cr2", ".nef", ".arw"),
-)
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8", b"BM")
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_IGNORED = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 _HAS_UTF8_NAME = 0x800
 
 
@@ -54,21 +50,16 @@ def list_files(path: Path) -> Listing:
     return listing
 
 
-def composed(name: str) -> str:
-    """Normalise a name to NFC, because macOS stores an accent as a separate character."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _is_litter(name: str) -> bool:
-    return (name.startswith(".") and name != ".") or name in _LITTER
+def _is_ignored(name: str) -> bool:
+    return (name.startswith(".") and name != ".") or name in _IGNORED
 
 
 def _add_folder(listing: Listing, folder: str, prefix: str, above: frozenset[str]) -> None:
     if (real := os.path.realpath(folder)) in above:  # A symbolic link leads back to a parent folder.
         return
-    entries = {entry.name: entry for entry in os.scandir(folder) if not _is_litter(entry.name)}
+    entries = {entry.name: entry for entry in os.scandir(folder) if not _is_ignored(entry.name)}
     for own_name, entry in entries.items():
-        name, lower = prefix + composed(own_name), own_name.lower()
+        name, lower = prefix + to_nfc(own_name), own_name.lower()
         try:
             if entry.is_dir():
                 _add_folder(listing, entry.path, f"{name}/", above | {real})
@@ -107,7 +98,7 @@ def _add_archive(listing: Listing, path: Path, prefix: str) -> None:
 
 
 def _members(path: Path) -> Iterator[tuple[str, zipfile.ZipInfo]]:
-    with naming_damage(path), zipfile.ZipFile(path) as archive:
+    with reporting_damage(path), zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     for member in members:
         name = member.filename
@@ -116,6 +107,6 @@ def _members(path: Path) -> Iterator[tuple[str, zipfile.ZipInfo]]:
             # https://github.com/jupyterlab-contrib/jupyter-archive/pull/75
             with suppress(UnicodeError):
                 name = name.encode("cp437").decode()
-        parts = composed(name).replace("\\", "/").split("/")
-        if parts[-1] and not any(_is_litter(part) for part in parts if part != ".."):
+        parts = to_nfc(name).replace("\\", "/").split("/")
+        if parts[-1] and not any(_is_ignored(part) for part in parts if part != ".."):
             yield "/".join(part for part in parts if part not in ("", ".", "..")), member

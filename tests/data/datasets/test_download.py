@@ -5,7 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kit.data import catalogue, download, load
+from kit.data import load
+from kit.data.datasets import catalogue
 from kit.errors import KitError
 from tests.data.files import assert_is_the_small_set, gzipped_idx
 
@@ -41,9 +42,9 @@ def serve(monkeypatch):
     def mnist_from(*manners):
         mirrors = tuple(f"http://127.0.0.1:{server.server_port}/{manner}/" for manner in manners)
         files = [
-            download.Remote(n, mirrors, "sha256", hashlib.sha256(b).hexdigest()) for n, b in FILES.items()
+            catalogue.Remote(n, mirrors, "sha256", hashlib.sha256(b).hexdigest()) for n, b in FILES.items()
         ]
-        monkeypatch.setitem(catalogue.KNOWN, "mnist", replace(catalogue.MNIST, files=tuple(files)))
+        monkeypatch.setitem(catalogue.DATASETS, "mnist", replace(catalogue.MNIST, files=tuple(files)))
         monkeypatch.delenv("KIT_OFFLINE")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         return server.requests
@@ -80,7 +81,7 @@ def test_the_next_mirror_is_tried(serve):
 def test_a_failed_download_names_its_cause_and_leaves_nothing(serve, monkeypatch, tmp_path, manner, cause):
     serve(manner)
     if manner == "stalled":
-        monkeypatch.setattr(download, "SILENCE_SECONDS", 0.2)
+        monkeypatch.setattr(catalogue, "SILENCE_SECONDS", 0.2)
     with pytest.raises(KitError, match=f"(?s)train-images.*{cause}.*On Kaggle"):
         load("mnist")
     assert not list((tmp_path / "cache/kit/mnist").iterdir())

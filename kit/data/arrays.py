@@ -55,13 +55,12 @@ class ImageData:
     _: KW_ONLY
     x_val: np.ndarray = field(default_factory=lambda: np.empty((0, 0, 0, 0), np.uint8))
     y_val: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    # The ids are set only for data that comes from image files.
     train_ids: np.ndarray | None = None
     val_ids: np.ndarray | None = None
     test_ids: np.ndarray | None = None
     sample_submission: Path | None = None
-    skipped: dict[str, str] = field(default_factory=dict)  # Maps each omitted file to the reason.
-    _is_dealt: bool = False  # True if the training images are already in `dealt_order`.
+    skipped: dict[str, str] = field(default_factory=dict)
+    _is_stratified: bool = False  # True if the training images are already in `stratified_order`.
 
     def __repr__(self) -> str:
         size = "×".join(map(str, self.x_train.shape[1:]))
@@ -96,7 +95,7 @@ class ImageData:
         count = max(1, round(share * len(data.x_train)))
         for name in ("test", "val"):
             if not len(getattr(data, f"y_{name}" if len(data.y_train) else f"x_{name}")):
-                data = held_out(data, name, count)
+                data = hold_out_rows(data, name, count)
         return data if len(data.y_train) else replace(data, y_val=data.y_train, y_test=data.y_train)
 
 
@@ -105,28 +104,28 @@ def with_rows(data: ImageData, split: str, x: np.ndarray, y: np.ndarray, ids: np
     return replace(data, **fields)
 
 
-def dealt_order(labels: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+def stratified_order(labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Return a shuffled order in which each class is spread evenly, so that any slice is stratified.
 
-    `drawn` holds a random sort key for each row, which decides the order within its class.
+    `keys` holds a random sort key for each row, which decides the order within its class.
     """
-    by_class = np.lexsort((drawn, labels))
+    by_class = np.lexsort((keys, labels))
     _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
     places = (np.arange(len(labels)) - starts.repeat(counts) + 0.5) / counts.repeat(counts)
     # Break ties randomly. Otherwise, classes of equal size would alternate in a fixed order, and a strided
     # slice could contain only one class.
-    return by_class[np.lexsort((lots(len(labels)), places))]
+    return by_class[np.lexsort((fixed_permutation(len(labels)), places))]
 
 
-def lots(count: int) -> np.ndarray:
+def fixed_permutation(count: int) -> np.ndarray:
     # NumPy guarantees that RandomState's output never changes, so a split stays the same after an upgrade.
     return np.random.RandomState(0).permutation(count)
 
 
-def held_out(data: ImageData, split: str, count: int) -> ImageData:
+def hold_out_rows(data: ImageData, split: str, count: int) -> ImageData:
     """Move `count` training images to another split.
 
-    Images that are already in `dealt_order` are sliced, not copied, so a memory-mapped array stays on disk.
+    Images that are already in `stratified_order` are sliced, so a memory-mapped array stays on disk.
     """
     rows = len(data.x_train)
     if count >= rows:
@@ -134,13 +133,15 @@ def held_out(data: ImageData, split: str, count: int) -> ImageData:
             f"{data.source} has too few images to hold out a validation or test split. Add more images."
         )
     parts: list[Any] = [slice(rows - count), slice(rows - count, rows)]
-    if not data._is_dealt:
-        order = dealt_order(data.y_train if len(data.y_train) else np.zeros(rows), lots(rows))
+    if not data._is_stratified:
+        order = stratified_order(
+            data.y_train if len(data.y_train) else np.zeros(rows), fixed_permutation(rows)
+        )
         parts = [order[part] for part in parts]
     x, y, ids = data.x_train, data.y_train, data.train_ids
     for name, part in zip(("train", split), parts, strict=True):
         data = with_rows(data, name, x[part], y[part] if len(y) else y, None if ids is None else ids[part])
-    return replace(data, _is_dealt=True)
+    return replace(data, _is_stratified=True)
 
 
 def as_images(array: np.ndarray, where: str) -> np.ndarray:
@@ -203,10 +204,9 @@ def from_splits(train: Split | None, test: Split | None, source: str, val: Split
                 f"{images.shape[1:]}. Save both splits with the same image shape."
             )
     if present[0][:1000].max(initial=0) == 1 == present[0].max():
-        advice = "If 1 means white, multiply them by 255."
         warnings.warn(
             f"{source} has only the pixel values 0 and 1, which are both black on the scale from 0 to 255. "
-            f"{advice}",
+            "If 1 means white, multiply them by 255.",
             stacklevel=6,
         )
     classes = tuple(map(str, range(max(y.max(initial=-1) for y in (y_train, y_val, y_test)) + 1)))

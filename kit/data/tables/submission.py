@@ -13,17 +13,8 @@ from typing import Any
 import numpy as np
 
 from kit._atomic import atomic_path
-from kit.data.catalogue import squeeze
-from kit.data.manifest import name_key
-from kit.data.table import (
-    LABEL_TITLES,
-    TABLE_ENDINGS,
-    TableFile,
-    is_id_title,
-    is_index_title,
-    open_table,
-    table_files,
-)
+from kit.data.names import LABEL_TITLES, canonical, is_id_title, is_index_title, name_key
+from kit.data.tables.reader import TABLE_ENDINGS, TableFile, open_table, table_files
 from kit.errors import KitError
 
 _AS_GIVEN = "Use the sample submission as the competition gives it."
@@ -143,7 +134,7 @@ def _id_columns(
         at
         for at in distinct
         if at not in indexes
-        and squeeze(header[at]) not in LABEL_TITLES
+        and canonical(header[at]) not in LABEL_TITLES
         and not all(map(_FRACTION.fullmatch, cells[at]))
     ]
     keys = set(map(name_key, given or ()))
@@ -157,7 +148,7 @@ def _id_columns(
     if len(kept) == len(header):
         return [0] if not matching else kept[:1]
     if len(header) - len(kept) > predicted:  # The id has several parts, such as patient_id,visit_id.
-        kept += [at for at, title in enumerate(header) if at not in kept and squeeze(title).endswith("id")]
+        kept += [at for at, title in enumerate(header) if at not in kept and canonical(title).endswith("id")]
     return kept
 
 

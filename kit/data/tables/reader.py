@@ -11,15 +11,13 @@ import json
 import re
 import warnings
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kit.data.catalogue import squeeze
-from kit.data.limits import check_expansion, check_stream
+from kit.data.archives import check_expansion, check_stream, reporting_damage
 from kit.errors import KitError
 
 MAX_BYTES = 4 << 30
@@ -28,12 +26,6 @@ MAX_BLANK_LINES = 1 << 21  # This is twice the number of rows in a spreadsheet.
 ANY_RATIO_BYTES = 128 << 20
 HEADER_WITHIN = 100  # The header must be among this many non-blank lines.
 TABLE_ENDINGS = tuple(f".{kind}{packed}" for kind in ("csv", "tsv", "txt") for packed in ("", ".gz", ".zip"))
-# The usual names of a label column, in order of preference.
-LABEL_TITLES = (
-    *("label", "labels", "class", "target", "digit", "y", "classes", "classname", "labelname", "category"),
-    *("breed", "species", "diagnosis", "classid", "labelid", "categoryid", "prediction", "predicted"),
-)
-_ID_TITLE = re.compile(r"(image|img|file|picture|photo|row|sample|test)?(id|idcode|name|path|file)?s?")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BLANK = ",;\t\r\n "
 _DELIMITERS = ",;\t| "
@@ -72,22 +64,12 @@ class Table:
     above: list[tuple[int, list[str]]]  # The non-blank lines before the header.
 
 
-def is_id_title(title: str) -> bool:
-    """Return whether a column name is one like id, ImageId or file_name."""
-    return len(name := squeeze(title)) > 1 and bool(_ID_TITLE.fullmatch(name))
-
-
-def is_index_title(title: str) -> bool:
-    """Return whether a column name is one that pandas gives to a saved index."""
-    return title.isascii() and bool(re.fullmatch(r"|unnamed\d*|index|level0", squeeze(title)))
-
-
 def table_files(path: Path) -> list[TableFile]:
     """The file itself, or the tables in it if it is a zip archive."""
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return [TableFile(path)]
-    with naming_damage(path), zipfile.ZipFile(path) as archive:
+    with reporting_damage(path), zipfile.ZipFile(path) as archive:
         files = [TableFile(path, name) for name in archive.namelist()]
     # macOS adds a hidden metadata file for each file in an archive.
     files = [file for file in files if file.name.endswith((".csv", ".tsv", ".txt")) and file.name[0] != "."]
@@ -107,7 +89,7 @@ def open_table(
     """
     guessed: list[str] = []
     above: list[tuple[int, str]] = []
-    with naming_damage(file), ExitStack() as stack:
+    with reporting_damage(file), ExitStack() as stack:
         lines = _lines(_open_text(file, stack), file, guessed)
         with_text = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_BLANK))
         for number, line in itertools.islice(with_text, HEADER_WITHIN):
@@ -139,7 +121,7 @@ def open_table(
 @contextmanager
 def open_lines(file: TableFile) -> Iterator[Iterator[str]]:
     """Yield the lines of a text file, with the same encodings and compression as `open_table` accepts."""
-    with naming_damage(file), ExitStack() as stack:
+    with reporting_damage(file), ExitStack() as stack:
         yield _lines(_open_text(file, stack), file, [])
 
 
@@ -152,7 +134,7 @@ def _split_line(line: str, delimiter: str) -> list[str]:
 
 def _rows(
     lines: Iterator[str], delimiter: str, is_padded: bool, skipped: int, file: TableFile
-) -> Iterator[Any]:
+) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded)
     number = skipped + 1
     try:
@@ -218,7 +200,9 @@ def _lines(text: io.TextIOWrapper, file: TableFile, guessed: list[str]) -> Itera
             )
         size += len(line)
         _check_size(size, file)  # The unpacked size of a gzip file is not known in advance.
-        if (blank := blank + (not line.strip(_BLANK))) > MAX_BLANK_LINES:
+        if not line.strip(_BLANK):
+            blank += 1
+        if blank > MAX_BLANK_LINES:
             raise KitError(f"{file} is over the limit of {MAX_BLANK_LINES:,} blank lines. Remove them.")
         if not line.isascii() and _UNDECODED.search(line):
             line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
@@ -230,11 +214,3 @@ def _lines(text: io.TextIOWrapper, file: TableFile, guessed: list[str]) -> Itera
 def _check_size(size: int, file: TableFile) -> None:
     if size > MAX_BYTES:
         raise KitError(f"{file} is over the limit of {MAX_BYTES >> 30} GiB. Split it, or save it as .npz.")
-
-
-@contextmanager
-def naming_damage(file: object) -> Iterator[None]:
-    try:
-        yield
-    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise KitError(f"{file} is truncated or damaged ({error}). Fetch it again.") from None

@@ -1,4 +1,4 @@
-"""Limits on how far a compressed file may expand. Each is checked before the memory is allocated."""
+"""Open compressed files safely. Each limit on their size is checked before the memory is allocated."""
 
 from __future__ import annotations
 
@@ -6,7 +6,13 @@ import bz2
 import gzip
 import lzma
 import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from kit.errors import KitError
 
@@ -61,3 +67,29 @@ def check_memory(size: int, what: object) -> None:
             f"{what} needs {in_units(size)}, over the limit of this machine's {in_units(total)} of memory. "
             "Save the images as files in folders, which the kit reads from disk as needed."
         )
+
+
+@contextmanager
+def reporting_damage(file: object) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise KitError(f"{file} is truncated or damaged ({error}). Fetch it again.") from None
+
+
+def read_arrays(path: Path, if_damaged: str = "Fetch or save it again.") -> dict[str, np.ndarray]:
+    """Read every array in an .npz file. Pickled objects are refused, since loading them would run code."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            members = archive.zip.infolist() if archive.zip else []
+            check_expansion(path.stat().st_size, size := sum(member.file_size for member in members), path)
+            check_memory(size, path)
+            for member in members:
+                check_method(member, path)
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError) as error:
+        raise KitError(
+            f"{path} is truncated, damaged or not an .npz file of plain arrays ({error}). {if_damaged}"
+        ) from None
+    except MemoryError as error:  # This also happens if a damaged header gives an enormous shape.
+        raise KitError(f"{path} is too large for the memory that is free, or damaged ({error}).") from None

@@ -13,7 +13,8 @@ import zlib
 import numpy as np
 import pytest
 
-from kit.data import limits, load, table
+from kit.data import archives, load
+from kit.data.tables import reader
 from kit.errors import KitError
 from tests.data.files import write_idx
 from tests.data.photos import photo, write, zipped
@@ -105,9 +106,9 @@ def test_it_is_refused_under_a_memory_cap(said, name):
 
 
 def test_a_file_that_packs_as_images_do_may_be_of_any_size():
-    limits.check_expansion(GIB, 60 * GIB, "floats.npz")
+    archives.check_expansion(GIB, 60 * GIB, "floats.npz")
     with pytest.raises(KitError, match="this machine's"):
-        limits.check_memory(GIB**2, "floats.npz")
+        archives.check_memory(GIB**2, "floats.npz")
 
 
 def test_images_that_the_disk_cannot_hold_are_refused(tmp_path):
@@ -119,7 +120,7 @@ def test_a_table_in_bzip2_is_read_within_the_same_limits(tmp_path, monkeypatch):
     rows = "label,pixel0,pixel1,pixel2,pixel3\n" + "7,1,2,3,4\n" * 20_000
     path = zipped(write(tmp_path / "data", {"train.csv": rows}), tmp_path / "a.zip", zipfile.ZIP_BZIP2)
     assert len(load(path).x_train) == 20_000
-    monkeypatch.setattr(table, "ANY_RATIO_BYTES", 1000)
+    monkeypatch.setattr(reader, "ANY_RATIO_BYTES", 1000)
     content = path.read_bytes()
     path.write_bytes(content.replace(struct.pack("<I", len(rows)), struct.pack("<I", 99)))  # it lies
     with pytest.raises(KitError, match="unpacks to more than"):
@@ -127,6 +128,6 @@ def test_a_table_in_bzip2_is_read_within_the_same_limits(tmp_path, monkeypatch):
 
 
 def test_endless_blank_lines_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "MAX_BLANK_LINES", 99)
+    monkeypatch.setattr(reader, "MAX_BLANK_LINES", 99)
     with pytest.raises(KitError, match="99 blank lines"):
         load(write(tmp_path, {"a.csv": "\n" * 100}) / "a.csv")

@@ -20,11 +20,10 @@ import numpy as np
 from tqdm import tqdm
 
 from kit._atomic import PARTIAL_PREFIX, atomic_path
-from kit.data.decode import Decoded, Decoder, Seen, Shape, Wish
-from kit.data.limits import in_units
-from kit.data.listing import ImageFile
+from kit.data.archives import in_units
+from kit.data.images.decode import Decoded, Decoder, Shape, ShapeRequest, ShapesSeen, decode_all
+from kit.data.images.listing import ImageFile
 from kit.data.search import cache_folder
-from kit.data.workers import decode_all
 from kit.errors import KitError
 
 # The version is part of the cache key, so a change to the decoding or the format starts a new cache.
@@ -35,7 +34,7 @@ _QUIET_SECONDS = 1.0
 
 class _Stored(NamedTuple):
     pixels: np.ndarray
-    rows: dict[str, tuple[int, Shape]]  # Maps each file's `_stamp` to its row and its original shape.
+    rows: dict[str, tuple[int, Shape]]  # Maps each file's `_entry_key` to its row and its original shape.
 
 
 _NOTHING = _Stored(np.empty(0, np.uint8), {})
@@ -45,29 +44,31 @@ class _ShapeChanged(Exception):
     """An image's size or colour changed the shape of the dataset, so the cache must be written again."""
 
 
-def decoded(files: list[ImageFile], wish: Wish, source: Path) -> tuple[np.ndarray, dict[str, str]]:
+def load_pixels(
+    files: list[ImageFile], request: ShapeRequest, source: Path
+) -> tuple[np.ndarray, dict[str, str]]:
     """Return the pixels of each readable file, in order, and the error for each unreadable file."""
-    key = json.dumps([_VERSION, str(source.resolve()), wish.size, wish.channels])
+    key = json.dumps([_VERSION, str(source.resolve()), request.size, request.channels])
     path = cache_folder() / "images" / hashlib.sha256(key.encode()).hexdigest()[:20] / "pixels"
     with _locked(path.parent):
         stored = _read(path)
-        known = [file for file in files if _stamp(file) in stored.rows]
-        seen = Seen()
+        known = [file for file in files if _entry_key(file) in stored.rows]
+        seen = ShapesSeen()
         for file in known:
-            seen.add(stored.rows[_stamp(file)][1], file.name)
+            seen.add(stored.rows[_entry_key(file)][1], file.name)
         broken, has_new = _try_new(files, stored, seen)
         if not seen.sizes:
             name, fault = next(iter(broken.items()))
             raise KitError(f"None of the {len(files):,} images in {source} can be read. {name}: {fault}.")
-        if not has_new and list(map(_stamp, known)) == list(stored.rows):
+        if not has_new and list(map(_entry_key, known)) == list(stored.rows):
             return stored.pixels, broken
         while True:
             with suppress(_ShapeChanged):
-                _write(path, files, stored, wish, seen, broken)
+                _write(path, files, stored, request, seen, broken)
                 return _read(path).pixels, broken
 
 
-def _stamp(file: ImageFile) -> str:
+def _entry_key(file: ImageFile) -> str:
     return f"{file.size} {file.version} {file.name}"
 
 
@@ -101,7 +102,7 @@ def _read(path: Path) -> _Stored:
             length = int.from_bytes(file.read(), "little")
             start = file.seek(end - length)
             shape, index = json.loads(file.read(length))
-        rows = {stamp: (row, tuple(own)) for row, (stamp, own) in enumerate(index)}
+        rows = {entry: (row, tuple(own)) for row, (entry, own) in enumerate(index)}
         if start != len(rows) * math.prod(shape):
             return _NOTHING
     except (OSError, ValueError, TypeError, OverflowError):
@@ -109,49 +110,54 @@ def _read(path: Path) -> _Stored:
     return _Stored(np.memmap(path, np.uint8, "r", shape=(len(rows), *shape)), rows)
 
 
-def _try_new(files: list[ImageFile], stored: _Stored, seen: Seen) -> tuple[dict[str, str], bool]:
+def _try_new(files: list[ImageFile], stored: _Stored, seen: ShapesSeen) -> tuple[dict[str, str], bool]:
     """Decode uncached files until one succeeds. Return the errors, and whether one succeeded.
 
     Errors are never cached, because they may be temporary.
     """
     broken: dict[str, str] = {}
     with Decoder() as decoder:
-        for file in (file for file in files if _stamp(file) not in stored.rows):
+        for file in (file for file in files if _entry_key(file) not in stored.rows):
             (result,) = decoder.decode([file], (1, 1, 1))
             if isinstance(result, Decoded):
-                seen.add(result.own_shape, file.name)
+                seen.add(result.original_shape, file.name)
                 return broken, True
             broken[file.name] = result
     return broken, False
 
 
 def _write(
-    path: Path, files: list[ImageFile], stored: _Stored, wish: Wish, seen: Seen, broken: dict[str, str]
+    path: Path,
+    files: list[ImageFile],
+    stored: _Stored,
+    request: ShapeRequest,
+    seen: ShapesSeen,
+    broken: dict[str, str],
 ) -> None:
     """Write the cache, and record the images' shapes in `seen` and their errors in `broken`."""
-    shape = wish.shape_for(seen)
+    shape = request.shape_for(seen)
     files = [file for file in files if file.name not in broken]
     _check_room(path.parent, len(files), shape)
     kept = stored.rows if stored.pixels.shape[1:] == shape else {}
-    new = [file for file in files if _stamp(file) not in kept]
+    new = [file for file in files if _entry_key(file) not in kept]
     index = []
     with (
         atomic_path(path) as partial,
         partial.open("wb") as output,
         closing(decode_all(new, shape)) as results,
-        # This is tqdm's text bar, for the reason given in `kit.data.download`.
+        # This is tqdm's text bar, for the reason given in `kit.data.datasets.catalogue`.
         tqdm(files, "Decoding", unit=" images", delay=_QUIET_SECONDS) as progress,
     ):
         for file in progress:
-            found = kept.get(stamp := _stamp(file))
+            found = kept.get(entry := _entry_key(file))
             result = Decoded(found[1], stored.pixels[found[0]].tobytes()) if found else next(results)
             if isinstance(result, str):
                 broken[file.name] = result
                 continue
-            if wish.shape_for(seen.add(result.own_shape, file.name)) != shape:
+            if request.shape_for(seen.add(result.original_shape, file.name)) != shape:
                 raise _ShapeChanged
             output.write(result.pixels)
-            index.append((stamp, result.own_shape))
+            index.append((entry, result.original_shape))
         length = output.write(json.dumps([shape, index]).encode())
         output.write(length.to_bytes(_LENGTH_BYTES, "little"))
 

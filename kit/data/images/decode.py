@@ -1,19 +1,28 @@
-"""Decode an image of any supported format and size into pixels of a given shape."""
+"""Decode images of any supported format and size into pixels of a given shape, on every core."""
 
 from __future__ import annotations
 
+import math
+import os
+import pickle
+import subprocess
+import sys
 import warnings
 import zipfile
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from kit.data.limits import check_memory, check_method
-from kit.data.listing import ImageFile
+from kit.data.archives import check_memory, check_method
+from kit.data.images.listing import ImageFile
 from kit.errors import KitError
 
 MAX_PIXELS = 120_000_000
@@ -38,35 +47,45 @@ _UPRIGHT = {
 
 Shape = tuple[int, int, int]  # height, width, channels
 
+_MOST_WORKERS = 32
+# Work is counted in bytes read and written. Opening a file takes about as long as this many.
+_WORK_OF_A_FILE = 8 << 10
+_WORK_OF_A_CHUNK = 2 << 20
+_CHUNKS_WORTH_A_WORKER = 8
+_PROGRAM = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer);"
+    "from kit.data.images.decode import serve; serve()"
+)
+
 
 class Decoded(NamedTuple):
-    own_shape: Shape
+    original_shape: Shape
     pixels: bytes
 
 
-class Seen:
+class ShapesSeen:
     """Tracks the largest number of channels so far, and a file name for each of the first two image sizes."""
 
     def __init__(self) -> None:
         self.channels = 0
         self.sizes: dict[tuple[int, int], str] = {}
 
-    def add(self, own_shape: Shape, name: str) -> Seen:
-        self.channels = max(self.channels, own_shape[2])
+    def add(self, original_shape: Shape, name: str) -> ShapesSeen:
+        self.channels = max(self.channels, original_shape[2])
         if len(self.sizes) < 2:
-            self.sizes.setdefault(own_shape[:2], name)
+            self.sizes.setdefault(original_shape[:2], name)
         return self
 
 
 @dataclass(frozen=True)
-class Wish:
+class ShapeRequest:
     """The size and channels that `load` was asked for. Unspecified values are derived from all the images."""
 
     size: tuple[int, int] | str | None
     channels: int | None
 
     @classmethod
-    def of(cls, image_size: Any, channels: Any) -> Wish:
+    def of(cls, image_size: Any, channels: Any) -> ShapeRequest:
         if channels not in (None, 1, 3):
             raise ValueError(f"channels is {channels!r}. Give 1 for grey or 3 for colour.")
         if image_size is None or (isinstance(image_size, str) and image_size == "auto"):
@@ -78,7 +97,7 @@ class Wish:
             )
         return cls((int(sides[0]), int(sides[1])), channels)
 
-    def shape_for(self, seen: Seen) -> Shape:
+    def shape_for(self, seen: ShapesSeen) -> Shape:
         channels = self.channels or seen.channels
         if isinstance(self.size, tuple):
             return (*self.size, channels)
@@ -154,7 +173,7 @@ def _decode(image: Image.Image, shape: Shape) -> Decoded:
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
         width, height = (height, width) if orientation > 4 else (width, height)
-    return Decoded((height, width, len(image.mode)), _fitted(image, shape).tobytes())
+    return Decoded((height, width, len(image.mode)), _resized(image, shape).tobytes())
 
 
 def _orientation(image: Image.Image) -> Any:
@@ -185,17 +204,17 @@ def _as_grey_or_colour(image: Image.Image) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _fitted(image: Image.Image, shape: Shape) -> Image.Image:
+def _resized(image: Image.Image, shape: Shape) -> Image.Image:
     height, width, channels = shape
     if image.size != (width, height):
         image = image.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3.0)
     return image if len(image.mode) == channels else image.convert("L" if channels == 1 else "RGB")
 
 
-def refitted(images: np.ndarray, wish: Wish, source: str) -> np.ndarray:
+def resize_array(images: np.ndarray, request: ShapeRequest, source: str) -> np.ndarray:
     """Convert images that were loaded as an array to the requested size and channels."""
     rows, height, width, channels = images.shape
-    shape = wish.shape_for(Seen().add((height, width, channels), source))
+    shape = request.shape_for(ShapesSeen().add((height, width, channels), source))
     if shape == (height, width, channels):
         return images
     if channels not in (1, 3, 4):
@@ -206,5 +225,94 @@ def refitted(images: np.ndarray, wish: Wish, source: str) -> np.ndarray:
     result = np.empty((rows, *shape), np.uint8)
     for row, pixels in enumerate(images):
         image = _as_grey_or_colour(Image.fromarray(pixels[..., 0] if channels == 1 else pixels))
-        result[row] = np.asarray(_fitted(image, shape)).reshape(shape)
+        result[row] = np.asarray(_resized(image, shape)).reshape(shape)
     return result
+
+
+def decode_all(files: list[ImageFile], shape: Shape) -> Generator[Decoded | str, None, None]:
+    """Yield each file's result. Only a few chunks are in progress at a time, which bounds the memory use.
+
+    The workers are plain subprocesses that receive lists of files. Threads would be limited by the GIL for
+    small images, and `multiprocessing` would either fork a running kernel or run the user's script again.
+    """
+    chunks = _chunks(files, shape)
+    count = min(_cores(), _MOST_WORKERS, len(chunks) // _CHUNKS_WORTH_A_WORKER)
+    with ExitStack() as stack:
+        if count < 2:
+            decoder = stack.enter_context(Decoder())
+            for chunk in chunks:
+                yield from decoder.decode(chunk, shape)
+            return
+        threads = stack.enter_context(ThreadPoolExecutor(count))
+        idle: SimpleQueue[Any] = SimpleQueue()
+        for _ in range(count):
+            idle.put(_start(stack))
+        pending: deque[Future[list[Decoded | str]]] = deque()
+        for chunk in chunks:
+            pending.append(threads.submit(_ask, idle, chunk, shape))
+            if len(pending) > 2 * count:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _chunks(files: list[ImageFile], shape: Shape) -> list[list[ImageFile]]:
+    chunks: list[list[ImageFile]] = []
+    work, each = _WORK_OF_A_CHUNK, _WORK_OF_A_FILE + math.prod(shape)
+    for file in files:
+        if work >= _WORK_OF_A_CHUNK:
+            chunks.append([])
+            work = 0
+        chunks[-1].append(file)
+        work += each + file.size
+    return chunks
+
+
+def _start(stack: ExitStack) -> Any:
+    worker: Any = subprocess.Popen(
+        [sys.executable, "-c", _PROGRAM],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        # Otherwise NumPy starts a thread for each core in each worker.
+        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,  # Only the parent receives an interrupt, and it then stops its workers.
+    )
+    stack.callback(_stop, worker)
+    pickle.dump(sys.path, worker.stdin)
+    worker.stdin.flush()
+    return worker
+
+
+def _stop(worker: Any) -> None:
+    worker.kill()
+    worker.wait()
+    worker.stdout.close()
+    with suppress(OSError):
+        worker.stdin.close()
+
+
+def _ask(idle: SimpleQueue[Any], files: list[ImageFile], shape: Shape) -> list[Decoded | str]:
+    worker = idle.get()
+    try:
+        pickle.dump((files, shape), worker.stdin)
+        worker.stdin.flush()
+        return list(pickle.load(worker.stdout))
+    except (OSError, EOFError, pickle.UnpicklingError):
+        raise KitError(
+            f"A process ended while decoding {files[0].name} or one of {len(files) - 1} other images. The "
+            "usual cause is that the machine ran out of memory. Free some memory, and load the data again."
+        ) from None
+    finally:
+        idle.put(worker)
+
+
+def serve() -> None:
+    """Run a worker: decode the files that the parent sends, until the parent closes the pipe or exits."""
+    with Decoder() as decoder, suppress(EOFError, BrokenPipeError):
+        while True:
+            pickle.dump(decoder.decode(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.buffer.flush()

@@ -1,0 +1,1 @@
+"""Standard datasets, and the array formats that they are published in."""

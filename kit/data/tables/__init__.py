@@ -1,0 +1,1 @@
+"""CSV and JSON Lines files: pixels, texts and submissions."""
