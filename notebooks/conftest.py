@@ -65,6 +65,8 @@ class Notebook(IPyNbFile):
         device = simulated_device(self.nb) or ({"KIT_DEVICE": "cpu"} if has_accelerator() else {})
         with mock.patch.dict(os.environ, run_environment(self.nb, RunOptions(), os.environ | device)):
             self.kernel = Kernel(CURRENT_ENV_KERNEL_NAME, cwd=str(self.folder), startup_timeout=180)
+        # Rare garbage collections make the frameworks' imports faster, as in tests/__init__.py.
+        self.kernel.execute_cell_input("__import__('gc').set_threshold(100_000)")
         self.setup_sanitize_files()
 
     def teardown(self):

@@ -82,7 +82,7 @@ def test_a_wheel_attached_on_kaggle_is_found(python, wheel, tmp_path):
     attached.mkdir(parents=True)
     shutil.copy(wheel, attached)
     cell = first_cell.source().replace("/kaggle/input", str(tmp_path / "input"))
-    done = call("-c", f"{cell}\nprint(kit.__file__)", cwd=tmp_path, python=python, PIP_NO_COMPILE="0")
+    done = call("-c", f"{cell}\nprint(kit.__file__)", cwd=tmp_path, python=python)
     assert done.stdout.startswith(str(tmp_path / "env")), done.stderr
 
 

@@ -19,7 +19,7 @@ SLOW = [
 # `--quick` runs only these files. They start few processes, and train only tiny models.
 QUICK = [
     "tests/checkpoints/test_trainer.py",
-    *(f"tests/data/test_{name}.py" for name in ("csv", "decode", "layouts", "load", "submission", "texts")),
+    *(f"tests/data/{name}" for name in ("images/", "tables/", "test_load.py")),
     *(f"tests/display/test_{name}.py" for name in ("pictures", "settings")),
     *(f"tests/keras/test_{name}.py" for name in ("choice", "private")),
     *(f"tests/notebook/test_{name}.py" for name in ("environment", "files")),

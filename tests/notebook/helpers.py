@@ -48,12 +48,17 @@ def call(*arguments, cwd, python=sys.executable, **variables):
     inherited = {
         key: value for key, value in os.environ.items() if not key.startswith(("PYTHONPATH", "PIP_"))
     }
-    # Despite its name, the second variable holds the value of pip's `build_isolation` setting.
-    offline = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_CONFIG_FILE": os.devnull}
+    # Despite their names, the last two hold the values of pip's `build_isolation` and `compile` settings.
+    pip = {
+        "PIP_NO_INDEX": "1",
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_NO_BUILD_ISOLATION": "0",
+        "PIP_NO_COMPILE": "0",
+    }
     return subprocess.run(
         [python, *arguments],
         cwd=cwd,
-        env=inherited | offline | variables,
+        env=inherited | pip | variables,
         capture_output=True,
         text=True,
         timeout=600,

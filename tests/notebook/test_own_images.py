@@ -1,4 +1,4 @@
-"""The notebooks' scripts on a user's images, with small settings, and again after a change in a form."""
+"""The notebooks on a user's images, with small settings, and again after a change in a form."""
 
 import csv
 import json
@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from kit.notebook import catalog
+from kit.notebook.files import code_cells, read_notebook
 from tests.notebook.helpers import ROOT, call
 
 NAMES = ["blue <1>", "green", "赤"]
-# Runs a script's cells, and then once more the training cell alone for each change of the settings.
+# Runs a notebook's cells, and then once more the training cell alone for each change of the settings.
 PROGRAM = """\
-import json, sys
-from kit.notebook import catalog, files
-from tools.build_notebooks import from_script
+import gc, json, sys
 
-name, trains, changes, check = sys.argv[1:]
-cells = [cell.source for cell in files.code_cells(from_script(catalog.SCRIPTS / f"{name}.py"))]
+gc.set_threshold(100_000)  # For the reason given in tests/__init__.py.
+cells, trains, changes, check = json.loads(sys.argv[1])
 for code in [*cells, check]:
     exec(code)
-for change in json.loads(changes):
+for change in changes:
     print("AGAIN")
     vars(settings).update(change)
     exec(next(code for code in cells if trains in code))
@@ -41,7 +41,7 @@ def photos(tmp_path_factory):
 
 
 def run(name, folder, trains, changes, check, **settings):
-    pytest.importorskip("jupytext")
+    cells = [cell.source for cell in code_cells(read_notebook(catalog.NOTEBOOKS / f"{name}.ipynb"))]
     variables = {
         "KIT_SETTINGS": json.dumps(settings, default=str),
         "KIT_DEVICE": "cpu",
@@ -49,7 +49,7 @@ def run(name, folder, trains, changes, check, **settings):
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # Compiling is most of these runs.
     }
     variables |= {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(folder), "KIT_FULL": ""}
-    done = call("-c", PROGRAM, name, trains, json.dumps(changes), check, cwd=folder, **variables)
+    done = call("-c", PROGRAM, json.dumps([cells, trains, changes, check]), cwd=folder, **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Warning" not in done.stderr
     return done.stdout.split("AGAIN")
