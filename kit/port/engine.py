@@ -6,7 +6,6 @@ leaves no CUDA-only or removed call without a finding, whichever rule declined i
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from kit.port import common, gpu, keras, pasted, xla
 from kit.port.cell import LINE_END, Cell
 from kit.port.common.imports import import_path
 from kit.port.installed import Installed
+from kit.port.libraries import is_standard
 from kit.port.program import Diagnostic, Program, Rule
 from kit.port.result import Change
 from kit.port.syntax import Node, dotted, find, only_target, root, statements
@@ -111,13 +111,10 @@ def _check_syntax(program: Program) -> None:
     for cell in program.cells:
         if cell.error:
             message = f"This code was not ported, because it does not parse: {cell.error.reason}."
-            for line, problem in {
-                cell.error.line: message,
-                **dict(pasted.invalid_characters(cell.text)),
-            }.items():
-                program.report_line(
-                    cell, line, "todo", "syntax", f"{problem} Port the file again after the fix."
-                )
+            problems = {cell.error.line: message} | dict(pasted.invalid_characters(cell.text))
+            for line, problem in problems.items():
+                advice = f"{problem} Port the file again after the fix."
+                program.report_line(cell, line, "todo", "syntax", advice)
 
 
 def _changed_lines(before: str, after: str) -> int:
@@ -136,11 +133,10 @@ def _first_real_statement(program: Program) -> Node:
 
 
 def _is_preamble(program: Program, statement: Node) -> bool:
-    if isinstance(statement, cst.Import | cst.ImportFrom):
-        modules = (
-            [statement.module] if isinstance(statement, cst.ImportFrom) else [n.name for n in statement.names]
-        )
-        return all(dotted(module).split(".")[0] in sys.stdlib_module_names for module in modules)
+    if isinstance(statement, cst.Import):
+        return all(is_standard(dotted(alias.name)) for alias in statement.names)
+    if isinstance(statement, cst.ImportFrom):
+        return is_standard(dotted(statement.module))
     if isinstance(target := only_target(statement), cst.Subscript):
         return program.qualified(root(target)) == "os" and not find(statement, cst.Call)
     return isinstance(statement, cst.Expr) and isinstance(statement.value, cst.SimpleString)

@@ -2,6 +2,9 @@
 
 Importing would run other people's code and could claim the TPU. Reading cannot see names that a module
 creates while it runs, so a name counts as missing only where the source rules that out.
+
+jedi cannot do this job. It imports each compiled module that it meets, so looking up `torch.float32` imports
+torch, and it does not find names such as `PIL.Image.BICUBIC`.
 """
 
 from __future__ import annotations
@@ -36,7 +39,7 @@ _NOT_IN_THE_SOURCE = re.compile(r"torch\.(xla|tpu|u?int[1-7]|\w+_autocast_\w+)")
 # Following its star imports would read thousands of files, so only the tables cover it.
 _TOO_LARGE = ("transformers",)
 # TensorFlow loads these from Keras on first use.
-_TENSORFLOW_KERAS = re.compile(r"^tensorflow\.(keras\b|(?=(losses|metrics|optimizers|initializers)\b))")
+_TENSORFLOW_KERAS = re.compile(r"^tensorflow(\.keras\b|(?=\.(losses|metrics|optimizers|initializers)\b))")
 # Decorators that leave a function's arguments as they are.
 _PLAIN_DECORATORS = re.compile(r"validate_params|keras_export|set_module|no_grad")
 _MAX_STEPS = 100
@@ -189,7 +192,7 @@ class Installed:
     def look_up(self, name: str) -> Found:
         if name not in self._found:
             self._steps = 0
-            real = _TENSORFLOW_KERAS.sub(lambda m: "keras._tf_keras.keras" + "." * (not m[1]), name)
+            real = _TENSORFLOW_KERAS.sub("keras._tf_keras.keras", name)
             place, rest = self._follow(real)
             if place is None:
                 self._found[name] = Found(missing=name.rsplit(".", len(rest) - 1)[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from functools import lru_cache
 
 from kit.runtime.removed import load_arguments, load_removed
@@ -30,6 +31,10 @@ _KERAS_2_ONLY = re.compile(
     r"|sequence\.(?!pad_sequences))|experimental|engine|estimator|wrappers\.scikit_learn"
     r"|layers\.LocallyConnected|utils\.multi_gpu_model)"
 )
+
+
+def is_standard(name: str) -> bool:
+    return name.partition(".")[0] in sys.stdlib_module_names
 
 
 def _listed_prefixes(name: str) -> list[str]:

@@ -79,14 +79,6 @@ class Result:
         diff: A unified diff of the code, cell by cell.
         changes: A `Change` for each rule that changed something.
         findings: Each `Finding`, with the todos first.
-
-    Example:
-        >>> from kit.port import port_source
-        >>> result = port_source("import torch\\nx = torch.ones(2).cuda()\\n")
-        >>> result.family, result.complete
-        ('gpu', True)
-        >>> result.text.splitlines()[-1]
-        'x = torch.ones(2).to(acc.device)'
     """
 
     name: str

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-
 import libcst as cst
 
 from kit.port.common.arguments import old_arguments, old_methods
 from kit.port.common.augmentations import ALWAYS_APPLY, always_apply_arguments, label_fields, old_crops
 from kit.port.common.hugging_face import old_paddings
 from kit.port.common.imports import is_guarded, is_optional
-from kit.port.libraries import advice
+from kit.port.libraries import advice, is_standard
 from kit.port.program import Program
 from kit.port.syntax import Node, argument, label, method, only_target, receiver
 from kit.runtime.removed import OldArgument, OldMethod
@@ -56,20 +54,16 @@ def check(program: Program) -> None:
             report(call, "pandas no longer has `append`. Collect the parts in a list, and use `pd.concat`.")
     reported |= program.lines_with("removed")
     for name in program.references:
-        known_keywords = None if _is_standard(name) else program.installed.look_up(name).keywords
-        for call in program.calls(name) if known_keywords is not None else ():
-            for given in call.args:
-                if given.keyword and given.keyword.value not in (known_keywords or ()):
-                    report(given, f"The installed `{name}` has no argument `{given.keyword.value}`.")
+        keywords = None if is_standard(name) else program.installed.look_up(name).keywords
+        if keywords is None:
+            continue
+        for given in (given for call in program.calls(name) for given in call.args):
+            if given.keyword and given.keyword.value not in keywords:
+                report(given, f"The installed `{name}` has no argument `{given.keyword.value}`.")
 
 
 def _fix(old: OldArgument | OldMethod) -> str:
     return old.fix or (f"Use `{old.new}`." if old.new else "Remove it.")
-
-
-def _is_standard(name: str) -> bool:
-    """The standard library of the Python that runs the port may be newer than this one's."""
-    return name.partition(".")[0] in sys.stdlib_module_names
 
 
 def _problem(program: Program, name: str) -> str:
@@ -77,7 +71,8 @@ def _problem(program: Program, name: str) -> str:
         return ""
     if (fix := advice(name)) and not program.installed.local_source(name):
         return f"`{name}` no longer exists. {fix}"
-    if not _is_standard(name) and (missing := program.installed.look_up(name).missing):
+    # The standard library of the Python that runs the port may be newer than this one's.
+    if not is_standard(name) and (missing := program.installed.look_up(name).missing):
         package = name.partition(".")[0]
         return (
             f"`{missing}` does not exist in the `{package}` on this machine. Check the spelling, or look up "

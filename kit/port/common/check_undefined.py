@@ -118,7 +118,7 @@ def _bound_outside_python(program: Program) -> set[str]:
     # A cell that does not parse has its own finding. `%%capture out` and `%%bash --out text` bind a name.
     texts = [cell.text for cell in program.cells if cell.error]
     texts += [line[0] for cell in program.cells if (line := re.match(r"\s*%%.*", cell.text))]
-    return {*re.findall(r"\w+", " ".join(texts))}
+    return set(re.findall(r"\w+", " ".join(texts)))
 
 
 def _hidden_source(program: Program) -> str:
