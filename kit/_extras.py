@@ -10,7 +10,7 @@ EXTRAS = {
     "torch": ("torch",),
     "keras": ("keras", "jax"),
     "pretrained": ("transformers", "timm", "peft"),
-    "port": ("libcst", "nbformat"),
+    "port": ("libcst", "nbformat", "ruff"),
     "run": ("nbclient", "nbconvert", "nbformat", "ipykernel"),
 }
 

@@ -282,9 +282,10 @@ if BY_HAND:
 # Accelerator splits each batch over all cores, and needs neither a sampler nor more processes.
 
 # %%
-if not importlib.util.find_spec("libcst"):  # the parser that the porter uses
-    if subprocess.call([sys.executable, "-m", "pip", "install", "--quiet", "--retries=1", "libcst"]):
-        raise ImportError("pip could not install libcst. Turn the internet on, and run this cell again.")
+# The porter parses code with libcst, and finds undefined names with ruff.
+if missing := [name for name in ("libcst", "ruff") if not importlib.util.find_spec(name)]:
+    if subprocess.call([sys.executable, "-m", "pip", "install", "--quiet", "--retries=1", *missing]):
+        raise ImportError(f"pip could not install {missing}. Turn the internet on, and run this cell again.")
     importlib.invalidate_caches()
 
 ported = kit.port.port_source(GPU_PROGRAM, name="program.py")

@@ -73,6 +73,7 @@ def test_the_doctors_json_opens_and_keeps_its_keys(name):
 
 def test_the_porters_json_keeps_its_keys(capsys):
     pytest.importorskip("libcst")
+    pytest.importorskip("ruff")
     assert main(["port", str(STORED / "gpu.ipynb"), "--json"]) == 0
     stored = json.loads((STORED / "port.json").read_text())
     assert typed_keys(stored) <= typed_keys(json.loads(capsys.readouterr().out))

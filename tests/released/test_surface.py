@@ -9,7 +9,7 @@ import pytest
 from tests.released import surface
 
 LINES = Path(__file__).with_name("surface.txt").read_text().splitlines()
-NEEDS = {"pytorch": ["torch"], "trainer": ["torch"], "port": ["libcst", "nbformat"]}
+NEEDS = {"pytorch": ["torch"], "trainer": ["torch"], "port": ["libcst", "nbformat", "ruff"]}
 
 
 def part(line):
