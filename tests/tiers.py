@@ -4,9 +4,11 @@
 SLOW = [
     "notebooks/finetune_",
     "tests/display/test_jupyterlab.py::test_the_first_cell_is_folded",
-    "tests/keras/test_augmentation.py::*[tensorflow]",
-    "tests/keras/test_resume.py::test_a_killed_run_on_tensorflow_ends_bit_for_bit_as_a_whole_one",
-    "tests/keras/test_routes.py::test_tensorflow[",
+    "tests/keras/test_backends.py::test_a_killed_run_ends_bit_for_bit_as_a_whole_one[tensorflow]",
+    *(
+        f"tests/keras/test_backends.py::test_case[tensorflow-{cases}"
+        for cases in ("arrays", "augmentation", "profile", "routes", "start.*doctor", "tensorflow.replicas")
+    ),
     "tests/lifecycle/test_matrix.py::*refuses *, unfinished]",
     "tests/lifecycle/test_matrix.py::*starts anew for *, unfinished]",
     "tests/lifecycle/test_matrix.py::*ignores *, path]",
@@ -21,7 +23,8 @@ QUICK = [
     "tests/checkpoints/test_trainer.py",
     *(f"tests/data/{name}" for name in ("images/", "tables/", "test_load.py")),
     *(f"tests/display/test_{name}.py" for name in ("pictures", "settings")),
-    *(f"tests/keras/test_{name}.py" for name in ("choice", "private")),
+    *(f"tests/keras/test_{name}.py" for name in ("private", "start")),
+    "tests/keras/tensorflow/test_probe.py",
     *(f"tests/notebook/test_{name}.py" for name in ("environment", "files")),
     "tests/rehearsal/",
     *(f"tests/port/test_{name}.py" for name in ("fast_path", "gpu_rules", "pasted", "tpu_rules")),
@@ -43,7 +46,6 @@ LONGEST_FIRST = [
     "tests/pytorch/test_xla.py",
     "tests/notebook/test_bundle.py",
     "notebooks/",
-    "tests/keras/",
     "tests/routes/",
     "tests/port/",
     "tests/test_package.py",

@@ -33,11 +33,11 @@ class CropAndFlip(keras.layers.Layer):
         if not training or not (self.padding or self.flip):
             return images
         padding = self.padding
-        lots = keras.random.uniform((3, ops.shape(images)[0], 1, 1, 1), dtype="float32", seed=self.generator)
+        draws = keras.random.uniform((3, ops.shape(images)[0], 1, 1, 1), dtype="float32", seed=self.generator)
         images = ops.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
         for axis in (1, 2):
-            images = _cropped(images, axis, ops.floor(lots[axis] * (2 * padding + 1)), 2 * padding)
-        return ops.where(lots[0] < 0.5, ops.flip(images, 2), images) if self.flip else images
+            images = _cropped(images, axis, ops.floor(draws[axis] * (2 * padding + 1)), 2 * padding)
+        return ops.where(draws[0] < 0.5, ops.flip(images, 2), images) if self.flip else images
 
     def compute_output_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
         return shape

@@ -14,11 +14,9 @@ import keras
 import numpy as np
 
 from kit.keras import private
-from kit.keras.engine import PHASES
+from kit.keras.hooks import PHASES, overridden
 from kit.keras.live import DashboardCallback
-from kit.keras.patches import shadowed
-from kit.keras.profile import active_profiles
-from kit.rehearsal import max_steps
+from kit.keras.profile import is_observed
 
 GROUP = 32
 _FEWEST_STEPS = 500  # A shorter run saves less time than the extra compilation takes.
@@ -50,7 +48,9 @@ def steps_for_fit(model: Any, x: Any, options: dict[str, Any], callbacks: list[A
     chosen = workable_steps(model, device)
     if chosen > 1 or _loops_badly(model, device) or _has_convolutions(model):
         return chosen
-    if not (model.built and model.compiled) or model.run_eagerly or active_profiles or max_steps():
+    if not (model.built and model.compiled) or model.run_eagerly or is_observed():
+        return chosen
+    if private.stacks_batches() and private.STACKING.missing:
         return chosen
     # Grouping would round a step limit up to whole groups, and per-batch callbacks would miss batches.
     if options.get("steps_per_epoch") or options.get("validation_steps") or any(map(_watches, callbacks)):
@@ -82,11 +82,11 @@ def grouped(model: Any, steps: int) -> Iterator[None]:
     if steps == model.steps_per_execution:
         yield
         return
-    kept = private.kept_until_compile(model).setdefault("functions", {}).setdefault(steps, {})
+    kept = private.compile_cache(model).setdefault("functions", {}).setdefault(steps, {})
     names = [f"{phase}_function" for phase in PHASES]
     with ExitStack() as changes:
-        changes.enter_context(shadowed(model, "steps_per_execution", steps))
+        changes.enter_context(overridden(model, "steps_per_execution", steps))
         for name in names:
-            changes.enter_context(shadowed(model, name, kept.get(name)))
+            changes.enter_context(overridden(model, name, kept.get(name)))
         yield
         kept.update((name, getattr(model, name)) for name in names)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -107,5 +108,5 @@ class DashboardCallback(keras.callbacks.Callback):
         if self.params.get("steps"):
             steps = min(steps, self.params["steps"] - self._steps)
         elif self._batch_rows:  # With data of unknown length, the last step finds no batch.
-            steps = -(-rows // self._batch_rows)
+            steps = math.ceil(rows / self._batch_rows)
         self._board.advance(max(rows, 0), steps=max(steps, 0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from itertools import islice
@@ -17,11 +17,9 @@ import keras
 from kit._lines import Line
 from kit.display import profile as report
 from kit.keras import private
-from kit.keras.engine import ModelFunction
-from kit.keras.patches import reroute, shadowed
+from kit.keras.hooks import ModelFunction, overridden, wrap_method
 
-active_profiles: list[Profile] = []
-
+_observers: list[ExitStack] = []
 _PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _TENSORFLOW_LAYERS = [
     "TextVectorization",
@@ -46,6 +44,22 @@ _CURES = {
 }
 
 
+def observe_training(fit: Callable[..., Any], train_on_batch: Callable[..., Any]) -> ExitStack:
+    """Wrap these two methods of every model, until the returned stack is closed."""
+    # The user calls them on models that the kit has never seen, so only the class can be patched.
+    hooks = ExitStack()
+    hooks.enter_context(wrap_method(keras.Model, "fit", fit))
+    hooks.enter_context(wrap_method(keras.Model, "train_on_batch", train_on_batch))
+    _observers.append(hooks)
+    hooks.callback(_observers.remove, hooks)
+    return hooks
+
+
+def is_observed() -> bool:
+    """Return whether a profile or a rehearsal needs to see each step."""
+    return bool(_observers)
+
+
 class Profile(report.Report):
     """A profile of Keras training steps.
 
@@ -55,28 +69,28 @@ class Profile(report.Report):
     _cures = _CURES
     _what_counts = "the steps of `fit` and the calls of `train_on_batch`"
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, callbacks: Sequence[Any] = ()) -> None:
+        """`callbacks` are added to each fit that is watched."""
         # Compilations are counted only on JAX. TensorFlow traces one program for all shapes, and compiles it
         # only on an accelerator.
         super().__init__(device, compiles=keras.backend.backend() == "jax")
         self._found: list[report.Bottleneck] = []
         self._single_worker: str | None = None
+        self._callbacks = callbacks
         self._hooks = ExitStack()
 
     def __enter__(self) -> Profile:
-        self._hooks.enter_context(reroute(keras.Model, "fit", self.watch_fit))
-        self._hooks.enter_context(reroute(keras.Model, "train_on_batch", self.watch_batch))
-        active_profiles.append(self)
-        self._hooks.callback(active_profiles.remove, self)
+        self._hooks.enter_context(observe_training(self.watch_fit, self.watch_batch))
         return self
 
     def __exit__(self, *error: object) -> None:
         self._hooks.close()
 
     def watch_fit(self, fit: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
+        call = inspect.signature(fit).bind(model, *arguments, **options)
         line = self._input_line = Line.of_user(sys._getframe())
         self._inspect_model(model, line)
-        self._inspect_data(arguments[0] if arguments else options.get("x"), line)
+        self._inspect_data(call.arguments.get("x"), line)
         with ExitStack() as changes:
 
             def time_steps(logs: Any) -> None:
@@ -85,14 +99,20 @@ class Profile(report.Report):
                 if not isinstance(owner, ModelFunction):
                     owner, name = model, "train_function"
                 timed = partial(self._time_step, model, line, getattr(owner, name))
-                changes.enter_context(shadowed(owner, name, timed))
+                changes.enter_context(overridden(owner, name, timed))
 
-            begin = keras.callbacks.LambdaCallback(on_train_begin=time_steps)
-            return with_callback(begin, fit, model, *arguments, **options)
+            given = call.arguments.get("callbacks") or []
+            added = [keras.callbacks.LambdaCallback(on_train_begin=time_steps), *self._callbacks]
+            if isinstance(given, keras.callbacks.CallbackList):
+                changes.enter_context(overridden(given, "callbacks", [*given.callbacks, *added]))
+            else:
+                call.arguments["callbacks"] = [*keras.tree.flatten(given), *added]
+            return fit(*call.args, **call.kwargs)
 
     def watch_batch(self, train: Any, model: Any, /, x: Any, *arguments: Any, **options: Any) -> Any:
-        step = report.Step(_shapes(x), Line.of_user(sys._getframe()))
-        self._inspect_model(model, Line.of_user(sys._getframe()))
+        line = Line.of_user(sys._getframe())
+        self._inspect_model(model, line)
+        step = report.Step(_shapes(x), line)
         return self._time(step, partial(train, model, x, *arguments, **options), waits=True)
 
     def _time_step(self, model: Any, line: Line, function: Any, *given: Any) -> Any:
@@ -140,7 +160,7 @@ class Profile(report.Report):
         for line in {step.line for step in self._steps}:
             numbers = [number for number, step in enumerate(self._steps, 1) if step.line == line]
             own = [self._steps[number - 1] for number in numbers]
-            with shadowed(self, "_steps", own):
+            with overridden(self, "_steps", own):
                 found += [(numbers[place - 1], reason) for place, reason in super()._new_programs()]
         return sorted(found)
 
@@ -149,6 +169,7 @@ class Profile(report.Report):
             self._found.append(finding)
 
     def _inspect_model(self, model: Any, line: Line) -> None:
+        private.RUNNING.require()
         layers = [each for each in private.layers_of(model) if type(each).__name__ in _TENSORFLOW_LAYERS]
         if layers:
             names = ", ".join(f"{layer.name} ({type(layer).__name__})" for layer in layers)
@@ -184,17 +205,6 @@ class Profile(report.Report):
         return found
 
 
-def with_callback(callback: Any, fit: Any, /, *arguments: Any, **options: Any) -> Any:
-    """Call `Model.fit` with one more callback."""
-    call = inspect.signature(fit).bind(*arguments, **options)
-    given = call.arguments.get("callbacks") or []
-    if isinstance(given, keras.callbacks.CallbackList):
-        with shadowed(given, "callbacks", [*given.callbacks, callback]):
-            return fit(*arguments, **options)
-    call.arguments["callbacks"] = [*keras.tree.flatten(given), callback]
-    return fit(*call.args, **call.kwargs)
-
-
 @cache
 def _compiles() -> list[float]:
     """Return a list to which the duration of every later JAX compilation is appended.
@@ -217,8 +227,10 @@ def _compiles() -> list[float]:
 def _input_shapes(model: Any, batch: Any) -> report.Shapes:
     """Return the shapes of the whole batch's inputs. Under a strategy, the replicas' parts are added up."""
     is_spread = hasattr(model, "distribute_strategy") and any(map(_is_per_replica, keras.tree.flatten(batch)))
-    shares = model.distribute_strategy.experimental_local_results(batch) if is_spread else [batch]
-    shares = batch[:1] if private.is_unstacked_rest(batch) else shares
+    if is_spread:
+        shares = model.distribute_strategy.experimental_local_results(batch)
+    else:
+        shares = batch[:1] if private.is_unstacked_rest(batch) else [batch]
     shapes = [_shapes(keras.utils.unpack_x_y_sample_weight(share)[0]) for share in shares]
     return tuple((sum(each[0] for each in same), *same[0][1:]) for same in zip(*shapes, strict=True))
 

@@ -9,8 +9,7 @@ from weakref import WeakKeyDictionary
 
 import keras
 
-from kit.keras.patches import reroute
-from kit.keras.profile import Profile, with_callback
+from kit.keras.profile import Profile, observe_training
 from kit.rehearsal import begin, count_step, count_training_loop, max_steps
 
 _hooks = ExitStack()
@@ -20,9 +19,9 @@ def begin_if_asked(device: str) -> None:
     _hooks.close()
     begin()
     if steps := max_steps():
-        _hooks.enter_context(reroute(keras.Model, "fit", partial(_fit, device, steps)))
         profiles: WeakKeyDictionary[Any, Profile] = WeakKeyDictionary()
-        _hooks.enter_context(reroute(keras.Model, "train_on_batch", partial(_batch, device, steps, profiles)))
+        fit, train_on_batch = partial(_fit, device, steps), partial(_batch, device, steps, profiles)
+        _hooks.enter_context(observe_training(fit, train_on_batch))
 
 
 class _Limit(keras.callbacks.Callback):
@@ -44,10 +43,9 @@ class _Limit(keras.callbacks.Callback):
 
 
 def _fit(device: str, steps: int, fit: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
-    profile, limited = Profile(device), partial(with_callback, _Limit(model, steps), fit)
-    vars(limited)["__wrapped__"] = fit  # for its signature
+    profile = Profile(device, [_Limit(model, steps)])
     try:
-        history = profile.watch_fit(limited, model, *arguments, **options)
+        history = profile.watch_fit(fit, model, *arguments, **options)
     finally:
         print(profile, flush=True)
     count_training_loop(steps)

@@ -15,7 +15,7 @@ import numpy as np
 from kit.checkpoints import Checkpoints
 from kit.checkpoints.identity import attributes_of
 from kit.errors import KitError
-from kit.keras.engine import Engine
+from kit.keras.backend import Backend
 from kit.runtime.choice import PRECISIONS, require_precision
 
 if TYPE_CHECKING:
@@ -57,13 +57,12 @@ class Runtime:
         array([[6.]], dtype=float32)
     """
 
-    def __init__(self, backend: str, engine: Engine, precision: str, asked: str) -> None:
-        self.backend = backend
-        self.device = engine.kind
-        self.device_count = engine.count
-        self.accelerated = engine.kind != "cpu"
-        self._precision, self._asked_precision = precision, asked
-        self._engine = engine
+    def __init__(self, backend: Backend, precision: str, asked_precision: str) -> None:
+        self.backend = backend.name
+        self.device = backend.kind
+        self.device_count = backend.count
+        self.accelerated = backend.kind != "cpu"
+        self._backend, self._precision, self._asked_precision = backend, precision, asked_precision
 
     @property
     def precision(self) -> str:
@@ -118,7 +117,7 @@ class Runtime:
         from kit.keras import precision
 
         try:
-            with precision.chosen(self._precision), self._engine.scope(shard_weights):
+            with precision.scope(self._precision), self._backend.scope(shard_weights):
                 yield
         except ValueError as error:
             if "tf_keras." in str(error):
@@ -175,26 +174,30 @@ class Runtime:
                 built outside `scope`. With `checkpoints`, also if the saved run is another
                 experiment, or if the weights become NaN or infinite.
         """
-        from kit.keras.grouping import grouped, steps_for_fit
+        import keras
+
+        from kit.keras import arrays, grouping
         from kit.keras.live import DashboardCallback
 
         options = _named(model, "fit", arguments, options)
         _refuse_empty(x, "fit")
         given = options.get("callbacks") or []
-        callbacks = _leaves(getattr(given, "callbacks", given))
+        callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
         with self._running(model, options, training=True), ExitStack() as stack:
-            stack.enter_context(grouped(model, steps_for_fit(model, x, options, callbacks, self.device)))
+            steps = grouping.steps_for_fit(model, x, options, callbacks, self.device)
+            stack.enter_context(grouping.grouped(model, steps))
             for callback in callbacks:
                 if isinstance(callback, DashboardCallback):
                     options.setdefault("verbose", 0)
                     stack.push(callback.close)
-            if checkpoints is None:
-                x, y, options = _split_without_copy(x, y, options)
-                return model.fit(x, y, **options)
-            from kit.keras.resume.run import Run
+            if checkpoints is not None:
+                from kit.keras.resume.run import Run
 
-            precision = self.choices()["precision"]
-            return Run(model, self._engine, checkpoints, callbacks, precision).fit(x, y, options)
+                precision = self.choices()["precision"]
+                return Run(model, self._backend, checkpoints, callbacks, precision).fit(x, y, options)
+            if arrays.are_large((x, y, options.get("sample_weight"))):
+                x, y, options = arrays.split_validation(x, y, options)
+            return model.fit(x, y, **options)
 
     def evaluate(
         self, model: Any, x: Any = None, y: Any = None, *arguments: Any, **options: Any
@@ -219,7 +222,7 @@ class Runtime:
         """
         options = {"verbose": 0, **_named(model, "evaluate", arguments, options), "return_dict": True}
         _refuse_empty(x, "evaluate")
-        with self._running(model, options), self._as_compiled(model):
+        with self._running(model, options):
             return dict(model.evaluate(x, y, **options))
 
     def predict(self, model: Any, x: Any, *arguments: Any, **options: Any) -> Any:
@@ -247,17 +250,15 @@ class Runtime:
         if _is_empty(x):  # Keras needs one example to find the shapes of the outputs.
             x = keras.tree.map_structure(lambda part: np.zeros((1, *part.shape[1:]), part.dtype), x)
             rows = slice(0)
-        with self._running(model, options), self._as_compiled(model):
+        with self._running(model, options):
             outputs = model.predict(x, **options)
         return keras.tree.map_structure(lambda output: _widened(output[rows]), outputs)
 
-    def _as_compiled(self, model: Any) -> AbstractContextManager[None]:
-        from kit.keras.grouping import grouped, workable_steps
-
-        return grouped(model, workable_steps(model, self.device))
-
     @contextmanager
     def _running(self, model: Any, options: dict[str, Any], training: bool = False) -> Iterator[None]:
+        from kit.keras import arrays, grouping, private
+
+        private.RUNNING.require()
         for name in ("batch_size", "validation_batch_size"):
             size = options.get(name)
             if size is not None and (not isinstance(size, Integral) or size < 1):
@@ -265,12 +266,16 @@ class Runtime:
                     f"{name} is {size!r}. Set it to the number of examples in a batch: an integer of 1 or "
                     "more."
                 )
-        if not self._engine.owns(model, training):
+        if not self._backend.owns(model, training):
             raise KitError(
                 f"The model's variables are not on the runtime's devices ({self}). Build or load the model, "
                 "and compile it, inside `with runtime.scope():`."
             )
-        with self._engine.running(model):
+        with self._backend.running(model), ExitStack() as stack:
+            if not self._backend.is_remote:  # A remote host cannot run the adapter's Python code.
+                stack.enter_context(private.on_new_loaders(arrays.install_adapter))
+            if not training:
+                stack.enter_context(grouping.grouped(model, grouping.workable_steps(model, self.device)))
             yield
 
 
@@ -296,38 +301,6 @@ class _Scope(ContextDecorator):
         stack.__exit__(*error)
 
 
-def dashboard(title: str = "") -> Any:
-    """Create a Keras callback that shows training progress, speed and learning curves.
-
-    In a notebook the dashboard updates in place. Elsewhere it prints plain lines. It replaces Keras's
-    progress bar in `runtime.fit`. It also works with `model.fit`, where you should pass `verbose=0`.
-
-    Args:
-        title: The heading of the dashboard.
-
-    Returns:
-        A callback for the `callbacks` list of `fit`.
-
-    Example:
-        >>> import contextlib, io
-        >>> import numpy as np
-        >>> import kit
-        >>> runtime = kit.keras.setup("jax")
-        >>> import keras
-        >>> with runtime.scope():
-        ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-        ...     model.compile("sgd", "mse")
-        >>> x = np.zeros((8, 1))
-        >>> with contextlib.redirect_stdout(io.StringIO()) as output:
-        ...     history = runtime.fit(model, x, x, batch_size=2, callbacks=[kit.keras.dashboard("Demo")])
-        >>> print(output.getvalue().splitlines()[-1])
-        Demo: done after 4 steps...
-    """
-    from kit.keras.live import DashboardCallback
-
-    return DashboardCallback(title)
-
-
 def _named(model: Any, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments that follow `x` and `y` as one dict of keyword arguments."""
     import keras
@@ -349,24 +322,10 @@ def _named(model: Any, method: str, arguments: tuple[Any, ...], options: dict[st
     return dict(**dict(zip(positional, arguments, strict=False)), **options)
 
 
-def _split_without_copy(x: Any, y: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    from kit.keras.rows import are_large, split_off
-
-    arrays, fraction = (x, y, options.get("sample_weight")), options.get("validation_split")
-    if fraction and options.get("validation_data") is None and are_large(arrays):
-        (x, y, weights), validation = split_off(arrays, fraction)
-        options = {**options, "sample_weight": weights, "validation_data": validation}
-    return x, y, options
-
-
-def _leaves(nest: Any) -> list[Any]:
+def _is_empty(x: Any) -> bool:
     import keras
 
-    return list(keras.tree.flatten(nest))
-
-
-def _is_empty(x: Any) -> bool:
-    return any(tuple(getattr(part, "shape", ()))[:1] == (0,) for part in _leaves(x))
+    return any(tuple(getattr(part, "shape", ()))[:1] == (0,) for part in keras.tree.flatten(x))
 
 
 def _refuse_empty(x: Any, method: str) -> None:

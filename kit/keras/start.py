@@ -12,14 +12,12 @@ from contextlib import contextmanager
 
 from kit._extras import require_extra
 from kit.errors import KitError
-from kit.keras.choice import BACKENDS, choose_backend
-from kit.keras.engine import Engine
+from kit.keras.backend import BACKENDS, INSTALL, OLDEST, Backend, choose_backend
 from kit.keras.runtime import Runtime
 from kit.runtime.choice import asked_device, require_precision
 from kit.runtime.gpu import find_gpus
 from kit.runtime.packages import release
 
-OLDEST, NEWEST = "3.12", "3.16"  # The tests run on both of these Keras versions.
 _NOTICE = re.compile(r"I\d{4} |WARNING: All log messages before absl|To enable the following instructions")
 
 
@@ -73,45 +71,36 @@ def setup(
     with _without_notices():
         import keras
 
-        if release(keras.__version__) < (3,):
-            raise KitError(
-                f"The kit needs Keras 3, not {keras.__version__}. Run `pip install --upgrade keras`, then "
-                "restart the session."
-            )
-        _require_hooks(keras.__version__)
-        engine = _engine(backend, device)
+        _check_version(keras.__version__)
+        started = _start(backend, device)
         if seed is not None:
             keras.utils.set_random_seed(seed)
-    if device == "auto" and engine.kind == "cpu" and find_gpus():
+    if device == "auto" and started.kind == "cpu" and find_gpus():
         warnings.warn(
             f"This machine has a GPU, but {backend} cannot use it, so training will run on the CPU. Run "
             "kit.doctor() to find the cause.",
             stacklevel=2,
         )
     from kit.keras import augmentation, rehearsal  # noqa: F401  A saved model may hold that layer.
-    from kit.keras.precision import choose, users_choice
+    from kit.keras.precision import set_policy, users_choice
     from kit.keras.resume import describing  # noqa: F401  `cross_validate` may meet a model.
 
-    asked, keeps_users = precision, precision == "auto" and users_choice()
-    precision = _fastest_precision(engine) if precision == "auto" else precision
-    if not keeps_users:
-        choose(precision)
-    rehearsal.begin_if_asked(engine.kind)
-    return Runtime(backend, engine, precision, asked)
+    chosen = _fastest_precision(started) if precision == "auto" else precision
+    if precision != "auto" or not users_choice():
+        set_policy(chosen)
+    rehearsal.begin_if_asked(started.kind)
+    return Runtime(started, chosen, precision)
 
 
-def _require_hooks(version: str) -> None:
-    from kit.keras import private
-
-    cure = f'Run `pip install "keras>={OLDEST},<={NEWEST}.99"`, and restart the session.'
-    if lacking := private.missing():
+def _check_version(version: str) -> None:
+    if release(version) < (3,):
         raise KitError(
-            f"Keras {version} lacks internal names that the kit uses: {', '.join(lacking)}. The kit works "
-            f"with Keras {OLDEST} to {NEWEST}. {cure}"
+            f"The kit needs Keras 3, not {version}. Run `pip install --upgrade keras`, then restart the "
+            "session."
         )
     if release(version) < release(OLDEST):
         warnings.warn(
-            f"The kit needs Keras {OLDEST} or later. Some features fail on Keras {version}. {cure}",
+            f"The kit needs Keras {OLDEST} or later. Some features fail on Keras {version}. {INSTALL}",
             stacklevel=3,
         )
 
@@ -123,20 +112,20 @@ def _check(name: str, value: str, allowed: tuple[str, ...]) -> None:
         )
 
 
-def _engine(backend: str, device: str) -> Engine:
+def _start(backend: str, device: str) -> Backend:
     if backend == "jax":
-        from kit.keras.on_jax import JaxEngine
+        from kit.keras.jax.backend import JaxBackend
 
-        return JaxEngine(device)
-    from kit.keras.on_tensorflow import TensorFlowEngine
+        return JaxBackend(device)
+    from kit.keras.tensorflow.backend import TensorFlowBackend
 
-    return TensorFlowEngine(device)
+    return TensorFlowBackend(device)
 
 
-def _fastest_precision(engine: Engine) -> str:
-    if engine.kind == "tpu" or engine.capability >= 8:
+def _fastest_precision(backend: Backend) -> str:
+    if backend.kind == "tpu" or backend.capability >= 8:
         return "bf16"
-    return "fp16" if engine.capability >= 7 else "fp32"
+    return "fp16" if backend.capability >= 7 else "fp32"
 
 
 @contextmanager

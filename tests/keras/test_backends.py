@@ -1,9 +1,14 @@
+"""Runs everything under `cases/`. The tests are in one file, so that they share one worker of each kind."""
+
+import shutil
+import signal
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
 
 from tests.isolated import run_python
-from tests.keras.worker import case_names
+from tests.keras.worker import KINDS, Crash, Worker, find_cases
 
 
 def needs(*packages):
@@ -11,10 +16,87 @@ def needs(*packages):
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 
-@needs("jax")
-@pytest.mark.parametrize("case", case_names("exact") + case_names("jax_cases"))
-def test_jax(check, case):
-    check("jax_cases", case)
+def on(kind, *values, name=None):
+    backend = "tensorflow" if kind == "tensorflow" else "jax"
+    return pytest.param(kind, *values, marks=needs(backend), id=f"{kind}-{name}" if name else kind)
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    """Each worker starts when it is first called."""
+    compiled = tmp_path_factory.mktemp("compiled")
+    workers = {kind: Worker(kind, compiled) for kind in KINDS}
+    yield workers
+    for worker in workers.values():
+        worker.kill()
+
+
+@pytest.fixture(scope="module")
+def killed(workers, tmp_path_factory):
+    """Return a function that gives a new copy of a run's folder as SIGKILL left it."""
+
+    @cache
+    def run(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        with pytest.raises(Crash) as crash:
+            workers[kind].call("resume.killed.until_killed", place=folder)
+        assert crash.value.status == -signal.SIGKILL, crash.value
+        return folder
+
+    return lambda kind: shutil.copytree(run(kind), tmp_path_factory.mktemp(kind) / "run")
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(workers, tmp_path_factory):
+    @cache
+    def run(kind):
+        folder = tmp_path_factory.mktemp("whole")
+        return workers[kind].call("resume.killed.until_the_end", runtime="several", place=folder)["left"]
+
+    return run
+
+
+def resume(worker, runtime, folder):
+    result = worker.call("resume.killed.until_the_end", runtime=runtime, place=folder)
+    assert result["first"] == (2, 4)
+    assert "checkpoint-16.npz: in epoch 3, at iteration 16" in result["said"]
+    assert result["left"]["epochs"] == [0, 1, 2, 3, 4]
+    return result["left"]
+
+
+# This comes first, so that the workers that it kills have not yet traced what later cases use again.
+@pytest.mark.parametrize("kind", [on("jax"), on("tensorflow")])
+def test_a_killed_run_ends_bit_for_bit_as_a_whole_one(workers, killed, uninterrupted, kind):
+    assert resume(workers[kind], "several", killed(kind)) == uninterrupted(kind)
+
+
+@needs("jax", "tensorflow")
+def test_a_run_from_jax_goes_on_with_tensorflow(workers, killed, uninterrupted):
+    resumed, whole = resume(workers["tensorflow"], "one", killed("jax")), uninterrupted("jax")
+    # The back ends draw other dropout masks, but EarlyStopping returns to weights from before the move.
+    assert resumed["variables"][:6] == whole["variables"][:6]
+    assert resumed["history"]["loss"][:2] == whole["history"]["loss"][:2]
+
+
+@pytest.mark.parametrize(("kind", "case"), [on(kind, case, name=case) for kind, case in find_cases()])
+def test_case(workers, kind, case):
+    workers[kind].call(case)
+
+
+@pytest.mark.parametrize("kind", [on("jax"), on("tensorflow")])
+def test_a_script_may_end_with_scopes_open(workers, kind):
+    workers[kind].call("start.leave_scopes_open")
+    status, output = workers[kind].close()
+    assert status == 0, output
+    assert "Traceback" not in output
+
+
+@needs("tensorflow")
+def test_setup_connects_to_colab_tpu_addr(workers):
+    try:
+        workers["tensorflow"].call("tensorflow.backend.connect_to_colab_tpu_addr")
+    finally:
+        workers["tensorflow"].kill()  # A normal exit would wait for the gRPC server, which cannot be stopped.
 
 
 WIDE_LAYER = """
@@ -42,15 +124,3 @@ def test_a_wide_layer_on_the_cpu_trains_on_its_updated_weights():
 def test_if_jax_ran_before_setup_training_is_right_or_there_is_a_warning():
     done = run_python("-c", WIDE_LAYER.format(before="import jax; jax.numpy.ones(2) + 1"), XLA_FLAGS=None)
     assert done.stdout == ("False\n" if "WRONG RESULTS" in done.stderr else "True\n"), done.stderr
-
-
-@needs("jax", "tensorflow")
-@pytest.mark.parametrize("case", case_names("jax_tf_data_cases"))
-def test_jax_takes_tf_data(check, case):
-    check("jax_tf_data_cases", case)
-
-
-@needs("tensorflow")
-@pytest.mark.parametrize("case", case_names("exact") + case_names("tensorflow_cases"))
-def test_tensorflow(check, case):
-    check("tensorflow_cases", case)

@@ -1,16 +1,14 @@
-"""Keras's unpublished names are used in one module, which lists them for the check at set-up."""
+"""Keras's unpublished names are used in one module, which lists them by feature."""
 
 import ast
 import re
-
-import pytest
 
 from tests.isolated import ROOT
 
 FOLDER = ROOT / "kit" / "keras"
 NOT_OF_KERAS = {"_experiments", "_getframe", "_steps", "_step", "_function", "_on_batch"}
-# Only some versions have it, and the code asks first.
-OPTIONAL = {"_epoch", "_func"}
+# The code works whether or not these exist.
+OPTIONAL = {"_epoch", "_eval_epoch_iterator", "_func"}
 
 
 def private_names(path):
@@ -26,11 +24,12 @@ def private_names(path):
 
 def test_no_other_module_uses_one():
     for path in set(FOLDER.rglob("*.py")) - {FOLDER / "private.py"}:
-        assert "keras.src" not in path.read_text().replace('startswith("keras.src', ""), path
+        assert "keras.src" not in path.read_text(), path
         assert private_names(path) <= NOT_OF_KERAS, path
 
 
-@pytest.mark.parametrize("name", sorted(private_names(FOLDER / "private.py") - OPTIONAL))
-def test_each_one_is_checked_at_setup(name):
-    table = re.search(r"(?s)\nHOOKS = .*?\n}\n", (FOLDER / "private.py").read_text())[0]
-    assert re.search(rf"\b{name}\b", table)
+def test_each_one_belongs_to_a_feature():
+    tree = ast.parse((FOLDER / "private.py").read_text())
+    tables = [node for node in tree.body if isinstance(node, ast.Assign)]
+    listed = re.findall(r"\w+", "\n".join(map(ast.unparse, tables)))
+    assert private_names(FOLDER / "private.py") - OPTIONAL <= set(listed)

@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import copy
+import hashlib
+import json
+import warnings
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from keras.callbacks import (
@@ -17,9 +23,12 @@ from keras.callbacks import (
     TensorBoard,
 )
 
+from kit._atomic import atomic_path, write_text
+from kit.checkpoints.files import remove_partial_files
 from kit.checkpoints.identity import Options
+from kit.errors import KitError
 from kit.keras import private
-from kit.keras.patches import shadowed
+from kit.keras.hooks import overridden
 from kit.keras.resume import archive
 
 _STATE = {
@@ -45,7 +54,7 @@ def _has_own_state(callback: Any) -> bool:
     return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
 
 
-class Memories:
+class CallbackStates:
     """The states of a run's callbacks.
 
     A callback is identified by its class, the value that it monitors, and its order among callbacks that have
@@ -55,6 +64,10 @@ class Memories:
     def __init__(self, callbacks: list[Any]) -> None:
         self._named: dict[str, Any] = {}
         seen: Counter[str] = Counter()
+        for kind, names in _STATE.items():
+            if any(isinstance(callback, kind) for callback in callbacks):
+                place = f"keras:callbacks.{kind.__name__}"
+                private.Feature(f"resuming a {kind.__name__}", {place: " ".join(names)}).require()
         for callback in callbacks:
             if _attributes(_STATE, callback) or _has_own_state(callback):
                 name = type(callback).__name__
@@ -65,7 +78,7 @@ class Memories:
     def of_kind(self, kind: type) -> dict[str, Any]:
         return {name: callback for name, callback in self._named.items() if isinstance(callback, kind)}
 
-    def has_all(self, saved: dict[str, Any]) -> bool:
+    def could_stop_again(self, saved: dict[str, Any]) -> bool:
         """Return whether every callback that could have stopped the saved run is still in use."""
         return all(name in self._named for name, state in saved.items() if state["may_stop"])
 
@@ -80,7 +93,7 @@ class Memories:
                 found[name] = Options(values)
         return found
 
-    def fetch(self) -> dict[str, Any]:
+    def capture(self) -> dict[str, Any]:
         states = {}
         for name, callback in self._named.items():
             state: dict[str, Any] = {
@@ -108,8 +121,8 @@ class Memories:
             if name in saved:
                 with private.open_file(logger.filename, "wb") as file:
                     file.write(saved[name]["text"].encode())
-                changes.enter_context(shadowed(logger, "append", True))
-                changes.enter_context(shadowed(logger, "append_header", True))
+                changes.enter_context(overridden(logger, "append", True))
+                changes.enter_context(overridden(logger, "append_header", True))
 
     def restore(self, saved: dict[str, Any]) -> None:
         for name, callback in self._named.items():
@@ -117,3 +130,80 @@ class Memories:
             vars(callback).update(state.get("attributes", {}))
             if "own" in state and _has_own_state(callback):
                 callback.load_state_dict(state["own"])
+
+
+class BestModels:
+    """Stops a resumed ModelCheckpoint from overwriting a better model from after the last checkpoint.
+
+    It records each best model's score and SHA-256 digest just before the model file is put in place, and
+    keeps the previous record too. Whenever the run is killed, one of the two records matches the file.
+    """
+
+    def __init__(self, folder: Path, callbacks: dict[str, Any]) -> None:
+        self._path = folder / "best-models.json"
+        self._callbacks = {name: each for name, each in callbacks.items() if "://" not in each.filepath}
+        self._records: dict[str, list[dict[str, Any]]] = {}
+        self.has_saved = False
+
+    def forget(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def restore(self) -> None:
+        try:
+            records = json.loads(self._path.read_text())["models"] if self._path.exists() else {}
+        except (ValueError, KeyError, TypeError):
+            raise KitError(
+                f"{self._path} is damaged, so the score of the best model is unknown. Make a copy of that "
+                "model, because a worse one may replace it. Then delete the damaged file, and run again."
+            ) from None
+        for name, callback in self._callbacks.items():
+            folder = Path(callback.filepath).parent
+            matching = [record for record in records.get(name, []) if _matches(record, folder)]
+            self._records[name] = matching[-1:]
+            if matching:
+                callback.best = matching[-1]["best"]
+            elif records.get(name):
+                self._records[name] = records[name]
+                warnings.warn(
+                    f"The best model of this run, {records[name][-1]['file']}, is missing or has changed. It "
+                    "will be saved again only if the score improves. To keep it between sessions, save it "
+                    f"with the checkpoints in {self._path.parent}.",
+                    stacklevel=2,
+                )
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as changes:
+            for name, callback in self._callbacks.items():
+                changes.enter_context(private.around_saving(callback, partial(self._save_if_due, name)))
+            yield
+
+    def _save_if_due(self, name: str, save_model: Any, *arguments: Any, **options: Any) -> None:
+        callback = self._callbacks[name]
+        model, method = callback.model, "save_weights" if callback.save_weights_only else "save"
+        with overridden(model, method, partial(self._write, name, getattr(model, method))):
+            save_model(*arguments, **options)
+
+    def _write(self, name: str, save: Any, file: str, **options: Any) -> None:
+        callback, path = self._callbacks[name], Path(file)
+        remove_partial_files(path.parent, path.name.__eq__)
+        with atomic_path(path) as unfinished:
+            save(str(unfinished), **options)
+            if callback.save_best_only and callback.best is not None:
+                record = {"file": file, "sha256": _digest(unfinished), "best": float(callback.best)}
+                self._records[name] = [*self._records.get(name, [])[-1:], record]
+                write_text(self._path, json.dumps({"version": 1, "models": self._records}, indent=1))
+                self.has_saved = True
+
+
+def _matches(record: dict[str, Any], folder: Path) -> bool:
+    # The folder may have moved, so also look in `folder`, where the callback saves now.
+    path = Path(record["file"])
+    return record["sha256"] in map(_digest, (folder / path.name, path))
+
+
+def _digest(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

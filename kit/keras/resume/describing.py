@@ -12,8 +12,7 @@ import numpy as np
 
 from kit.checkpoints.identity import Options, attributes_of, describe_hook, objects
 from kit.keras import private
-from kit.keras.engine import optimizers
-from kit.keras.resume.variables import unscaled
+from kit.keras.hooks import optimizers, unscaled
 
 SCHEDULER = "the LearningRateScheduler"
 # Keras numbers the names anew each time that a model is built, and the dtype follows the device.
@@ -36,7 +35,7 @@ def _cleaned(config: Any) -> Any:
     return list(map(_cleaned, config)) if isinstance(config, list | tuple) else config
 
 
-def _of_layer(layer: Any) -> dict[str, Any]:
+def _own_attributes(layer: Any) -> dict[str, Any]:
     is_own = objects.is_users_class(type(layer))
     if isinstance(layer, keras.layers.Lambda):
         found = {"function": layer.function, "arguments": layer.arguments}
@@ -58,23 +57,25 @@ def _library_class(value: Any) -> Any:
 
 
 @attributes_of.register(keras.Layer)
-def _(layer: Any) -> dict[str, Any]:
+def _describe_layer(layer: Any) -> dict[str, Any]:
+    private.DESCRIBING.require()
     inner = private.layers_of(layer) if isinstance(layer, keras.Model) else []
     inner = [each for each in inner if not isinstance(each, keras.layers.InputLayer)]
     named = {f"layer {number} ({type(each).__name__})": each for number, each in enumerate(inner, 1)}
     if not named:
-        return _of_layer(layer)
+        return _own_attributes(layer)
     shapes = [str(tuple(weight.shape)) for weight in layer.weights]
-    return {**named, **_of_layer(layer), "layers": ", ".join(named), "weights": ", ".join(shapes)}
+    return {**named, **_own_attributes(layer), "layers": ", ".join(named), "weights": ", ".join(shapes)}
 
 
 @attributes_of.register(keras.Variable)
-def _(variable: Any) -> dict[str, Any]:
+def _describe_variable(variable: Any) -> dict[str, Any]:
     return {"shape": str(tuple(variable.shape))}
 
 
 @attributes_of.register(keras.Optimizer)
-def _(optimizer: Any) -> dict[str, Any]:
+def _describe_optimizer(optimizer: Any) -> dict[str, Any]:
+    private.DESCRIBING.require()
     rate = private.rate_or_schedule(optimizer)
     if isinstance(rate, keras.Variable):
         # Convert through text, so that messages show a float32 as 0.001 and not as 0.0010000000474974513.
@@ -88,19 +89,20 @@ def _(optimizer: Any) -> dict[str, Any]:
 
 
 @attributes_of.register(keras.Loss)
-def _(loss: Any) -> dict[str, Any]:
+def _describe_loss(loss: Any) -> dict[str, Any]:
+    private.DESCRIBING.require()
     return {**_cleaned(objects.public_attributes(loss)), **private.loss_options(loss)}
 
 
 @attributes_of.register(keras.Metric)
 @attributes_of.register(keras.callbacks.Callback)
 @attributes_of.register(keras.random.SeedGenerator)
-def _(value: Any) -> dict[str, Any]:
+def _describe_nothing(value: Any) -> dict[str, Any]:
     """Only the attributes that the user's own code uses count."""
     return {}
 
 
-def _of_tf_data(dataset: Any) -> dict[str, Any]:
+def _describe_tf_data(dataset: Any) -> dict[str, Any]:
     """Describe a pipeline by its steps, without running it."""
     steps: dict[str, Any] = {}
     waiting = [dataset]
@@ -127,7 +129,7 @@ def _decoded(value: Any) -> Any:
 
 def describe(model: Any, callbacks: list[Any], known: dict[int, str]) -> dict[str, Any]:
     if tensorflow := sys.modules.get("tensorflow"):
-        attributes_of.register(tensorflow.data.Dataset, _of_tf_data)
+        attributes_of.register(tensorflow.data.Dataset, _describe_tf_data)
     things = {
         "the model": model,
         "the loss function": model.loss,
@@ -141,13 +143,13 @@ def describe(model: Any, callbacks: list[Any], known: dict[int, str]) -> dict[st
         type(each).__name__ for each in callbacks if isinstance(each, keras.callbacks.ReduceLROnPlateau)
     ]
     for callback in callbacks:
-        is_lambda = isinstance(callback, keras.callbacks.LambdaCallback)
-        hooks = (
-            [each for name, each in vars(callback).items() if name.startswith("on_")]
-            if is_lambda
-            else [callback]
-        )
-        for described in filter(None, (describe_hook(hook, known, [".model"]) for hook in hooks)):
+        for described in filter(None, (describe_hook(hook, known, [".model"]) for hook in _hooks(callback))):
             acting.append(name := type(callback).__name__)
             things[f"the callback {name} {acting.count(name)}".removesuffix(" 1")] = described
     return things | {"the list of callbacks that act on training": ", ".join(sorted(acting)) or "empty"}
+
+
+def _hooks(callback: Any) -> list[Any]:
+    if isinstance(callback, keras.callbacks.LambdaCallback):
+        return [each for name, each in vars(callback).items() if name.startswith("on_")]
+    return [callback]

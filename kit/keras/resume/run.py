@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,12 @@ import numpy as np
 from kit._signals import HeldSignals
 from kit.checkpoints import Checkpoints
 from kit.checkpoints.lifecycle import LifeCycle
-from kit.checkpoints.record import Progress
 from kit.keras import private
-from kit.keras.engine import Engine
+from kit.keras.backend import Backend
+from kit.keras.hooks import overridden, sync_variables
 from kit.keras.live import DashboardCallback
-from kit.keras.patches import shadowed
-from kit.keras.resume import variables
-from kit.keras.resume.best import BestModels
-from kit.keras.resume.feeds import feed_for
+from kit.keras.resume.callbacks import BestModels
+from kit.keras.resume.sources import batches_per_item, source_for
 from kit.keras.resume.state import FitState
 
 _FILE_OF = {
@@ -43,14 +41,16 @@ class _Paused(Exception):
 
 class Run:
     def __init__(
-        self, model: Any, engine: Engine, checkpoints: Checkpoints, callbacks: list[Any], precision: str
+        self, model: Any, backend: Backend, checkpoints: Checkpoints, callbacks: list[Any], precision: str
     ) -> None:
+        private.RESUMING.require()
+        private.DESCRIBING.require()
         if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in callbacks):
             raise ValueError(
                 "BackupAndRestore cannot be combined with checkpoints=, because both restore the model. "
                 "Remove the BackupAndRestore callback."
             )
-        self._model, self._engine = model, engine
+        self._model, self._backend = model, backend
         given = [callback for callback in callbacks if isinstance(callback, keras.callbacks.History)]
         self._history = given[-1] if given else keras.callbacks.History()
         self._history.out_of_time, self._history.seconds = False, 0.0
@@ -64,21 +64,21 @@ class Run:
 
     def fit(self, x: Any, y: Any, options: dict[str, Any]) -> Any:
         model = self._model
-        self._feed = feed_for(x, y, options)
+        self._source = source_for(x, y, options)
         self._first_epoch, self._epochs = int(options.get("initial_epoch", 0)), int(options.get("epochs", 1))
         self._state.at.epoch = self._first_epoch
         first = keras.callbacks.LambdaCallback(on_train_begin=self._open)
         self._last = keras.callbacks.LambdaCallback(
             on_train_begin=self._begin, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch
         )
-        self._state.synced = self._last
         with self._signals, self._changes as changes:
             changes.callback(self._close)
-            changes.enter_context(private.first_epoch_kept(model))
             changes.enter_context(private.on_loaders_of(model, self._catch_loader))
             callbacks = [first, *self._callbacks, self._last]
             try:
-                model.fit(self._feed.x, **{**self._feed.options, "callbacks": callbacks, "initial_epoch": 0})
+                model.fit(
+                    self._source.x, **{**self._source.options, "callbacks": callbacks, "initial_epoch": 0}
+                )
             except _Paused:
                 self._end_early()
         return self._history
@@ -91,48 +91,50 @@ class Run:
         self._length = self._loader.data_adapter.num_batches
         private.replace_steps(self._loader, self._steps)
         state, cycle = self._state, self._cycle
-        state.data = {**self._feed.settings, "the number of batches": self._length}
+        state.data = {**self._source.settings, "the number of batches": self._length}
         if not cycle.is_rehearsal:
             # Building can add layers, so the model is always described after that.
-            self._engine.build(self._model, self._loader)
+            self._backend.build(self._model, self._loader)
         cycle.open(self._epochs)
         if self._first_epoch:
             cycle.record.stages = [*{*cycle.record.stages, self._first_epoch}]
         self._follow_folder()
-        savers = {} if cycle.is_rehearsal else state.memories.of_kind(keras.callbacks.ModelCheckpoint)
+        savers = {} if cycle.is_rehearsal else state.callback_states.of_kind(keras.callbacks.ModelCheckpoint)
         self._best = BestModels(cycle.folder, savers)
         self._changes.enter_context(self._best.watching())
         if state.saved:
-            state.memories.restore_logs(state.saved["callbacks"], self._changes)
+            state.callback_states.restore_logs(state.saved["callbacks"], self._changes)
         elif not cycle.is_rehearsal:
             self._best.forget()
 
     def _follow_folder(self) -> None:
         """Move the files that callbacks write under a named run's `folder` to this experiment's folder."""
         root, folder = self._cycle.checkpoints._experiments, self._cycle.folder
-        for kind, attribute in _FILE_OF.items() if root else ():
-            for callback in (each for each in self._callbacks if isinstance(each, kind)):
-                if root and (path := Path(getattr(callback, attribute))).is_relative_to(root):
-                    inside = path.relative_to(root).parts
-                    inside = inside[1:] if inside[1:] and inside[0].startswith("run-") else inside
-                    folder.mkdir(parents=True, exist_ok=True)
-                    self._changes.enter_context(shadowed(callback, attribute, str(folder.joinpath(*inside))))
-                    callback.set_model(self._model)
-
-    def _progress(self) -> Progress:
-        at = self._state.at
-        return Progress(at.iteration, at.epoch + (0.5 if at.step else 0))
+        if root is None:
+            return
+        for (kind, attribute), callback in product(_FILE_OF.items(), self._callbacks):
+            if isinstance(callback, kind) and (path := Path(getattr(callback, attribute))).is_relative_to(
+                root
+            ):
+                inside = path.relative_to(root).parts
+                if len(inside) > 1 and inside[0].startswith("run-"):  # Another experiment's folder.
+                    inside = inside[1:]
+                folder.mkdir(parents=True, exist_ok=True)
+                self._changes.enter_context(overridden(callback, attribute, str(folder.joinpath(*inside))))
+                callback.set_model(self._model)
 
     def _begin(self, logs: Any) -> None:
         state, at = self._state, self._state.at
         if state.saved:
             self._restore(is_again=False)
-        self._cycle.begin(self._progress(), is_finished=state.is_stopped or at.epoch >= self._epochs)
-        for dashboard in self._dashboards if state.saved else ():
-            dashboard.resume(self._history, at.epoch, at.step, at.iteration)
-        private.set_first_epoch(self._model, max(at.epoch, self._epochs if state.is_stopped else 0))
+        self._cycle.begin(at.progress, is_finished=state.is_stopped or at.epoch >= self._epochs)
+        if state.saved:
+            for dashboard in self._dashboards:
+                dashboard.resume(self._history, at.epoch, at.step, at.iteration)
+        first_epoch = max(at.epoch, self._epochs) if state.is_stopped else at.epoch
+        self._changes.enter_context(private.starting_at(self._model, first_epoch))
         # If a callback's state cannot be saved, fail now and not at the first checkpoint.
-        state.memories.fetch()
+        state.callback_states.capture()
 
     def _restore(self, is_again: bool) -> None:
         self._state.assign(is_again)
@@ -153,15 +155,14 @@ class Run:
             math.inf if length is None else length - at.offset,
             math.ceil((limit - first) / group) * group if limit else math.inf,
         )
-        per_item = self._engine.batches_per_item(self._loader)
-        batches = self._feed.open(self._loader, at, None if left == math.inf else int(left), per_item)
+        batches = self._source.open(self._loader, at, None if left == math.inf else int(left))
         self._ran_out = True  # If a step finds no batch, Keras never resumes this generator.
         while at.step - first < left:
             coming = batches
             if at.step > first and self._is_due():
                 if length is None:
                     # Keras cannot finish an epoch with no steps, so save only if a batch remains.
-                    if not (ahead := list(islice(batches, group // per_item))):
+                    if not (ahead := list(islice(batches, group // batches_per_item(self._loader)))):
                         return
                     coming = iter(ahead)
                 if self._pause():
@@ -178,26 +179,28 @@ class Run:
         if self._ran_out:
             at.end_pass()
         self._loader.data_adapter.on_epoch_end()
-        self._feed.end_epoch(at)
+        self._source.end_epoch(at)
         self._state.is_stopped = bool(model.stop_training)
         self._is_finished = self._state.is_stopped or at.epoch >= self._last.params["epochs"]
         if self._is_due():
             model.stop_training |= self._pause()
         elif not np.isfinite(logs.get("loss", 0.0)).all():
-            variables.require_finite(model, variables.fetch(model), at.iteration)
+            self._state.finite_values()
 
     def _is_due(self) -> bool:
         # A best model is protected only when a checkpoint exists to resume from, so save one now.
         is_unprotected = self._best.has_saved and self._cycle.newest is None
-        return self._cycle.is_due(self._progress(), self._signals, self._is_finished) or is_unprotected
+        return self._cycle.is_due(self._state.at.progress, self._signals, self._is_finished) or is_unprotected
 
     def _pause(self) -> bool:
         # Wait for the queued steps first, so that their time is not counted as time spent saving.
-        keras.ops.convert_to_numpy(self._last.model.metrics[0].count)
-        must_stop = self._cycle.pause(self._progress()) and not self._is_finished
+        sync_variables(self._model)
+        keras.ops.convert_to_numpy(self._model.metrics[0].count)
+        must_stop = self._cycle.pause(self._state.at.progress) and not self._is_finished
         self._history.out_of_time = self._cycle.out_of_time
-        for dashboard in self._dashboards if must_stop else ():
-            dashboard.pause()
+        if must_stop:
+            for dashboard in self._dashboards:
+                dashboard.pause()
         return must_stop
 
     def _end_early(self) -> None:
@@ -214,6 +217,6 @@ class Run:
         try:
             if self._loader:
                 self._loader.data_adapter.on_epoch_end()  # Stops a PyDataset's workers.
-            self._last.model  # noqa: B018  On JAX this updates the variables, which `close` describes.
+            sync_variables(self._model)  # `close` describes them.
         finally:
             self._cycle.close(is_finished=self._is_finished)

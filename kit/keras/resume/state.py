@@ -4,32 +4,40 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+import keras
+import numpy as np
 
 from kit.checkpoints.driver import Driver
 from kit.checkpoints.frozen import Place
 from kit.checkpoints.identity import Difference
 from kit.checkpoints.names import NamePattern
 from kit.checkpoints.record import Progress
+from kit.checkpoints.store import diverged
 from kit.display.frontend import print_line
-from kit.keras.engine import optimizers
-from kit.keras.resume import archive, describing, variables
-from kit.keras.resume.callbacks import Memories
-from kit.keras.resume.feeds import Position
+from kit.errors import KitError
+from kit.keras import private
+from kit.keras.hooks import optimizers, sync_variables, unscaled
+from kit.keras.resume import archive, describing
+from kit.keras.resume.callbacks import CallbackStates
+from kit.keras.resume.sources import Position
+
+_RATES, _METRICS = "learning_rates", "metrics"
 
 
 class FitState(Driver):
     ending = archive.ENDING
     pattern = NamePattern("checkpoint-{.iteration}" + ending, SimpleNamespace(iteration=0))
-    synced: Any  # A callback. On JAX, reading its `model` brings the model's variables up to date.
 
     def __init__(self, model: Any, callbacks: list[Any], history: Any, precision: str) -> None:
         self._model, self._callbacks, self._history, self._precision = model, callbacks, history, precision
-        self.memories, self.at = Memories(callbacks), Position(seed=random.getrandbits(32))
+        self.callback_states, self.at = CallbackStates(callbacks), Position(seed=random.getrandbits(32))
         self.data: dict[str, Any] = {}
         self.saved: dict[str, Any] | None = None  # The checkpoint, until training has started from it.
         self.is_stopped = False
@@ -42,28 +50,33 @@ class FitState(Driver):
     def known(self) -> dict[int, str]:
         known = {id(self._model): "the model"}
         for name, optimizer in optimizers(self._model).items():
-            known[id(optimizer)] = known[id(variables.unscaled(optimizer))] = f"the {name}"
+            known[id(optimizer)] = known[id(unscaled(optimizer))] = f"the {name}"
         return known
 
     def describe(self) -> dict[str, Any]:
         training = describing.describe(self._model, self._callbacks, self.known())
-        return {**self.data, **training, **self.memories.settings(), "the precision": self._precision}
+        return {**self.data, **training, **self.callback_states.settings(), "the precision": self._precision}
 
     def schedules(self) -> list[str]:
         return [describing.SCHEDULER, *(f"the {name}" for name in optimizers(self._model))]
 
+    def finite_values(self) -> dict[str, Any]:
+        """Return the values of all variables. Raise KitError if training has diverged."""
+        sync_variables(self._model)
+        values = _values(self._model)
+        _require_finite(self._model, values, self.at.iteration)
+        return values
+
     def capture(self) -> dict[str, Any]:
-        model = self.synced.model
-        values = variables.fetch(model)
-        variables.require_finite(model, values, self.at.iteration)
+        values = self.finite_values()
         self._history.seconds = time.monotonic() - self._began
         return {
-            "outline": variables.outline(model),
+            "outline": _outline(self._model),
             "position": asdict(self.at),
             "stopped": self.is_stopped,
             "seconds": self._history.seconds,
             "variables": values,
-            "callbacks": self.memories.fetch(),
+            "callbacks": self.callback_states.capture(),
         }
 
     def frozen(self, state: Mapping[str, Any]) -> Iterable[Place]:
@@ -79,15 +92,16 @@ class FitState(Driver):
         return archive.read(path)
 
     def progress(self, state: Mapping[str, Any]) -> Progress:
-        at = state["position"]
-        return Progress(at["iteration"], at["epoch"] + (0.5 if at["step"] else 0))
+        return Position(**state["position"]).progress
 
     def restore(self, state: dict[str, Any], changes: list[Difference]) -> None:
         """Take the position. `assign` follows once the callbacks have begun, because that resets them."""
-        variables.require_same_model(state["outline"], self._model)
+        _require_same_model(state["outline"], self._model)
         self.saved, self._changes, self.at = state, changes, Position(**state["position"])
-        self.is_stopped = state["stopped"] and not changes and self.memories.has_all(state["callbacks"])
-        has_metrics = variables.fits(self._model.metrics_variables, state["variables"][variables.METRICS])
+        self.is_stopped = (
+            state["stopped"] and not changes and self.callback_states.could_stop_again(state["callbacks"])
+        )
+        has_metrics = _have_same_shapes(self._model.metrics_variables, state["variables"][_METRICS])
         if any(change.root in self.data for change in changes) or (self.at.step and not has_metrics):
             self.at.step = self.at.offset = 0
         self._history.seconds = state["seconds"]
@@ -100,8 +114,82 @@ class FitState(Driver):
         without = [f"{name}/slots" for name in replaced]
         has_new_rate = replaced or any(place.startswith(".learning_rate") for _, place in changed)
         if has_new_rate or (is_again and any(root == describing.SCHEDULER for root, _ in changed)):
-            without.append(variables.RATES)
+            without.append(_RATES)
         if not self.at.step:
-            without.append(variables.METRICS)
-        variables.assign(self._model, self.saved["variables"], without)
-        self.memories.restore(self.saved["callbacks"])
+            without.append(_METRICS)
+        _assign(self._model, self.saved["variables"], without)
+        self.callback_states.restore(self.saved["callbacks"])
+
+
+def _groups(model: Any) -> dict[str, list[Any]]:
+    """Return the variables in groups that do not depend on back end, devices or precision."""
+    found = {"model": list(model.variables), _METRICS: list(model.metrics_variables), _RATES: []}
+    for name, optimizer in sorted(optimizers(model).items()):
+        inner = unscaled(optimizer).variables
+        # The step count is a separate group, so that it is restored even if the optimizer has changed.
+        found[f"{name}/steps"] = inner[:1]
+        found[f"{name}/slots"] = [each for each in inner[1:] if each.name != "learning_rate"]
+        found[f"{name}/loss_scale"] = optimizer.variables[: -len(inner)]
+        found[_RATES] += [each for each in inner if each.name == "learning_rate"]
+    generator = private.session_value("global_seed_generator")
+    return {**found, "global_seed": [generator.state] if generator else []}
+
+
+def _values(model: Any) -> dict[str, Any]:
+    values = {name: list(map(keras.ops.convert_to_numpy, group)) for name, group in _groups(model).items()}
+    return {**values, "metric_replicas": [part.numpy() for part in _metric_replicas(model)]}
+
+
+def _metric_replicas(model: Any) -> list[Any]:
+    """Return each replica's copy of the metric variables.
+
+    Under tf.distribute each replica keeps its own total. Saving only their sum would cause rounding errors
+    when the sum is divided among the replicas again.
+    """
+    return [part for variable in model.metrics_variables for part in getattr(variable.value, "values", ())]
+
+
+def _have_same_shapes(variables: list[Any], values: list[Any]) -> bool:
+    return [tuple(each.shape) for each in variables] == [np.shape(each) for each in values]
+
+
+def _assign(model: Any, values: dict[str, Any], without: Collection[str]) -> None:
+    """Restore all groups of variables except those named in `without`.
+
+    A group whose shapes have changed keeps its initial values. One example is the loss scale, which exists
+    only with fp16.
+    """
+    for name, variables in _groups(model).items():
+        if name not in without and _have_same_shapes(variables, values.get(name, [])):
+            for variable, value in zip(variables, values.get(name, []), strict=True):
+                variable.assign(np.asarray(value).astype(variable.dtype))
+    if _METRICS not in without and _have_same_shapes(
+        replicas := _metric_replicas(model), values["metric_replicas"]
+    ):
+        for part, value in zip(replicas, values["metric_replicas"], strict=True):
+            part.assign(value)
+
+
+def _outline(model: Any) -> list[str]:
+    layers = [type(layer).__name__ for layer in private.layers_of(model)]
+    shapes = [f"a variable of shape {tuple(variable.shape)}" for variable in model.variables]
+    return [*(f"a layer of class {name}" for name in layers if name != "InputLayer"), *shapes]
+
+
+def _require_same_model(saved: list[str], model: Any) -> None:
+    for theirs, mine in zip_longest(saved, _outline(model), fillvalue="nothing"):
+        if theirs != mine:
+            raise KitError(
+                f"The checkpoint is from another model, which has {theirs} where this model has {mine}. Use "
+                "a separate checkpoint folder for each model."
+            )
+
+
+def _require_finite(model: Any, values: dict[str, Any], iteration: int) -> None:
+    for name, variables in _groups(model).items():
+        for variable, value in zip(variables, values[name], strict=True):
+            if name == _METRICS or "float" not in variable.dtype:
+                continue
+            # A constant, such as a mask, may hold infinity on purpose.
+            if (~np.isfinite(value) if variable.trainable else np.isnan(value)).any():
+                raise diverged(variable.path, iteration)

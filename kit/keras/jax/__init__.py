@@ -1,0 +1,1 @@
+"""Keras on JAX, which runs one program across all devices."""

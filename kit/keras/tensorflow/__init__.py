@@ -1,0 +1,1 @@
+"""Keras on TensorFlow, which runs a replica of each step on each device."""
