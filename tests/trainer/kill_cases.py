@@ -9,7 +9,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -36,7 +36,8 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def uncut(source="serial"):
+@cache
+def uncut(source):
     with tempfile.TemporaryDirectory() as out:
         return outcome(run(rich(out, source, every=1000)))
 
@@ -90,7 +91,7 @@ def die_while_writing(out, moment):
 
 
 def case_sigkill_while_writing():
-    expected = uncut()
+    expected = uncut("serial")
     for moment, survivors in [("half written", [9]), ("written", [9]), ("renamed", [12, 9])]:
         with tempfile.TemporaryDirectory() as out:
             assert exit_code(die_while_writing, out, moment) == -signal.SIGKILL

@@ -138,6 +138,7 @@ class SerialIterator(Iterator):
         self.repeat = repeat
         self.order_sampler = order_sampler
         self._group = Group()
+        self._sliceable: Any = None  # The dataset, once `can_slice` has accepted it. That check is slow.
         self.reset()
 
     def reset(self) -> None:
@@ -206,7 +207,8 @@ class SerialIterator(Iterator):
     def _next_share(self, group: Group, convert: Callable[[Any], Any]) -> Batch:
         indices = self._advance()
         rows = Rows.of(len(indices), group)
-        if convert is concat_examples and can_slice(self.dataset):
+        if convert is concat_examples and (self._sliceable is self.dataset or can_slice(self.dataset)):
+            self._sliceable = self.dataset
             return Batch(tuple(slice_rows(self.dataset, indices[rows.share])), rows)
         return Batch(convert([self.dataset[index] for index in indices[rows.share].tolist()]), rows)
 

@@ -77,7 +77,8 @@ class MicroAverage(Extension):
     def __call__(self, trainer: Trainer) -> None:
         # Count only iterations that report both values, so that the ratio of means equals the ratio of sums.
         has_pair = all(key in trainer.observation for key in self._keys)
-        if (self._means.add if has_pair else self._means.trigger)(trainer) and (means := self._means.take()):
+        has_ended = self._means.add(trainer) if has_pair else self._means.trigger(trainer)
+        if has_ended and (means := self._means.take()):
             numerator, denominator = (means[key] for key in self._keys)
             trainer.observation[self._result_key] = numerator / denominator if denominator else math.nan
 

@@ -199,18 +199,21 @@ class Snapshot(Extension):
         if self._is_off(trainer):
             return
         wanted = self.condition is None or bool(self.condition())
-        if trainer.accelerator.broadcast(wanted) if self.saves(trainer) else wanted:
+        if self.saves(trainer):
+            wanted = trainer.accelerator.broadcast(wanted)
+        if wanted:
             self.save(trainer)
 
     def on_error(self, trainer: Trainer, exc: Exception, tb: TracebackType | None) -> None:
         # Saving the whole trainer needs all processes, and those that have not failed would never take part.
-        if self._snapshot_on_error and not (self.saves(trainer) and trainer.accelerator.process_count > 1):
+        if not self._snapshot_on_error or (self.saves(trainer) and trainer.accelerator.process_count > 1):
+            return
+        if self.saves(trainer) and non_finite_weight(state := trainer.state_dict(), trainer):
             # NaN weights may be what the user wants to look at, but they never replace a good snapshot.
-            if self.saves(trainer) and non_finite_weight(state := trainer.state_dict(), trainer):
-                if not output_path(trainer, name := self._name(trainer)).exists():
-                    self.writer(name, str(output_path(trainer)), state)
-            else:
-                self.save(trainer)
+            if not output_path(trainer, name := self._name(trainer)).exists():
+                self.writer(name, str(output_path(trainer)), state)
+        else:
+            self.save(trainer)
 
     def save(self, trainer: Trainer, *, wait: bool = False) -> Path:
         """Save now, and return the file's path.

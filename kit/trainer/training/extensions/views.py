@@ -266,10 +266,8 @@ class ProgressBar(Extension):
         self._iteration = self._examples = 0
 
     def __call__(self, trainer: Trainer) -> None:
-        if (
-            not trainer.accelerator.is_main
-            or (iteration := trainer.updater.iteration) == trainer._first_iteration
-        ):
+        iteration = trainer.updater.iteration
+        if not trainer.accelerator.is_main or iteration == trainer._first_iteration:
             return
         # Open the bar here and not in `initialize`. A snapshot may be loaded after `initialize`, and the
         # length of an epoch is known only after the first iteration.
