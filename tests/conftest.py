@@ -1,9 +1,12 @@
 import os
+import tempfile
+import time
 
 import pytest
 
+from kit.runtime import platforms
 from kit.runtime.packages import installed_version
-from tests.isolated import ROOT
+from tests.isolated import ROOT, stop_workers
 
 # The tests compile thousands of tiny programs and run each a few times, so optimizing them wastes time.
 # These flags affect only how XLA generates machine code for the CPU. The notebooks run without them.
@@ -29,3 +32,41 @@ def _compile_fast():
         if "XLA_FLAGS" not in os.environ and has_pinned_xla():
             patch.setenv("XLA_FLAGS", " ".join(FAST_COMPILE_FLAGS))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stop_workers():
+    """Files share no Worker, so that a case does not depend on which files ran before it."""
+    yield
+    stop_workers()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A function that moves the clock forward by a number of seconds."""
+    passed = [0.0]
+    for name in ("time", "monotonic"):
+        monkeypatch.setattr(time, name, lambda real=getattr(time, name): real() + passed[0])  # noqa: B008
+    return lambda seconds: passed.__setitem__(0, passed[0] + seconds)
+
+
+@pytest.fixture
+def kaggle(tmp_path, monkeypatch):
+    """Imitate Kaggle's folders. Each call starts a new notebook version with the last output as its input."""
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    monkeypatch.setattr(platforms, "KAGGLE_INPUT", tmp_path / "kaggle/input")
+    monkeypatch.setattr(platforms, "KAGGLE_WORKING", working := tmp_path / "kaggle/working")
+    attached = tmp_path / "kaggle/input/notebooks/owner/slug"
+    attached.parent.mkdir(parents=True)
+
+    def next_version():
+        if attached.exists():
+            attached.rename(tmp_path / f"detached-{time.time_ns()}")
+        if working.exists():
+            working.rename(attached)
+        working.mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
+        monkeypatch.chdir(working)
+        return attached
+
+    return next_version

@@ -13,14 +13,13 @@ SLOW = [
     "tests/lifecycle/test_matrix.py::*starts anew for *, unfinished]",
     "tests/lifecycle/test_matrix.py::*ignores *, path]",
     "tests/notebook/test_own_images.py::*_keras_tpu]",
-    "tests/pretrained/test_real_models.py",
-    "tests/pytorch/test_xla.py::test_replay[1-",
+    "tests/pytorch/pretrained/test_real_models.py",
+    "tests/pytorch/xla/test_replay.py::test_replay[1-",
     "tests/test_package.py::test_a_git_url_is_installed",
 ]
 
 # `--quick` runs only these files. They start few processes, and train only tiny models.
 QUICK = [
-    "tests/checkpoints/test_trainer.py",
     *(f"tests/data/{name}" for name in ("images/", "tables/", "test_load.py")),
     *(f"tests/display/test_{name}.py" for name in ("pictures", "settings")),
     *(f"tests/keras/test_{name}.py" for name in ("private", "start")),
@@ -28,11 +27,12 @@ QUICK = [
     *(f"tests/notebook/test_{name}.py" for name in ("environment", "files")),
     "tests/rehearsal/",
     *(f"tests/port/test_{name}.py" for name in ("fast_path", "gpu_rules", "pasted", "tpu_rules")),
-    *(f"tests/pytorch/test_{name}.py" for name in ("accelerator", "batches", "devices", "predict")),
+    *(f"tests/pytorch/test_{name}.py" for name in ("accelerator", "devices", "prediction")),
+    "tests/pytorch/batching/",
     "tests/released/",
     *(f"tests/runtime/test_{name}.py" for name in ("choice", "detection", "doctor", "hints", "plans")),
     *(f"tests/trainer/test_{name}.py" for name in ("evaluator", "extensions", "snapshots", "trainer")),
-    *(f"tests/trainer/test_{name}.py" for name in ("triggers", "updater")),
+    *(f"tests/trainer/test_{name}.py" for name in ("checkpoints", "triggers", "updater")),
     "tests/test_tiers.py",
 ]
 
@@ -40,10 +40,10 @@ QUICK = [
 LONGEST_FIRST = [
     "tests/keras/test_backends.py",
     "tests/lifecycle/",
-    "tests/checkpoints/test_processes.py",
+    "tests/pytorch/resuming/test_processes.py",
     "tests/test_docs.py",
-    "tests/pretrained/test_routes.py",
-    "tests/pytorch/test_xla.py",
+    "tests/pytorch/pretrained/test_habits.py",
+    "tests/pytorch/xla/",
     "tests/notebook/test_bundle.py",
     "notebooks/",
     "tests/routes/",

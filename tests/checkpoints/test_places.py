@@ -17,7 +17,7 @@ from kit.checkpoints import places
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.runtime import platforms
-from tests.checkpoints.loop import train
+from tests.pytorch.resuming.loop import train
 from tests.trainer.programs import Classifier, files, points, simple
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -273,3 +274,9 @@ RULES = {driver: rules_of(driver) for driver in PROGRAMS}
 def check(driver, rule):
     with empty_folder():
         RULES[driver][rule]()
+
+
+def check_without_tensorflow(driver, rule):
+    """Keras imports TensorFlow if it is installed, which takes seconds. Call this only in a Worker."""
+    sys.modules["tensorflow"] = None
+    check(driver, rule)

@@ -1,12 +1,13 @@
 """Every rule of the life cycle for every way of training."""
 
+from importlib.util import find_spec
+
 import pytest
 
-from tests.isolated import read_results, run_python
-from tests.keras.test_backends import needs
-from tests.keras.worker import CHOICES
+from tests.isolated import Worker
 from tests.lifecycle import rules
 
+CHOICES = ("KIT_DEVICE", "KERAS_BACKEND", "CPU_NUM_DEVICES", "JAX_NUM_CPU_DEVICES", "COLAB_TPU_ADDR")
 ON_TORCH = [(driver, rule) for driver, named in rules.RULES.items() if driver != "Keras" for rule in named]
 
 
@@ -17,13 +18,17 @@ def test_pytorch(driver, rule):
 
 
 @pytest.fixture(scope="module")
-def on_keras(request):
-    selected = [item for item in request.session.items if getattr(item, "function", None) is test_keras]
-    cases = [f"case_{item.callspec.params['rule']}" for item in selected]
-    return read_results(run_python("-m", "tests.lifecycle.on_keras", *cases, **dict.fromkeys(CHOICES)))
+def on_keras(tmp_path_factory):
+    # The cache lets equal models share their compiled steps.
+    cache = str(tmp_path_factory.mktemp("compiled"))
+    return Worker(
+        **dict.fromkeys(CHOICES),
+        JAX_COMPILATION_CACHE_DIR=cache,
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    )
 
 
-@needs("jax")
+@pytest.mark.skipif(not (find_spec("keras") and find_spec("jax")), reason="needs keras and jax")
 @pytest.mark.parametrize("rule", rules.RULES["Keras"])
 def test_keras(on_keras, rule):
-    assert on_keras[f"case_{rule}"] is None, on_keras[f"case_{rule}"]
+    on_keras.run(rules.check_without_tensorflow, "Keras", rule)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 from kit.errors import KitError
 from kit.pytorch import Accelerator, pad_to_bucket, private, selfcheck
 from kit.pytorch.backend import defer_and_fuse, fuse
-from tests.isolated import case_names, run_python
+from tests.isolated import cases, run_python
 from tests.pytorch import any_device_cases
 from tests.pytorch.problem import difference, make_data, make_model, make_optimizer, take_step, train_plainly
 
@@ -25,9 +25,9 @@ def on_the_cpu(monkeypatch):
     monkeypatch.setenv("KIT_DEVICE", "cpu")
 
 
-@pytest.mark.parametrize("name", case_names(any_device_cases))
-def test_on_the_cpu(name):
-    getattr(any_device_cases, name)()
+@pytest.mark.parametrize("case", cases(any_device_cases))
+def test_on_the_cpu(case):
+    case()
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)

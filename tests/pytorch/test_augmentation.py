@@ -2,20 +2,14 @@ import pytest
 import torch
 
 from kit.pytorch import crop_and_flip
-from kit.runtime.packages import installed_version
-from tests.isolated import run_here, run_isolated
+from tests.isolated import cases
 from tests.pytorch import augmentation_cases
 from tests.pytorch.augmentation_cases import X, moves_in
 
 
-def test_on_the_cpu():
-    assert set(run_here(augmentation_cases).values()) == {None}
-
-
-@pytest.mark.skipif(installed_version("torch_xla") is None, reason="needs torch_xla")
-def test_on_eight_cores():
-    for failure in run_isolated(augmentation_cases, KIT_DEVICE="xla", CPU_NUM_DEVICES="8").values():
-        assert failure is None, failure
+@pytest.mark.parametrize("case", cases(augmentation_cases))
+def test_on_the_cpu(case):
+    case()
 
 
 @pytest.mark.parametrize("padding", range(5))

@@ -188,15 +188,9 @@ ROUTES = {
 CASES = [(route, name) for route, (_, fits) in ROUTES.items() for name, kind in KINDS.items() if fits(kind)]
 
 
-def run(route, kind, acc=None):
-    ROUTES[route][0](acc or Accelerator(precision="fp32"), KINDS[kind])
+def run(acc, route, kind):
+    ROUTES[route][0](acc, KINDS[kind])
 
 
-def run_all(acc=None):
-    """The first failure ends it, because one process that went on alone would leave the others waiting."""
-    for route, kind in CASES:
-        try:
-            run(route, kind, acc)
-        except Exception as error:
-            raise AssertionError(f"{route}: {kind}") from error
-    return len(CASES)
+def run_on_xla(route, kind):
+    run(Accelerator("xla", "fp32"), route, kind)

@@ -2,25 +2,25 @@
 
 import pytest
 
-from kit.pytorch import Accelerator, launch
-from kit.runtime.packages import installed_version
-from tests.isolated import run_python
+from kit.pytorch import Accelerator
+from tests.isolated import Worker
+from tests.pytorch.xla.support import needs_xla
 from tests.routes import routes
+
+pytestmark = pytest.mark.parametrize(("route", "kind"), routes.CASES)
+FOUR_CORES, THREE_PROCESSES = Worker(KIT_DEVICE="xla", CPU_NUM_DEVICES="4"), Worker(processes=3)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("route", "kind"), routes.CASES)
 def test_on_one_device(route, kind):
-    routes.run(route, kind, Accelerator("cpu", "fp32"))
+    routes.run(Accelerator("cpu", "fp32"), route, kind)
 
 
-@pytest.mark.skipif(installed_version("torch_xla") is None, reason="needs torch_xla")
-def test_on_four_xla_cores():
-    program = "from tests.routes import routes; print(routes.run_all())"
-    done = run_python("-c", program, KIT_DEVICE="xla", CPU_NUM_DEVICES="4")
-    assert done.stdout == f"{len(routes.CASES)}\n", done.stderr
+@needs_xla
+def test_on_four_xla_cores(route, kind):
+    FOUR_CORES.run(routes.run_on_xla, route, kind)
 
 
-def test_in_three_processes(capsys):
-    assert launch(routes.run_all, 3, device="cpu", precision="fp32") == len(routes.CASES)
+def test_in_three_processes(route, kind, capsys):
+    THREE_PROCESSES.run(routes.run, route, kind)
     assert "Warning" not in capsys.readouterr().err

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from kit.errors import KitError
-from tests.checkpoints.loop import SOURCES, assert_same, cut, kill, train
+from tests.pytorch.resuming.loop import SOURCES, assert_same, cut, kill, train
 from tests.trainer.programs import files
 
 

@@ -5,23 +5,16 @@ import pytest
 
 from kit.errors import KitError
 from kit.pytorch import launch
-from tests.isolated import case_names, run_here, run_python
-from tests.pytorch import process_cases
+from tests.isolated import Worker, cases, run_python
+from tests.pytorch import sharding_cases
+from tests.pytorch.launching import process_cases
+
+THREE_PROCESSES = Worker(processes=3)
 
 
-@pytest.fixture(scope="module")
-def results():
-    def run_cases(acc):
-        from tests.pytorch import process_cases
-
-        return process_cases.everyones(run_here(process_cases, acc))
-
-    return launch(run_cases, processes=3, device="cpu", precision="fp32")
-
-
-@pytest.mark.parametrize("name", case_names(process_cases))
-def test_in_three_processes(results, name):
-    assert [result[name] for result in results] == [None] * 3
+@pytest.mark.parametrize("case", cases(process_cases, sharding_cases))
+def test_in_three_processes(case):
+    THREE_PROCESSES.run(case)
 
 
 def test_a_collective_in_the_main_process_alone_is_explained():

@@ -13,7 +13,7 @@ from kit.pytorch.backend import pinned
 from kit.pytorch.batching.rows import Layout, join_rows
 from kit.pytorch.launching.group import Group
 from kit.trainer import training
-from tests.pytorch import positions
+from tests.pytorch.batching import positions
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from kit.errors import KitError
 from kit.pytorch import Accelerator
-from tests.pytorch import positions
+from tests.pytorch.batching import positions
 from tests.pytorch.problem import (
     BATCH,
     difference,

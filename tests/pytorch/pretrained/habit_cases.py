@@ -14,8 +14,8 @@ from kit.errors import KitError
 from kit.pytorch import bucketed
 from kit.pytorch.nested import to_cpu
 from kit.trainer import iterators, training
-from tests.pretrained.sharding_cases import shared_folder
-from tests.pretrained.tiny import WORDS, bert, gpt, library, t5, tokenizer
+from tests.pytorch.pretrained.tiny import WORDS, bert, gpt, library, t5, tokenizer
+from tests.pytorch.sharding_cases import shared_folder
 
 ROWS = torch.randn(8, 3, 4, generator=torch.Generator().manual_seed(0))
 

@@ -11,10 +11,12 @@ from jupyter_client.manager import start_new_kernel
 
 from kit.checkpoints import record
 from kit.pytorch import launch
-from kit.runtime.packages import installed_version
 from tests import isolated
-from tests.checkpoints import kill_cases, loop
 from tests.lifecycle import drivers
+from tests.pytorch.resuming import kill_cases, loop
+from tests.pytorch.xla.support import needs_xla
+
+FORKING = isolated.Worker(OMP_NUM_THREADS="1", KIT_DEVICE="cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -22,26 +24,20 @@ def on_the_cpu(monkeypatch):
     monkeypatch.setenv("KIT_DEVICE", "cpu")
 
 
-@pytest.fixture(scope="module")
-def kills():
-    if sys.platform != "linux":
-        pytest.skip("needs a fork that is safe")
-    return isolated.run_isolated(kill_cases, OMP_NUM_THREADS="1", KIT_DEVICE="cpu")
-
-
-@pytest.mark.parametrize("case", isolated.case_names(kill_cases))
-def test_kills(kills, case):
-    assert kills[case] is None, kills[case]
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a fork that is safe")
+@pytest.mark.parametrize("case", isolated.cases(kill_cases))
+def test_kills(case):
+    FORKING.run(case)
 
 
 def assert_close(run, expected):
     torch.testing.assert_close(loop.outcome(run)[0], loop.outcome(expected)[0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.skipif(installed_version("torch_xla") is None, reason="needs torch_xla")
+@needs_xla
 def test_eight_xla_cores_resume_after_a_kill_and_trade_checkpoints_with_a_cpu(tmp_path):
     loop.cut_off(tmp_path / "from cpu", "arrays", 7, plain=True)
-    start = f"from tests.checkpoints.loop import *; import os; os.chdir({str(tmp_path)!r})\n"
+    start = f"from tests.pytorch.resuming.loop import *; import os; os.chdir({str(tmp_path)!r})\n"
     first = "cut_off('to cpu', 'arrays', 7, plain=True); train('cut', 'loader', kill(7))"
     second = """
 assert_same(train('cut', 'loader', seed=9), train('whole', 'loader'))
@@ -82,7 +78,7 @@ def test_two_processes_resume_after_a_kill_and_trade_checkpoints_with_one(tmp_pa
 def test_a_killed_kernel_goes_on_when_its_cell_is_run_again(tmp_path):
     cell = f"""
 import time
-from tests.checkpoints.loop import *
+from tests.pytorch.resuming.loop import *
 def slowly(run):
     if run.iteration == 7 and not run.resumed_from:
         print("training", flush=True)

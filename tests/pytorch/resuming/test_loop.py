@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset
 import kit
 from kit.errors import KitError
 from kit.pytorch import Accelerator
-from tests.checkpoints.loop import DATA, assert_same, cut, cut_off, outcome, train
+from tests.pytorch.resuming.loop import DATA, assert_same, cut, cut_off, outcome, train
 from tests.trainer.programs import Classifier, Cut, files, points
 from tests.trainer.test_snapshots import files_limited_to
 

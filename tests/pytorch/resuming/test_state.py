@@ -11,7 +11,7 @@ import kit
 from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.trainer import training
-from tests.checkpoints.loop import DATA, train
+from tests.pytorch.resuming.loop import DATA, train
 from tests.trainer.programs import Classifier, Cut, files, points
 
 

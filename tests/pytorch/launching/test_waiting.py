@@ -8,7 +8,9 @@ import torch
 from kit.errors import KitError
 from kit.pytorch import launch
 from kit.pytorch.launching import ledger
+from tests.isolated import Worker
 
+TWO_PROCESSES = Worker(processes=2)
 OTHER_CALLS = {
     "mean": lambda acc, model, path: acc.mean(1.0),
     "predict": lambda acc, model, path: acc.predict(model, torch.ones(4, 2)),
@@ -22,50 +24,59 @@ def step(acc, model):
     acc.backward(model(torch.ones(1, 2)).sum())
 
 
-@pytest.fixture(scope="module")
-def errors(tmp_path_factory):
-    path = tmp_path_factory.mktemp("waiting") / "file.pt"
-
-    def diverge(acc):
-        model, found = acc.prepare(torch.nn.Linear(2, 1)), {}
-        for name, call in OTHER_CALLS.items():
-            if not acc.is_main:
-                # The main process must arrive first, so that this one gets the error and can catch up.
-                while not acc._strategy.group._ledger.main_has_moved_on():
-                    time.sleep(0.01)
-                with pytest.raises(KitError) as caught:
-                    call(acc, model, path)
-                found[name] = str(caught.value)
-            step(acc, model)
-        # A model that only one process has collected yet must not change what `step` exchanges.
-        discarded = acc.prepare(torch.nn.BatchNorm1d(2))
-        if acc.is_main:
-            del discarded
-        step(acc, model)
-        acc.step(torch.optim.SGD(model.parameters(), 0.1))
-        # None of this is a fault: the main process works and saves alone, and the lines differ.
-        if acc.is_main:
-            time.sleep(0.5)
-            acc.save({}, path.with_name("alone.pt"))
-            acc.mean(1.0)
-            time.sleep(0.5)
-        else:
-            acc.mean(2.0)
-        acc.save({}, path.with_name("together.pt"))
-        assert path.with_name("together.pt").exists()
-        return acc._strategy.group.gather_objects(found)[1]
-
-    return launch(diverge, 2, device="cpu")
+def diverge(acc, name, path):
+    model, error = acc.prepare(torch.nn.Linear(2, 1)), None
+    if not acc.is_main:
+        # The main process must arrive first, so that this one gets the error and can catch up.
+        while not acc._strategy.group._ledger.main_has_moved_on():
+            time.sleep(0.01)
+        with pytest.raises(KitError) as caught:
+            OTHER_CALLS[name](acc, model, path)
+        error = str(caught.value)
+    step(acc, model)
+    return acc._strategy.group.gather_objects(error)[1]
 
 
 @pytest.mark.parametrize("name", OTHER_CALLS)
-def test_the_error_names_who_waits_where(errors, name):
-    _, main, other, _ = errors[name].splitlines()
+def test_the_error_names_who_waits_where(name, tmp_path):
+    _, main, other, _ = TWO_PROCESSES.run(diverge, name, tmp_path / "file.pt").splitlines()
     assert main.startswith("  Process 0 waits in `acc.backward`")
     assert main.endswith(": acc.backward(model(torch.ones(1, 2)).sum())")
     assert other.startswith(f"  Process 1 waits in `acc.{name}`")
     assert "test_waiting.py, line" in other
     assert f"path: acc.{name}(" in other
+
+
+def a_model_that_one_process_has_collected_does_not_change_the_step(acc, folder):
+    model = acc.prepare(torch.nn.Linear(2, 1))
+    discarded = acc.prepare(torch.nn.BatchNorm1d(2))
+    if acc.is_main:
+        del discarded
+    step(acc, model)
+    acc.step(torch.optim.SGD(model.parameters(), 0.1))
+
+
+def the_main_process_works_and_saves_alone_and_the_lines_differ(acc, folder):
+    if acc.is_main:
+        time.sleep(0.5)
+        acc.save({}, folder / "alone.pt")
+        acc.mean(1.0)
+        time.sleep(0.5)
+    else:
+        acc.mean(2.0)
+    acc.save({}, folder / "together.pt")
+    assert (folder / "together.pt").exists()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        a_model_that_one_process_has_collected_does_not_change_the_step,
+        the_main_process_works_and_saves_alone_and_the_lines_differ,
+    ],
+)
+def test_what_is_not_a_fault(case, tmp_path):
+    TWO_PROCESSES.run(case, tmp_path)
 
 
 def test_one_step_more_ends_the_launch():

@@ -1,11 +1,15 @@
+import json
+
 import pytest
 
-from kit.runtime.packages import installed_version
-from tests.isolated import case_names, run_isolated, run_python
-from tests.pytorch import any_device_cases, replay_cases, xla_cases
+from tests.isolated import Worker, cases, run_python
+from tests.pytorch import any_device_cases, augmentation_cases, sharding_cases
+from tests.pytorch.xla import xla_cases
+from tests.pytorch.xla.support import needs_xla, on_xla
 
-pytestmark = pytest.mark.skipif(installed_version("torch_xla") is None, reason="needs torch_xla")
+pytestmark = needs_xla
 EIGHT_CORES = {"KIT_DEVICE": "xla", "CPU_NUM_DEVICES": "8"}
+WORKER = Worker(**EIGHT_CORES)
 TRAIN_AND_COMPARE = """
 from kit.pytorch import Accelerator
 from tests.pytorch.problem import *
@@ -17,24 +21,18 @@ print(acc.device_count)
 """
 
 
-@pytest.fixture(scope="module")
-def results():
-    return run_isolated(any_device_cases, xla_cases, **EIGHT_CORES)
+@pytest.mark.parametrize("case", cases(any_device_cases, xla_cases, augmentation_cases))
+def test_on_eight_cores(case):
+    WORKER.run(case)
 
 
-@pytest.mark.parametrize("name", case_names(any_device_cases) + case_names(xla_cases))
-def test_on_eight_cores(results, name):
-    assert results[name] is None, results[name]
+@pytest.mark.parametrize("case", cases(sharding_cases))
+def test_sharded_weights(case):
+    WORKER.run(on_xla, case)
 
 
-@pytest.fixture(scope="module", params=["1", "4"])
-def replayed(request):
-    return run_isolated(replay_cases, KIT_DEVICE="xla", CPU_NUM_DEVICES=request.param)
-
-
-@pytest.mark.parametrize("name", case_names(replay_cases))
-def test_replay(replayed, name):
-    assert replayed[name] is None, replayed[name]
+def test_loading_sends_each_core_only_its_part():
+    WORKER.run(on_xla, sharding_cases.loading_sends_each_core_only_its_part)
 
 
 def test_xla_used_before_the_accelerator_falls_back_to_one_core_loudly():
@@ -81,3 +79,25 @@ xla.fork_per_core(show, ("again",))
     )
     assert done.stdout == "0 hello None None\n"
     assert "already used XLA" in done.stderr
+
+
+def test_xlas_plan_keeps_rows_split_and_shrinks_with_sharding_and_checkpointing():
+    program = """
+import json, tempfile
+from benchmarks import memory
+from kit.pytorch import Accelerator
+memory.LAYERS = 4
+with tempfile.TemporaryDirectory() as folder:
+    memory.dump_programs(folder)
+    acc = Accelerator("xla")
+    ways = [(200, False, False), (200, True, False), (8000, True, False), (8000, True, True)]
+    print(json.dumps([memory.planned(acc, folder, *way) for way in ways]))
+"""
+    done = run_python("-c", program, CPU_NUM_DEVICES="8")
+    assert done.returncode == 0, done.stderr
+    (whole, sharded, kept, recomputed), texts, _ = zip(*json.loads(done.stdout), strict=True)
+    assert sharded < whole / 3
+    assert recomputed < 0.85 * kept
+    for text, rows in zip(texts, (200, 200, 8000, 8000), strict=True):
+        assert f"f32[{rows // 8},1024]" in text
+        assert f"f32[{rows}," not in text

@@ -1,7 +1,4 @@
-"""The fit check, trackers and buckets, on the CPU."""
-
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.memory import measured_on_the_cpu
 from kit.errors import KitError
-from kit.pytorch import Tracker, bucketed, check_fit
-from kit.trainer.training import extensions
-from tests.pretrained.tiny import tokenizer
-from tests.trainer.programs import run, simple
+from kit.pytorch import check_fit
 
 
 class Deep(nn.Sequential):
@@ -68,55 +62,6 @@ def test_a_step_that_cannot_be_estimated_says_why():
     with pytest.raises(KitError, match="boolean indexing"):
         check_fit(model, optimizer, batch, lambda x, y: model(x[y > 0]).mean())
     assert check_fit(model, optimizer, batch, lambda x, y: F.cross_entropy(model(x), y))["T4"].fits
-
-
-def scalars_in(folder, name):
-    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    return [
-        (event.step, event.value) for event in reader.EventAccumulator(str(folder)).Reload().Scalars(name)
-    ]
-
-
-def test_metrics_reach_tensorboard_and_a_tracker_and_a_resume_hides_what_it_repeats(tmp_path):
-    pytest.importorskip("tensorboard")
-    rows = []
-    for steps, value in (((1, 2, 3), 0.5), ((3, 4), 0.25)):
-        with Tracker(tmp_path, SimpleNamespace(log=rows.append)) as tracker:
-            for step in steps:
-                tracker.log({"loss": torch.tensor(value, requires_grad=True)}, step)
-    assert rows[0] == {"loss": 0.5, "step": 1}
-    assert scalars_in(tmp_path, "loss") == [(1, 0.5), (2, 0.5), (3, 0.25), (4, 0.25)]
-    with pytest.raises(TypeError, match="'loss' must be one number"):
-        tracker.log({"loss": torch.ones(2)}, 5)
-    with pytest.raises(TypeError, match="wandb"):
-        Tracker(7)
-
-
-def test_the_trainer_sends_the_means_of_its_log(tmp_path):
-    rows, trainer, log = [], simple(tmp_path), extensions.LogReport()
-    trainer.extend(log)
-    trainer.extend(extensions.TrackReport(SimpleNamespace(log=rows.append)))
-    run(trainer)
-    assert [(row["step"], row["main/loss"]) for row in rows] == [
-        (r["iteration"], r["main/loss"]) for r in log.log
-    ]
-    assert len(rows) == 2
-
-
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_buckets_pad_tokens_masks_and_labels_as_the_tokenizer_does(side):
-    hub = pytest.importorskip("transformers")
-    words = tokenizer(padding_side=side, model_max_length=100)
-    collate = bucketed(hub.DataCollatorForLanguageModeling(words, mlm=False))
-    lengths = {collate([words("w5 " * count)])["input_ids"].shape[1] for count in range(1, 101)}
-    assert lengths == {32, 64, 100}
-    batch, expected = collate([words("w5 w6")]), words("w5 w6", padding="max_length", max_length=32)
-    assert all(batch[name][0].tolist() == expected[name] for name in expected)
-    assert batch["labels"][0].tolist() == [token or -100 for token in expected["input_ids"]]
-    with pytest.raises(ValueError, match="truncate"):
-        collate([words("w5 " * 101)])
-    with pytest.raises(ValueError, match="tokenizer="):
-        bucketed(hub.default_data_collator)
 
 
 def test_check_fit_refuses_a_precision_that_it_would_misread():
