@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import gc
 import json
 import os
 import signal
@@ -180,6 +181,7 @@ def _main(folder, processes):
         from kit.pytorch import launch
 
         launch(functools.partial(_serve_launched, folder), processes, device="cpu", precision="fp32")
+    gc.freeze()
 
 
 def _serve_launched(folder, acc):
@@ -200,6 +202,7 @@ def _serve(folder, rank, *first_arguments):
                 connection.send((rank, case(*first_arguments, *arguments), None))
             except BaseException:
                 connection.send((rank, None, traceback.format_exc()))
+    gc.freeze()  # Otherwise the garbage collector would spend a second on the frameworks' objects at exit.
 
 
 class _Failures:
