@@ -87,10 +87,24 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@functools.cache
+def _left_behind(driver, place, cut):
+    with empty_folder():
+        session(driver, place=place, cut=cut)
+        return contents(".")
+
+
+def restore_first_session(driver, place, cut):
+    """Write the files that the unedited program leaves. Every edit starts from them, so it runs only once."""
+    for path, data in _left_behind(driver, place, cut).items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+
+
 def refuses(driver, name, cut):
     """With a path, another experiment is an error that leaves the folder as it was."""
     edits, words = NOTICED[name]
-    session(driver, cut=cut)
+    restore_first_session(driver, "path", cut)
     before = contents("run")
     with pytest.raises(KitError, match=re.compile(words)):
         session(driver, edits)
@@ -100,7 +114,7 @@ def refuses(driver, name, cut):
 def starts_anew(driver, name, cut):
     """With a name, it trains in a folder of its own, and undoing the edit brings the first one back."""
     edits, words = NOTICED[name]
-    session(driver, place="named", cut=cut)
+    restore_first_session(driver, "named", cut)
     second = session(driver, edits, "named")
     assert second[:2] == whole(driver, edits)[:2]
     assert re.search(words, second.said), second.said

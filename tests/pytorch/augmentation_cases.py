@@ -18,6 +18,9 @@ def case_each_image_gets_its_own_move_from_one_program_that_resumes():
     acc = Accelerator(precision="fp32", seed=0)
     step = acc.compile(lambda x: crop_and_flip(x, padding=1))
 
+    # XLA counts these for the whole process, in which other cases may have run.
+    fallbacks = acc.device.type == "xla" and acc._strategy.backend.fallbacks()
+
     def three_steps():
         return [step(acc.shard(X)) for _ in range(3)]
 
@@ -30,7 +33,7 @@ def case_each_image_gets_its_own_move_from_one_program_that_resumes():
         again = three_steps()
     if acc.device.type == "xla":
         assert acc._strategy.backend.compiles() == before
-        assert not acc._strategy.backend.fallbacks()
+        assert acc._strategy.backend.fallbacks() == fallbacks
         assert "devices=[8,1,1,1]" in acc._strategy.programs.shardings(later)[0]
     first, later, again = (list(map(moves_in, results)) for results in (first, later, again))
     assert len(set(first[0])) == 18

@@ -18,15 +18,15 @@ import kit
 from kit.pytorch import Accelerator
 from kit.pytorch.nested import to_cpu
 from tests.pytorch.problem import difference, take_step
-from tests.trainer.programs import Classifier, Cut, points, run, simple, weights
+from tests.trainer.programs import Classifier, Cut, points, run, seed_all, simple, weights
 from tests.trainer.xla_cases import evaluated, log_of
 
 DATA = points(37).tensors
 FACTOR = 1.0
 
 
-def start(way, make_optimizer=lambda weights: optim.Adam(weights, 0.01), precision="fp32", seed=0):
-    acc = Accelerator(precision=precision, seed=seed)
+def start(way, make_optimizer=lambda weights: optim.Adam(weights, 0.01), precision="fp32"):
+    acc = Accelerator(precision=precision, seed=0)
     if way == "torch":
         acc._strategy._fused = None
     layers = [nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 2)]
@@ -349,8 +349,16 @@ def case_a_bad_label_is_found_among_replays():
 
 
 def case_a_compiled_run_resumes_bit_for_bit():
-    def session(folder, seed, cut=None):
-        acc, model, optimizer = start("compile", seed=seed)
+    data = points(48).tensors
+
+    def session(folder, cut=None, disturbed=False):
+        acc, model, optimizer = start("compile")
+        if disturbed:
+            # Another seed would make it another experiment, so the weights and generators are moved instead.
+            model[0].weight.data.add_(1)
+            seed_all(9)
+            acc._strategy.randomness.shuffler.manual_seed(9)
+            acc._strategy.backend.seed(9)
         run = acc.resume(kit.Checkpoints(folder, (3, "iteration")), model=model, optimizer=optimizer)
         inner = usual_step(acc, model, optimizer)
 
@@ -360,7 +368,7 @@ def case_a_compiled_run_resumes_bit_for_bit():
 
         for _ in run.epochs(3):
             run.values["total"] = torch.zeros((), device=acc.device)
-            for batch in run.batches(points(48).tensors, 8, shuffle=True):
+            for batch in run.batches(data, 8, shuffle=True):
                 if run.iteration == cut:
                     raise Cut
                 step(*batch)
@@ -369,8 +377,8 @@ def case_a_compiled_run_resumes_bit_for_bit():
 
     with tempfile.TemporaryDirectory() as cut, tempfile.TemporaryDirectory() as whole:
         with pytest.raises(Cut):
-            session(cut, 0, 10)
-        torch.testing.assert_close(session(cut, 9), session(whole, 0), atol=0, rtol=0)
+            session(cut, 10)
+        torch.testing.assert_close(session(cut, disturbed=True), session(whole), atol=0, rtol=0)
 
 
 def case_an_unknown_torch_xla_runs_uncompiled_and_says_so():

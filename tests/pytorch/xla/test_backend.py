@@ -86,11 +86,11 @@ def test_xlas_plan_keeps_rows_split_and_shrinks_with_sharding_and_checkpointing(
 import json, tempfile
 from benchmarks import memory
 from kit.pytorch import Accelerator
-memory.LAYERS = 4
+memory.WIDTH, memory.LAYERS = 128, 4
 with tempfile.TemporaryDirectory() as folder:
     memory.dump_programs(folder)
     acc = Accelerator("xla")
-    ways = [(200, False, False), (200, True, False), (8000, True, False), (8000, True, True)]
+    ways = [(104, False, False), (104, True, False), (4000, True, False), (4000, True, True)]
     print(json.dumps([memory.planned(acc, folder, *way) for way in ways]))
 """
     done = run_python("-c", program, CPU_NUM_DEVICES="8")
@@ -98,6 +98,6 @@ with tempfile.TemporaryDirectory() as folder:
     (whole, sharded, kept, recomputed), texts, _ = zip(*json.loads(done.stdout), strict=True)
     assert sharded < whole / 3
     assert recomputed < 0.85 * kept
-    for text, rows in zip(texts, (200, 200, 8000, 8000), strict=True):
-        assert f"f32[{rows // 8},1024]" in text
+    for text, rows in zip(texts, (104, 104, 4000, 4000), strict=True):
+        assert f"f32[{rows // 8},512]" in text
         assert f"f32[{rows}," not in text
