@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -193,7 +194,7 @@ def a_folder_in_use_is_refused(driver, place):
 def a_rehearsal_neither_reads_nor_leaves_a_run(driver, place):
     for _ in range(2):
         with (
-            mock.patch.object(lifecycle, "max_steps", return_value=99),
+            mock.patch.object(lifecycle, "rehearsal", SimpleNamespace(is_active=lambda: True)),
             mock.patch.object(lifecycle.places, "max_steps", return_value=99),
         ):
             assert session(driver, NOTICED["a label"][0], place).steps == STEPS

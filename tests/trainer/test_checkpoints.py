@@ -178,6 +178,6 @@ def test_a_pattern_for_kaggles_older_layout_finds_an_attached_notebook(kaggle):
 
 def test_a_rehearsal_takes_no_checkpoint_up(tmp_path, monkeypatch):
     run(build(kit.Checkpoints(tmp_path), 1))
-    monkeypatch.setattr(lifecycle, "is_rehearsal", lambda: True)
+    monkeypatch.setattr(lifecycle, "rehearsal", SimpleNamespace(is_active=lambda: True))
     assert run(build(kit.Checkpoints(tmp_path), 2, lr=0.5)).updater.iteration == 8
     assert files(tmp_path) == ["snapshot_iter_4"]
