@@ -68,6 +68,7 @@ def test_a_crash_at_exit_is_reported(worker):
 
 def test_a_case_that_hangs_is_ended_and_shows_its_stack(worker, monkeypatch):
     first = worker.run(os.getpid)
+    worker.run(execute, "pass")  # This imports the module, for which the short limit leaves no time.
     with monkeypatch.context() as patch:
         patch.setattr(isolated, "TIMEOUT_SECONDS", 1)
         with pytest.raises(AssertionError, match=r"(?s)in execute.*still running after 1 seconds"):

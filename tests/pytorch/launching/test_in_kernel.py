@@ -42,11 +42,20 @@ class Kernel:
 
 
 @pytest.fixture(scope="module")
-def kernel():
-    started = Kernel()
+def kernels():
+    started = []
     yield started
-    started.client.stop_channels()
-    started.manager.shutdown_kernel(now=True)
+    for each in started:
+        each.client.stop_channels()
+        each.manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def kernel(kernels):
+    """The tests share a kernel for as long as it lives."""
+    if not kernels or not kernels[-1].manager.is_alive():
+        kernels.append(Kernel())
+    return kernels[-1]
 
 
 def worker_ids(text):
