@@ -1,14 +1,13 @@
 """Runs everything under `cases/`. The tests are in one file, so that they share one worker of each kind."""
 
 import shutil
-import signal
 from functools import cache
 from importlib.util import find_spec
 
 import pytest
 
 from tests.isolated import run_python
-from tests.keras.worker import KINDS, Crash, Worker, find_cases
+from tests.keras.worker import KINDS, KerasWorker, find_cases
 
 
 def needs(*packages):
@@ -25,10 +24,7 @@ def on(kind, *values, name=None):
 def workers(tmp_path_factory):
     """Each worker starts when it is first called."""
     compiled = tmp_path_factory.mktemp("compiled")
-    workers = {kind: Worker(kind, compiled) for kind in KINDS}
-    yield workers
-    for worker in workers.values():
-        worker.kill()
+    return {kind: KerasWorker(kind, compiled) for kind in KINDS}
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +34,8 @@ def killed(workers, tmp_path_factory):
     @cache
     def run(kind):
         folder = tmp_path_factory.mktemp(kind)
-        with pytest.raises(Crash) as crash:
+        with pytest.raises(AssertionError, match="killed by SIGKILL"):
             workers[kind].call("resume.killed.until_killed", place=folder)
-        assert crash.value.status == -signal.SIGKILL, crash.value
         return folder
 
     return lambda kind: shutil.copytree(run(kind), tmp_path_factory.mktemp(kind) / "run")
@@ -83,20 +78,30 @@ def test_case(workers, kind, case):
     workers[kind].call(case)
 
 
-@pytest.mark.parametrize("kind", [on("jax"), on("tensorflow")])
-def test_a_script_may_end_with_scopes_open(workers, kind):
-    workers[kind].call("start.leave_scopes_open")
-    status, output = workers[kind].close()
-    assert status == 0, output
-    assert "Traceback" not in output
-
-
 @needs("tensorflow")
 def test_setup_connects_to_colab_tpu_addr(workers):
-    try:
-        workers["tensorflow"].call("tensorflow.backend.connect_to_colab_tpu_addr")
-    finally:
-        workers["tensorflow"].kill()  # A normal exit would wait for the gRPC server, which cannot be stopped.
+    workers["tensorflow"].call("tensorflow.backend.connect_to_colab_tpu_addr")
+    workers["tensorflow"].stop()
+
+
+# Keras imports these libraries if it can, which takes longer than the scripts below.
+QUICK_START = "import sys; sys.modules.update(sklearn=None, pandas=None, matplotlib=None)"
+LEFT_OPEN = """
+import sys, kit
+if sys.argv[1] == "jax":
+    sys.modules["tensorflow"] = None
+runtime = kit.keras.setup(sys.argv[1], device="xla")
+outer, inner = runtime.scope(), runtime.scope()
+outer.__enter__()
+inner.__enter__()
+"""
+
+
+@pytest.mark.parametrize("backend", [on("jax"), on("tensorflow")])
+def test_a_script_may_end_with_scopes_open(backend):
+    done = run_python("-c", QUICK_START + LEFT_OPEN, backend, CPU_NUM_DEVICES="2")
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
 
 
 WIDE_LAYER = """
@@ -115,12 +120,14 @@ print(np.allclose(losses, (1 - 0.2 * 785 / 512) ** (2 * np.arange(4)), rtol=1e-3
 
 @needs("jax")
 def test_a_wide_layer_on_the_cpu_trains_on_its_updated_weights():
-    done = run_python("-c", WIDE_LAYER.format(before=""), XLA_FLAGS=None)
+    done = run_python("-c", QUICK_START + WIDE_LAYER.format(before=""), XLA_FLAGS=None)
     assert done.stdout == "True\n", done.stderr
     assert "WRONG RESULTS" not in done.stderr
 
 
 @needs("jax")
 def test_if_jax_ran_before_setup_training_is_right_or_there_is_a_warning():
-    done = run_python("-c", WIDE_LAYER.format(before="import jax; jax.numpy.ones(2) + 1"), XLA_FLAGS=None)
+    done = run_python(
+        "-c", QUICK_START + WIDE_LAYER.format(before="import jax; jax.numpy.ones(2) + 1"), XLA_FLAGS=None
+    )
     assert done.stdout == ("False\n" if "WRONG RESULTS" in done.stderr else "True\n"), done.stderr

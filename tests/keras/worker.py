@@ -8,19 +8,17 @@ import ast
 import gc
 import importlib
 import inspect
-import multiprocessing.connection
 import os
-import signal
-import subprocess
 import sys
 import tempfile
-import traceback
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from tests.isolated import ROOT, TIMEOUT_SECONDS, print_results
+import kit
+from tests.isolated import Worker
 
 CASES = Path(__file__).parent / "cases"
 CHOICES = ("KIT_DEVICE", "KERAS_BACKEND", "CPU_NUM_DEVICES", "JAX_NUM_CPU_DEVICES", "COLAB_TPU_ADDR")
@@ -53,75 +51,26 @@ def find_cases():
                 yield from ((kind.value, f"{module}.{node.name}") for kind in mark.args)
 
 
-class Crash(AssertionError):
-    def __init__(self, status, output):
-        super().__init__(f"The worker ended with status {status}:\n{output}")
-        self.status = status
-
-
-class Worker:
-    """Runs cases one at a time in a child process. If the child has ended, the next call starts another."""
-
-    def __init__(self, kind, folder):
-        self._kind, self._folder, self._child = kind, folder, None
-
-    def _start(self):
-        self._pipe, theirs = multiprocessing.Pipe()
-        self._output = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
-        inherited = {name: value for name, value in os.environ.items() if name not in CHOICES}
-        arguments = map(str, (self._kind, theirs.fileno(), self._folder))
-        with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-u", "-X", "faulthandler", "-m", "tests.keras.worker", *arguments],
-                env={**inherited, **KINDS[self._kind]},
-                cwd=ROOT,
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=[theirs.fileno()],
-            )
+class KerasWorker(Worker):
+    def __init__(self, kind, compiled):
+        """The folder `compiled` lets equal models share their compiled steps, even between workers."""
+        cache = {
+            "JAX_COMPILATION_CACHE_DIR": str(compiled),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        super().__init__(**{**dict.fromkeys(CHOICES), **KINDS[kind], **cache})
+        self._kind = kind
 
     def call(self, name, **arguments):
         """Return the result of a function under `cases/`, or fail or skip as it did."""
-        if self._child is None:
-            self._start()
-        self._output.truncate(0)
-        try:
-            self._pipe.send((name, arguments))
-            if not self._pipe.poll(TIMEOUT_SECONDS):
-                self._child.send_signal(signal.SIGABRT)  # This makes faulthandler print where it is stuck.
-            outcome, result = self._pipe.recv()
-        except (EOFError, ConnectionError):
-            raise Crash(*self.close()) from None
-        except BaseException:  # After an interrupt, the reply would be taken for that of the next call.
-            self.kill()
-            raise
-        print(self._read_output())
-        if outcome == "skipped":
-            pytest.skip(result)
-        assert outcome == "passed", result
+        result, reason_to_skip = self.run(_call, self._kind, name, arguments)
+        if reason_to_skip:
+            pytest.skip(reason_to_skip)
         return result
 
-    def _read_output(self):
-        self._output.seek(0)
-        return self._output.read()
 
-    def close(self):
-        """Let the child exit as a script does, and return its status and its last output."""
-        child, self._child = self._child, None
-        with self._output:
-            self._pipe.close()
-            try:
-                return child.wait(TIMEOUT_SECONDS), self._read_output()
-            finally:
-                child.kill()
-
-    def kill(self):
-        if self._child:
-            self._child.kill()
-            self.close()
-
-
-def _run(name, arguments):
+def _call(kind, name, arguments):
+    _start(kind)
     from tests.keras.cases import devices
 
     module, _, function = name.rpartition(".")
@@ -134,45 +83,17 @@ def _run(name, arguments):
         given = {"folder": Path(folder), "patch": patch, **arguments}
         devices.set_up("several")
         names = inspect.signature(case).parameters
-        return case(*(given[each] if each in given else devices.set_up(each) for each in names))
+        try:
+            return case(*(given[each] if each in given else devices.set_up(each) for each in names)), None
+        except pytest.skip.Exception as skip:
+            return None, skip.msg
 
 
-def _serve(kind, descriptor, folder):
-    pipe = multiprocessing.connection.Connection(int(descriptor))
+@cache
+def _start(kind):
     if kind == "jax":
         sys.modules["tensorflow"] = None
-    compile_once(folder)
     # Importing and tracing create millions of objects, which the collector would search again and again.
     gc.set_threshold(200_000, 20, 20)
-    import kit
-
     kit.keras.setup("tensorflow" if kind == "tensorflow" else "auto")
     gc.freeze()
-    while True:
-        try:
-            request = pipe.recv()
-        except EOFError:
-            return
-        try:
-            reply = "passed", _run(*request)
-        except pytest.skip.Exception as skip:
-            reply = "skipped", skip.msg
-        except BaseException:
-            reply = "failed", traceback.format_exc()
-        pipe.send(reply)
-
-
-def compile_once(folder):
-    """Let equal models share their compiled steps. Call this before JAX is imported."""
-    os.environ.update(JAX_COMPILATION_CACHE_DIR=str(folder), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
-
-
-def run_cases(*modules, then=lambda: None):
-    """Run the cases that are named on the command line, or all of them if none is."""
-    print_results(modules, only=sys.argv[1:])
-    then()
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])

@@ -73,10 +73,3 @@ def case_the_doctors_check_passes_and_catches_rows_of_unequal_weight():
         patch.setattr(kit.keras.Runtime, "fit", fit_unevenly)
         wrong = selfcheck.check("fp32", keras.backend.backend())
     assert wrong.weights_differ > tolerance(accelerated=True, rounds_products=True)
-
-
-def leave_scopes_open(several):
-    global scopes
-    scopes = several.scope(), several.scope()
-    for scope in scopes:
-        scope.__enter__()

@@ -1,5 +1,7 @@
 """TensorFlow mirrored over two CPU devices, with its default strategy, and at a remote address."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -64,6 +66,8 @@ def case_conflicts_are_named(several, one):
 
 def connect_to_colab_tpu_addr():
     """Connecting changes the whole process. The server is TensorFlow's own, without a TPU."""
+    atexit.register(os._exit, 0)  # A normal exit would wait for the server, which cannot be stopped.
+    gc.freeze()  # Connecting collects garbage, and freeing the iterators of earlier cases is slow.
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     os.environ["COLAB_TPU_ADDR"] = address
