@@ -171,8 +171,9 @@ class Runtime:
             ValueError: If the data is empty, a batch size is not a positive integer, or `checkpoints` is
                 combined with `BackupAndRestore`. On JAX, also if a label is outside the model's classes.
             KitError: If the model comes from `tf_keras`, or is not on the runtime's devices because it was
-                built outside `scope`. With `checkpoints`, also if the saved run is another
-                experiment, or if the weights become NaN or infinite.
+                built outside `scope`, or if your Keras version lacks an internal name that this call needs.
+                With `checkpoints`, also if the saved run is another experiment, or if the weights become NaN
+                or infinite.
         """
         import keras
 

@@ -74,11 +74,9 @@ class Run:
         with self._signals, self._changes as changes:
             changes.callback(self._close)
             changes.enter_context(private.on_loaders_of(model, self._catch_loader))
-            callbacks = [first, *self._callbacks, self._last]
+            ours = {"callbacks": [first, *self._callbacks, self._last], "initial_epoch": 0}
             try:
-                model.fit(
-                    self._source.x, **{**self._source.options, "callbacks": callbacks, "initial_epoch": 0}
-                )
+                model.fit(self._source.x, **(self._source.options | ours))
             except _Paused:
                 self._end_early()
         return self._history
@@ -113,9 +111,8 @@ class Run:
         if root is None:
             return
         for (kind, attribute), callback in product(_FILE_OF.items(), self._callbacks):
-            if isinstance(callback, kind) and (path := Path(getattr(callback, attribute))).is_relative_to(
-                root
-            ):
+            path = Path(getattr(callback, attribute)) if isinstance(callback, kind) else None
+            if path and path.is_relative_to(root):
                 inside = path.relative_to(root).parts
                 if len(inside) > 1 and inside[0].startswith("run-"):  # Another experiment's folder.
                     inside = inside[1:]
