@@ -18,6 +18,10 @@ _FOLDERS = (f"{Path(__file__).parent}{os.sep}", f"{sysconfig.get_path('stdlib')}
 _LIBRARY = re.compile(r"[/\\]((site|dist)-packages|transformers_modules)[/\\]|__autograph_|^<(frozen|eval_)")
 
 
+def is_kit(file: str) -> bool:
+    return file.startswith(_FOLDERS[0])
+
+
 @functools.cache
 def is_library(file: str | None) -> bool:
     """Return whether a source file belongs to a library. `file` is None for a built-in module."""

@@ -293,8 +293,6 @@ class Accelerator:
 
         Raises:
             ValueError: `weight` is a tensor with more than one element.
-            IndexError: On XLA, a label or an embedding index is out of range. Other devices report this in
-                the forward pass.
         """
         if torch.is_tensor(weight) and weight.numel() != 1:
             raise ValueError(
@@ -326,6 +324,7 @@ class Accelerator:
             KitError: The optimizer holds parameters that were not prepared, or a closure was used with fp16.
                 With fp16 or under `launch`, it is also raised if `acc.backward` was not called since the last
                 step.
+            IndexError: On XLA, a label or an embedding index was out of range in this step or an earlier one.
         """
         if clip_norm is not None and not clip_norm > 0:
             raise ValueError(f"clip_norm must be above 0, or None for no clipping, not {clip_norm!r}.")
@@ -477,6 +476,7 @@ class Accelerator:
             torch.autocast(self.device.type, dtype) if has_autocast else nullcontext(),
         ):
             yield
+        self._strategy.finish()
 
     def gather(self, rows: Any) -> Any:
         """Collect per-example values, such as predictions or labels, from all processes.
@@ -541,7 +541,7 @@ class Accelerator:
 
     def wait(self) -> None:
         """Block until the device has finished all pending work. Call it before you measure time."""
-        self._strategy.backend.wait()
+        self._strategy.wait()
 
     def save(self, value: Any, path: str | os.PathLike[str]) -> None:
         """Save a value to a file that `torch.load` can open on any machine, without the kit or torch_xla.

@@ -114,7 +114,7 @@ def launch(
     if count == 1:
         acc = given or Accelerator(name, **options)
         result = train(acc)
-        acc.sync()
+        acc.wait()
         return to_cpu(result)
     # Check the options here, so that a typo is reported before any worker starts.
     unknown = set(options) - {"precision", "seed", "channels_last"}

@@ -251,12 +251,20 @@ class Strategy:
         value = value.to(parameter.device, copy=True)
         return self._sharding.split_like(parameter, value) if self._sharding else value
 
+    def finish(self) -> None:
+        """Send all work to the device, and raise any error that was deferred. Call it before results leave."""
+
+    def wait(self) -> None:
+        self.finish()
+        self.backend.wait()
+
     def save(self, value: Any, path: str | os.PathLike[str]) -> None:
-        self.backend.sync()
+        self.finish()
         value = map_tensors(self.whole, value) if self.sharded else value
         self.group.write_once(os.fspath(path), lambda: saving.save(value, path))
 
     def state_dict(self) -> dict[str, Any]:
+        self.finish()
         scaler = self.scaler.state_dict() if self.scaler else None
         return {"version": _STATE_VERSION, "random": self.randomness.state_dict(), "scaler": scaler}
 

@@ -20,6 +20,7 @@ from kit.pytorch.xla.programs import Programs
 
 Group = dict[str, Any]
 
+SENT_AT_EVERY_STEP = {"lr", "betas", "momentum", "dampening", "weight_decay", "eps", "alpha"}
 _TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
 
 

@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import PackedSequence
 from kit.errors import KitError
 from kit.pytorch import private
 from kit.pytorch.xla.backend import core_count, is_pending, keep_rows_split, split_axis, xm
+from kit.pytorch.xla.indices import index_check
 
 _NO_PACKING = (
     "XLA cannot run a PackedSequence that was packed on the device, and its shape would change with every "
@@ -45,6 +46,7 @@ def apply() -> None:
     if core_count() > 1:
         _narrow_scatter_indices()
     _separate_copies()
+    _check_indices()
     private.avoid_reentrant_checkpoints()
     _keep_recomputation()
 
@@ -86,10 +88,40 @@ def _separate_copies() -> None:
     _convert_argument("_to_copy.default", 0, computed, "ADInplaceOrView")
 
 
+def _check_indices() -> None:
+    check = index_check()
+
+    def of_embedding(weight: torch.Tensor, indices: torch.Tensor, *_: Any) -> None:
+        check.note(indices, len(weight))
+
+    def of_loss(
+        scores: torch.Tensor, labels: torch.Tensor, weight: Any, reduction: int, ignored: int
+    ) -> None:
+        check.note(labels, scores.shape[1 if scores.ndim > 1 else 0], ignored)
+
+    for name, note in (
+        ("embedding", of_embedding),
+        ("nll_loss_forward", of_loss),
+        ("nll_loss2d_forward", of_loss),
+    ):
+        _intercept(f"{name}.default", functools.partial(_noted, note), "ADInplaceOrView")
+
+
+def _noted(note: Callable[..., None], args: tuple[Any, ...], options: Any) -> tuple[Any, ...]:
+    note(*args)
+    return args
+
+
 def _convert_argument(
     name: str, at: int, convert: Callable[..., Any], key_name: str = "BackendSelect"
 ) -> None:
-    """Register a kernel that converts argument `at` of an ATen operation and then runs the operation.
+    _intercept(
+        name, lambda args, options: (*args[:at], convert(args[at], **options), *args[at + 1 :]), key_name
+    )
+
+
+def _intercept(name: str, convert: Callable[[tuple[Any, ...], Any], tuple[Any, ...]], key_name: str) -> None:
+    """Register a kernel that converts the arguments of an ATen operation and then runs the operation.
 
     `key_name` must be a dispatch key that every tensor passes through, and for which the operation has no
     kernel yet.
@@ -97,8 +129,7 @@ def _convert_argument(
     key, operation = getattr(torch._C.DispatchKey, key_name), operator.attrgetter(name)(torch.ops.aten)
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        converted = convert(args[at], **options)
-        return operation.redispatch(keys.remove(key), *args[:at], converted, *args[at + 1 :], **options)
+        return operation.redispatch(keys.remove(key), *convert(args, options), **options)
 
     _libraries.append(torch.library.Library("aten", "IMPL"))
     _libraries[-1].impl(operation, kernel, key_name, with_keyset=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, TypeVar
@@ -14,15 +14,16 @@ from torch.optim import Optimizer
 
 from kit._lines import warn
 from kit.pytorch.batching.buckets import is_bucketed
-from kit.pytorch.batching.dispatcher import Dispatcher, Prefetched
+from kit.pytorch.batching.dispatcher import Dispatcher
 from kit.pytorch.batching.gathering import Gatherer
 from kit.pytorch.batching.rows import Batch
-from kit.pytorch.nested import from_numpy, map_leaves, tensors_in
+from kit.pytorch.batching.sources import Source
+from kit.pytorch.nested import tensors_in
 from kit.pytorch.randomness import Randomness
 from kit.pytorch.strategy import Strategy
 from kit.pytorch.xla import generation, libraries, patches, sharding
 from kit.pytorch.xla.backend import XlaBackend
-from kit.pytorch.xla.indices import IndexCheck
+from kit.pytorch.xla.indices import index_check
 from kit.pytorch.xla.optimizers import FusedUpdate
 from kit.pytorch.xla.programs import Programs, is_supported
 from kit.pytorch.xla.replay.recording import Recording
@@ -31,6 +32,7 @@ from kit.pytorch.xla.replay.step import CompiledStep
 T = TypeVar("T")
 
 _RECENT_STEPS, _TOO_MANY_COMPILES, _MOST_BUCKETS = 16, 8, 16
+_STEPS_PER_INDEX_CHECK = 200
 
 
 class CompileCheck:
@@ -64,25 +66,25 @@ class CompileCheck:
 
 
 class XlaDispatcher(Dispatcher):
-    """Shows each batch to the checks while its values can still be read without waiting for the device."""
-
     _backend: XlaBackend
 
     def __init__(self, backend: XlaBackend, gatherer: Gatherer, randomness: Randomness) -> None:
         super().__init__(backend, gatherer, randomness)
-        self.indices, self.compiles = IndexCheck(backend), CompileCheck()
+        self.compiles, self.epoch = CompileCheck(), 0
 
     def place(self, data: Any) -> Any:
         with self._backend.tracing_nothing():
             return super().place(data)
 
     def deliver(self, batch: Batch, scale_images: bool = False, move: bool = True) -> Any:
-        if not isinstance(batch, Prefetched):
-            batch = Batch(map_leaves(from_numpy, batch.data), batch.rows)
         data = super().deliver(batch, scale_images, move)
-        self.indices.got_batch(batch.data, data)
-        self.compiles.got_batch(batch.data)
+        self.compiles.got_batch(data)
         return data
+
+    def serve(self, batches: Iterator[Batch], source: Source, resumed: Any) -> Generator[Any, None, None]:
+        self.epoch += 1
+        yield from super().serve(batches, source, resumed)
+        index_check().require_in_range()
 
 
 class XlaStrategy(Strategy):
@@ -93,7 +95,8 @@ class XlaStrategy(Strategy):
         super().__init__(XlaBackend(), precision, seed, channels_last=False)
         patches.apply()
         self.dispatcher = XlaDispatcher(self.backend, self.gatherer, self.randomness)
-        self.indices = self.dispatcher.indices
+        self.indices, self._steps_until_check = index_check(), 1
+        self.indices.take()  # A fault from before belongs to another program.
         self.programs = Programs(self.backend) if is_supported() else None
         self._fused = FusedUpdate(self.programs) if self.programs else None
         self._recording: Recording | None = None
@@ -102,7 +105,18 @@ class XlaStrategy(Strategy):
         libraries.adapt(model)
         super().prepare_model(model, shard_weights)
         self.backend.lay_out(model)
-        self.indices.forget()
+        self._steps_until_check = 1
+
+    @property
+    def epoch(self) -> int:
+        """The number of loops over batches that have begun."""
+        return self.dispatcher.epoch
+
+    def finish(self) -> None:
+        if not self.backend.is_tracing:
+            self.backend.sync()
+            self.indices.require_in_range()
+            self._steps_until_check = _STEPS_PER_INDEX_CHECK
 
     def _import_sharding(self) -> ModuleType | None:
         return sharding if self.backend.cores > 1 else None
@@ -112,7 +126,6 @@ class XlaStrategy(Strategy):
     ) -> None:
         if self._recording:
             self._recording.calls.append(None)
-        self.indices.check(loss)
         super().backward(loss, weight, options)
         for model in self.sharded:
             sharding.shard_gradients(model)
@@ -137,13 +150,15 @@ class XlaStrategy(Strategy):
         """Report the steps of a program that has been sent to the device. `calls` is as in `Recording`."""
         for optimizer in filter(None, calls):
             self.dispatcher.compiles.end_step()
+            self._steps_until_check -= 1
+            if self._steps_until_check <= 0:
+                self.finish()
             super()._end_step(optimizer)
 
     def count_replayed(self, calls: list[Optimizer | None]) -> None:
         for optimizer in calls:
             if optimizer is None:
                 self.backward_passes += 1
-                self.indices.count_pass()
             else:
                 self._count_step(optimizer)
         self.end_steps(calls)

@@ -1,267 +1,403 @@
-"""Watch every Python value that a step can reach, so that the step is traced again if one changes.
+"""Prove that nothing a step depends on has changed since it was traced, or refuse to replay it.
 
-The search starts at the function's closure and the globals that it uses, and follows the attributes of
-objects and the items of containers. Functions and classes from libraries are assumed to be constant, but
-instances of those classes are watched.
+The search starts at the step and its arguments. It follows closures, the global variables that the code reads,
+attributes and items. Every value on the way must be of a kind whose whole state can be watched. Any other value
+is tolerated only under an attribute that none of the code that ran mentions.
 """
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
-import io
-import itertools
+import inspect
 import logging
 import operator
+import pickle
+import random
+import struct
 import sys
+import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from kit._lines import is_library
-from kit.pytorch.xla.optimizers import rule_for
+from kit._lines import is_kit, is_library
+from kit.pytorch.xla.optimizers import SENT_AT_EVERY_STEP, rule_for
+from kit.pytorch.xla.replay.snapshot import CONSTANT, Snapshot
 
-_MOST_OBJECTS, _MOST_ARRAY_BYTES = 50_000, 1 << 20
-CONSTANT = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, np.generic)
-_UNRELATED = (logging.Logger, io.IOBase)
-# These hyperparameters are sent to the device at every step, so a change to them needs no new trace.
-_UPDATE_NUMBERS = ("lr", "betas", "momentum", "dampening", "weight_decay", "eps", "alpha")
-_HOOKS = tuple(
-    name for name in vars(nn.modules.module) if name.startswith("_global_") and name.endswith("_hooks")
+# Nothing that a step computes can depend on the state of these.
+_INERT = (
+    *(logging.Logger, type(threading.Lock()), type(threading.RLock()), CodeType, np.ufunc),
+    *(torch._ops.OpOverloadPacket, torch._ops.OperatorBase),
 )
-_MISSING = object()
+_COLLECTIONS = (dict, list, tuple, set, frozenset, deque)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+# Code that mentions one of these may read an attribute without naming it.
+_DYNAMIC = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict"}
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_TENSOR_FACTS = operator.attrgetter("requires_grad", "dtype", "shape", *_TENSOR_HOOKS)
+# Comparing more than this before every replay would take as long as tracing.
+_MOST_OBJECTS, _MOST_ITEMS, _MOST_BYTES = 50_000, 10_000, 1 << 20
+_MOST_LIBRARY_ITEMS = 64
+_POINTER = struct.calcsize("P")
 
 
 class Unguardable(Exception):
     pass
 
 
-@functools.cache
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (
-        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)
+class Reads(NamedTuple):
+    """What a piece of code may read. `names` has the attributes and the strings that it mentions."""
+
+    variables: frozenset[str]
+    names: frozenset[str]
+    imports: frozenset[str]
+
+
+@functools.lru_cache(maxsize=8192)
+def _reads(code: CodeType) -> Reads:
+    steps = list(dis.get_instructions(code))
+    return Reads(
+        frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")),
+        frozenset([*code.co_names, *(each for each in code.co_consts if isinstance(each, str))]),
+        frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
     )
-    return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 
-def _cell(cell: Any) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:
-        return [_MISSING]
+def _with_inner(code: CodeType) -> list[CodeType]:
+    inner = (
+        each
+        for constant in code.co_consts
+        if isinstance(constant, CodeType)
+        for each in _with_inner(constant)
+    )
+    return [code, *inner]
 
 
-def _is_same(before: Any, now: Any) -> bool:
-    return before is now or (type(before) is type(now) and isinstance(now, CONSTANT) and before == now)
+def _is_users(value: Any) -> bool:
+    """Return whether the user wrote a function, a class or a module."""
+    if isinstance(value, FunctionType):
+        return not is_library(value.__code__.co_filename)
+    module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+    return module is None or module.__name__ == "__main__" or not is_library(vars(module).get("__file__"))
 
 
-class Guards:
+def _slots(kind: type) -> list[str]:
+    members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_hidden_state(kind: type) -> bool:
+    """Return whether instances are larger than their attributes need, as those of a C extension are."""
+    size = object.__basicsize__ + _POINTER * len(_slots(kind))
+    size += _POINTER * sum(offset > 0 for offset in (kind.__dictoffset__, kind.__weakrefoffset__))
+    return kind.__basicsize__ > size
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return pickle.dumps(generator)
+
+
+class Guards(Snapshot):
     """A snapshot of everything that is reachable from `roots`, except the objects in `owned`.
 
-    `tensors` lists the XLA tensors that were found. Their values may change between replays, but they must
-    remain the same objects.
+    `ran` has the code that earlier calls of the step ran, with its global variables. Before the first call it is
+    empty, and the snapshot only serves to find the tensors. `tensors` lists those on XLA. Their values may
+    change between replays, but they must remain the same objects.
     """
 
-    def __init__(self, roots: Iterable[tuple[str, Any]], owned: Iterable[Any] = ()) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self._reads: list[Callable[[], Iterable[Any]]] = []
-        # The fast check gets the items of all these containers with one call of `gc.get_referents`.
-        self._containers: list[Any] = []
-        self._other_reads: list[Callable[[], Iterable[Any]]] = []
-        self._labels: list[Callable[[int], str]] = []
-        self._seen = {id(each): each for each in owned}
-        self._names: set[str] = set()
-        self._optimizers: list[tuple[str, Any]] = []
-        # For these objects, only the attributes that the step's code mentions are watched.
-        self._modules: list[tuple[str, Any]] = []
-        self._queue = deque(
-            [*roots, *(("a global hook", getattr(nn.modules.module, name)) for name in _HOOKS)]
-        )
-        while self._queue or self._optimizers or self._modules:
-            if self._queue:
-                self._visit(*self._queue.popleft())
-            elif self._modules:  # Visit these last, when it is known which names the code uses.
-                self._visit_named(*self._modules.pop())
-            else:
-                self._visit_optimizer(*self._optimizers.pop())
-        self._watch(
-            lambda: map(operator.attrgetter("requires_grad"), self.tensors),
-            lambda at: "a tensor's requires_grad",
-        )
-        self._before = [list(read()) for read in self._reads]
-        self._identities = self._read_quickly()
-
-    def _read_quickly(self) -> list[Any]:
-        values = gc.get_referents(*self._containers)
-        for read in self._other_reads:
-            values += read()
-        return values
-
-    def changed(self) -> str | None:
-        """Return the name of a value that has changed since the snapshot, or None."""
-        now = self._read_quickly()
-        if len(now) == len(self._identities) and all(map(operator.is_, now, self._identities)):
-            return None
-        if len(now) == len(self._identities) and all(map(_is_same, now, self._identities)):
-            return None
-        for read, label, before in zip(self._reads, self._labels, self._before, strict=True):
-            for at, pair in enumerate(itertools.zip_longest(before, read(), fillvalue=_MISSING)):
-                if not _is_same(*pair):
-                    return label(at)
-        self._identities = now
-        return None
-
-    def _watch(
-        self, read: Callable[[], Iterable[Any]], label: Callable[[int], str], container: Any = None
+    def __init__(
+        self, roots: Iterable[tuple[str, Any]], owned: Iterable[Any], ran: Mapping[CodeType, dict[str, Any]]
     ) -> None:
-        self._reads.append(read)
-        self._labels.append(label)
-        if container is None:
-            self._other_reads.append(read)
-        else:
-            self._containers.append(container)
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
+        self._ran, self._seen = ran, {id(each): each for each in owned}
+        self._users_names: set[str] = set()
+        self._names: set[str] = set()
+        self._reached: set[CodeType] = set()
+        self._watched: set[tuple[int, str]] = set()
+        # The values that the code may use are visited first, so that none is passed over as unused.
+        self._used, self._unused = deque(roots), deque[tuple[str, Any]]()
+        self._namespaces: list[tuple[str, Any]] = []
+        self._reads_groups = False
+        for code, variables in ran.items():
+            self._visit_code(code, variables)
+        while self._used or self._unused or self._namespaces:
+            if self._used or self._unused:
+                self._is_used = bool(self._used)
+                self._visit(*(self._used or self._unused).popleft())
+            else:  # Visit these last, when it is known which names the code uses.
+                self._visit_namespace(*self._namespaces.pop())
+        for code in ran.keys() - self._reached:
+            if set(code.co_freevars) - {"__class__"} and not is_library(code.co_filename):
+                raise Unguardable(f"it calls `{code.co_qualname}`, whose variables the kit cannot find")
+        self.tensors.sort(key=id)
+        self.watch_fact(
+            lambda: list(map(_TENSOR_FACTS, self.tensors)), "a tensor's hooks, type or requires_grad"
+        )
+        self.take()
 
-    def _watch_keys(self, mapping: Any, keys: list[Any], prefix: str, follow: bool = True) -> None:
-        self._watch(lambda: map(mapping.get, keys), lambda at: f"{prefix}{keys[at]}")
-        self._queue.extend((f"{prefix}{key}", mapping.get(key)) for key in keys if follow)
+    def _follow(self, name: str, value: Any, is_used: bool) -> None:
+        if not isinstance(value, CONSTANT):
+            (self._used if is_used else self._unused).append((name, value))
 
-    def _watch_dict(self, mapping: dict[Any, Any], prefix: str) -> None:
-        self._watch(mapping.values, lambda at: f"{prefix}{[*mapping, ''][min(at, len(mapping))]}", mapping)
-        self._queue.extend((f"{prefix}{key}", value) for key, value in mapping.items())
+    def _refuse(self, name: str, kind: str) -> None:
+        if self._is_used and self._ran:
+            raise Unguardable(
+                f"the kit cannot tell whether `{name[:80]}`, {kind}, has changed; pass what the step needs of "
+                "it as an argument"
+            )
+
+    def _watch_named(
+        self, variables: Mapping[str, Any], keys: Iterable[str], prefix: str, is_users: bool
+    ) -> None:
+        """Watch variables. Those of a library are its own affair, so only its settings and hooks count."""
+        for key in sorted(keys):
+            name, value = prefix + key, variables.get(key)
+            if (id(variables), key) not in self._watched:
+                self._watched.add((id(variables), key))
+                self.watch_entry(variables.get, key, name)
+            if is_users or (isinstance(value, FunctionType) and _is_users(value)):
+                self._follow(name, value, True)
+            elif isinstance(value, dict | list | set) and len(value) <= _MOST_LIBRARY_ITEMS:
+                if key.endswith("_hooks"):
+                    self._follow("a global hook", value, True)
+                else:
+                    self.watch_items(value, _always(name))
+
+    def _visit_code(self, code: CodeType, variables: dict[str, Any]) -> None:
+        if is_kit(code.co_filename):
+            return
+        reads, is_users = _reads(code), not is_library(code.co_filename)
+        self._names |= reads.names
+        self._reads_groups |= "param_groups" in reads.names and code.co_name != "zero_grad"
+        if is_users:
+            self._users_names |= reads.names
+            everything = {"globals", "eval", "exec"} & reads.variables
+            if everything and self._ran:
+                raise Unguardable(f"it calls `{min(everything)}`, which can read any variable")
+            self._watch_named(variables, reads.variables, "", True)
+            for name in reads.imports:
+                self._follow(name, sys.modules.get(name), True)
+                self._follow(name, sys.modules.get(name.partition(".")[0]), True)
+            return
+        self._watch_named(
+            variables, reads.variables & variables.keys(), f"{variables.get('__name__')}.", False
+        )
+        for module in map(variables.get, reads.variables):
+            if type(module) is ModuleType:
+                self._watch_named(
+                    vars(module), reads.names & vars(module).keys(), f"{module.__name__}.", False
+                )
 
     def _visit(self, name: str, value: Any) -> None:
-        if isinstance(value, CONSTANT) or id(value) in self._seen or isinstance(value, _UNRELATED):
+        if id(value) in self._seen or isinstance(value, (*CONSTANT, *_INERT)):
             return
         self._seen[id(value)] = value
+        kind = type(value)
         if len(self._seen) > _MOST_OBJECTS:
             raise Unguardable(
                 f"it refers to too many Python objects for the kit to watch, such as `{name[:60]}`"
             )
-        if isinstance(value, torch.Tensor):
-            if value.device.type == "xla":
-                self.tensors.append(value)
-            else:
-                self._watch(lambda: [value._version], lambda at: name)
-        elif isinstance(value, np.ndarray):
-            if value.nbytes <= _MOST_ARRAY_BYTES:
-                self._watch(lambda: [value.tobytes()], lambda at: name)
-        elif isinstance(value, dict):
-            self._watch_dict(value, f"{name}.".replace("._modules.", ".").replace("._parameters.", "."))
-        elif isinstance(value, list | tuple | set | frozenset | deque):
-            if not isinstance(value, tuple | frozenset):
-                self._watch(value.__iter__, lambda at: name, value)
-            self._queue.extend(
-                (f"{name}[{at}]", item) for at, item in enumerate(value) if not isinstance(item, CONSTANT)
-            )
+        if isinstance(value, torch.Tensor | np.ndarray):
+            self._visit_array(name, value)
+        elif isinstance(value, _COLLECTIONS):
+            self._visit_collection(name, value)
         elif isinstance(value, FunctionType):
             self._visit_function(value)
-        elif isinstance(value, MethodType):
-            self._queue += [(name, value.__func__), (name.rpartition(".")[0] or "self", value.__self__)]
-        elif isinstance(value, functools.partial):
-            self._queue += [(name, part) for part in (value.func, value.args, value.keywords)]
-        elif isinstance(value, staticmethod | classmethod | property):
-            self._queue.append((name, value.fget if isinstance(value, property) else value.__func__))
-        elif isinstance(value, ModuleType):
-            if value.__name__ == "__main__" or not is_library(getattr(value, "__file__", None)):
-                self._modules.append((name, value))
         elif isinstance(value, type):
             self._visit_class(value)
-        elif (
-            type(value).__module__.startswith("kit.") or isinstance(value, Dataset | DataLoader)
-        ) and hasattr(value, "__dict__"):
-            # Do not watch every attribute, because a run's counters change at each step and datasets are
-            # large.
-            self._modules.append((name, value))
+        elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+            self.watch_fact(functools.partial(_generator_state, value), name)
+        elif isinstance(value, ModuleType | Dataset | DataLoader) or kind.__module__.startswith("kit."):
+            # These are large or have counters, so only the attributes that the code mentions are watched.
+            self._namespaces.append((name, value))
         elif isinstance(value, torch.optim.Optimizer):
-            self._optimizers.append((name, value))
+            self._visit_optimizer(name, value)
+        elif (parts := _parts_of(value)) is not None:
+            for part in parts:
+                self._follow(name, part, self._is_used)
+        elif _has_hidden_state(kind) or isinstance(value, random.Random):
+            self._refuse(name, f"a {kind.__name__}")
         else:
-            self._visit_instance(name, value)
+            self._visit_attributes(name, value)
 
-    def _visit_named(self, name: str, owner: Any) -> None:
-        members = {key: getattr(type(owner), key, None) for key in self._names if not key.startswith("__")}
-        if any(isinstance(member, FunctionType) for member in members.values()):
-            self._visit_instance(name, owner)  # The step calls a method, which may use any attribute.
-        else:
-            self._watch_keys(vars(owner), [key for key in self._names if key in vars(owner)], f"{name}.")
-        if computed := [key for key, member in members.items() if isinstance(member, property)]:
-            self._watch(
-                lambda: [getattr(owner, key, None) for key in computed], lambda at: f"{name}.{computed[at]}"
+    def _visit_array(self, name: str, array: Any) -> None:
+        if isinstance(array, torch.Tensor) and array.is_xla:
+            if array.grad_fn is not None and not array._is_view():
+                self._refuse(name, "a tensor that was computed with gradients outside the step")
+            self.tensors.append(array)
+            for hooks in _TENSOR_HOOKS:
+                self._follow(f"a hook of {name}", getattr(array, hooks), True)
+            if type(array) is not torch.Tensor or vars(array):
+                self._visit_attributes(name, array)
+        elif isinstance(array, torch.Tensor) and (array.requires_grad or array.layout is not torch.strided):
+            self._refuse(name, "a tensor that is not on the device")
+        elif array.nbytes > _MOST_BYTES:
+            self._refuse(name, "an array of over 1 MiB that is not on the device")
+        elif isinstance(array, torch.Tensor):
+            self.watch_fact(
+                lambda: (
+                    array.shape,
+                    array.dtype,
+                    array.flatten().contiguous().view(torch.uint8).numpy().tobytes(),
+                ),
+                name,
             )
-            self._queue += [(f"{name}.{key}", getattr(owner, key, None)) for key in computed]
+        elif array.dtype.hasobject:
+            self._refuse(name, "an array of objects")
+        else:
+            self.watch_fact(lambda: (array.shape, array.dtype, array.tobytes()), name)
+
+    def _visit_collection(self, name: str, items: Any) -> None:
+        if len(items) > _MOST_ITEMS:
+            self._refuse(name, f"which has over {_MOST_ITEMS:,} items")
+            return
+        if isinstance(items, dict):
+            prefix = f"{name}.".replace("._modules.", ".").replace("._parameters.", ".")
+            self.watch_items(items, functools.partial(_key_name, prefix, items))
+            for key, item in items.items():
+                self._follow(f"{prefix}{key if isinstance(key, CONSTANT) else ''}", item, self._is_used)
+                self._follow(name, key, self._is_used)
+        else:
+            if not isinstance(items, tuple | frozenset):
+                self.watch_items(items, _always(name))
+            for at, item in enumerate(items):
+                self._follow(f"{name}[{at}]", item, self._is_used)
+        if type(items).__module__ not in ("builtins", "collections"):
+            self._visit_attributes(name, items)
+
+    def _visit_attributes(self, name: str, owner: Any) -> None:
+        self._follow(type(owner).__name__, type(owner), True)
+        attributes = getattr(owner, "__dict__", {})
+        if hasattr(owner, "__dict__"):
+            self.watch_items(attributes, functools.partial(_key_name, f"{name}.", attributes))
+        slots = _slots(type(owner))
+        for slot in slots:
+            self.watch_entry(functools.partial(_attribute, owner), slot, f"{name}.{slot}")
+        for key, value in [*attributes.items(), *((slot, _attribute(owner, slot)) for slot in slots)]:
+            self._follow(f"{name}.{key}", value, self._is_used and self._may_read(key))
+
+    def _may_read(self, attribute: str) -> bool:
+        return attribute in self._names or not self._users_names.isdisjoint(_DYNAMIC)
 
     def _visit_function(self, function: FunctionType) -> None:
-        code = function.__code__
+        code, is_users = function.__code__, _is_users(function)
+        if is_users and self._ran and code not in self._ran:
+            return
+        self._reached.update(_with_inner(code))
+        for each in _with_inner(code) if is_users and not self._ran else ():
+            self._visit_code(each, function.__globals__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._watch(functools.partial(_cell, cell), functools.partial(lambda name, at: name, name), cell)
-            self._queue.append((name, _cell(cell)[0]))
-        if not is_library(code.co_filename):
-            self._names.update(names := _names_in(code))
-            self._watch_keys(
-                function.__globals__, [name for name in names if name in function.__globals__], ""
-            )
-            self._queue += [("a default", function.__defaults__), ("a default", function.__kwdefaults__)]
-            self._watch_dict(vars(function), f"{function.__name__}.")
+            self.watch_items(cell, _always(name))
+            for value in gc.get_referents(cell):
+                self._follow(name, value, is_users)
+        if is_users:
+            for part in ("__code__", "__defaults__", "__kwdefaults__", "__dict__"):
+                self.watch_entry(functools.partial(getattr, function), part, function.__name__)
+                self._follow(function.__name__, getattr(function, part), True)
 
     def _visit_class(self, kind: type) -> None:
-        module = sys.modules.get(kind.__module__)
-        if (
-            kind.__module__ == "__main__"
-            or module is None
-            or not is_library(getattr(module, "__file__", None))
-        ):
-            keys = [key for key in vars(kind) if not key.startswith("__") or key == "__call__"]
-            self._watch_keys(vars(kind), keys, f"{kind.__name__}.")
-            self._queue += [(base.__name__, base) for base in kind.__bases__]
+        # `vars` gives a new read-only view each time, so take the dict behind it.
+        (members,) = gc.get_referents(vars(kind))
+        if _is_users(kind):
+            self.watch_items(members, functools.partial(_key_name, f"{kind.__name__}.", members))
+            for key, member in members.items():
+                if callable(member) or not key.startswith(("__", "_abc_")):
+                    self._follow(f"{kind.__name__}.{key}", member, self._may_read(key))
+        elif kind.__module__ != "builtins" and not kind.__module__.startswith("kit."):
+            self._watch_named(members, self._names & members.keys(), f"{kind.__name__}.", False)
+        for base in kind.__bases__:
+            self._follow(base.__name__, base, True)
 
-    def _visit_instance(self, name: str, value: Any) -> None:
-        self._queue.append((type(value).__name__, type(value)))
-        if isinstance(attributes := getattr(value, "__dict__", None), dict):
-            self._watch_dict(attributes, f"{name}.")
-        slots = [
-            slot
-            for kind in type(value).__mro__
-            for slot in vars(kind).get("__slots__", ())
-            if slot[:2] != "__"
-        ]
-        if slots:
-            self._watch(
-                lambda: [getattr(value, slot, None) for slot in slots], lambda at: f"{name}.{slots[at]}"
-            )
-            self._queue += [(f"{name}.{slot}", getattr(value, slot, None)) for slot in slots]
-        if isinstance(value, np.random.Generator | np.random.RandomState | torch.Generator) or hasattr(
-            value, "getrandbits"
-        ):
-            self._watch(lambda: [_generator_state(value)], lambda at: name)
+    def _visit_namespace(self, name: str, owner: Any) -> None:
+        self._is_used, attributes = True, getattr(owner, "__dict__", {})
+        names = self._names if isinstance(owner, Dataset | DataLoader) else self._users_names
+        keys = {key for key in names if not key.startswith("__")}
+        is_librarys = isinstance(owner, ModuleType) and not _is_users(owner)
+        if not (is_librarys or self._users_names.isdisjoint(_DYNAMIC)) and not type(
+            owner
+        ).__module__.startswith("kit."):
+            keys = {key for key in attributes if not key.startswith("__")}
+        self._watch_named(attributes, keys & attributes.keys() if is_librarys else keys, f"{name}.", True)
+        if isinstance(owner, ModuleType):
+            return
+        self._follow(name, type(owner), True)
+        members = {key: getattr(type(owner), key, None) for key in keys}
+        if type(owner).__module__.startswith("kit.") and any(map(inspect.isfunction, members.values())):
+            self._is_used = False
+            self._visit_attributes(name, owner)  # The step calls a method, which may use any attribute.
+        for key in (key for key, member in members.items() if isinstance(member, property)):
+            self.watch_entry(functools.partial(_attribute, owner), key, f"{name}.{key}")
+            self._follow(f"{name}.{key}", _attribute(owner, key), True)
 
     def _visit_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
-        reads_numbers = self._names & {"param_groups", "get_last_lr"}
-        if reads_numbers or not all(rule_for(optimizer, group) for group in optimizer.param_groups):
-            self._watch_keys(vars(optimizer), ["state", "param_groups", "step"], f"{name}.")
+        """`acc.step` sends the step counts and the learning rates to the device, so those may change."""
+        if self._reads_groups or not all(rule_for(optimizer, group) for group in optimizer.param_groups):
+            self._visit_attributes(name, optimizer)
             return
-        hooks = ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
-        self._watch_keys(vars(optimizer), hooks, f"{name}.")
-        self._watch_keys(vars(optimizer), ["state", "param_groups", "step"], f"{name}.", follow=False)
-        self._watch(optimizer.param_groups.__iter__, lambda at: f"{name}.param_groups")
-        self._watch(optimizer.state.values, lambda at: f"{name}.state")
+        hooks = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+        self._watch_named(vars(optimizer), hooks, f"{name}.", True)
+        for key in ("state", "param_groups", "step", "zero_grad"):
+            self.watch_entry(vars(optimizer).get, key, f"{name}.{key}")
+        self.watch_items(optimizer.param_groups, _always(f"{name}.param_groups"))
+        self.watch_items(optimizer.state, _always(f"{name}.state"))
         for group in optimizer.param_groups:
-            self._watch_keys(group, [key for key in group if key not in _UPDATE_NUMBERS], f"{name}'s ")
+            self._watch_named(group, group.keys() - SENT_AT_EVERY_STEP, f"{name}'s ", True)
         for state in optimizer.state.values():
-            self._watch(state.values, lambda at: f"{name}.state", state)
-            self._queue += [(f"{name}'s {key}", each) for key, each in state.items() if key != "step"]
+            self.watch_items(state, _always(f"{name}.state"))
+            for key, value in state.items():
+                if key != "step" or "state" in self._users_names:
+                    self._follow(f"{name}'s {key}", value, True)
 
 
-def _generator_state(generator: Any) -> str | bytes:
-    if isinstance(generator, torch.Generator):
-        return bytes(generator.get_state().numpy())
-    if isinstance(generator, np.random.RandomState):
-        _, keys, *rest = generator.get_state(legacy=True)
-        return np.asarray(keys).tobytes() + repr(rest).encode()
-    return repr(
-        generator.bit_generator.state if isinstance(generator, np.random.Generator) else generator.getstate()
-    )
+def _parts_of(value: Any) -> list[Any] | None:
+    """Return what a built-in wrapper refers to, which cannot change, or None for any other value."""
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return [value.__func__, getattr(value, "__self__", None)]
+    if isinstance(value, BuiltinFunctionType):
+        owner = value.__self__
+        return [] if isinstance(owner, ModuleType) or type(owner).__name__ == "PyCapsule" else [owner]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, slice):
+        return [value.start, value.stop, value.step]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    # This leaves the functions and attributes that are written in C, such as a function under `lru_cache`.
+    is_c_function = hasattr(type(value), "__get__") and _has_hidden_state(type(value))
+    return [getattr(value, "__wrapped__", None)] if is_c_function else None
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    return getattr(owner, name, None)
+
+
+def _always(name: str) -> Callable[[int], str]:
+    return lambda at: name
+
+
+def _key_name(prefix: str, mapping: Mapping[Any, Any], at: int) -> str:
+    key = [*mapping, ""][min(at, len(mapping))]
+    return f"{prefix}{key if isinstance(key, CONSTANT) else ''}".removesuffix(".")

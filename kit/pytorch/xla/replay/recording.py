@@ -13,7 +13,8 @@ from kit._signals import HeldSignals
 from kit.pytorch.nested import map_leaves, map_tensors, tensors_in, to_cpu
 from kit.pytorch.xla.optimizers import Scalars
 from kit.pytorch.xla.programs import Programs
-from kit.pytorch.xla.replay.guards import CONSTANT, Guards
+from kit.pytorch.xla.replay.guards import Guards
+from kit.pytorch.xla.replay.snapshot import CONSTANT
 
 _GRADIENT = operator.attrgetter("grad")
 LEAST_BYTES_DONATED = 1 << 27
@@ -45,7 +46,8 @@ class Recording:
         self._programs, self.guards = programs, guards
         self._trained = [tensor for tensor in guards.tensors if tensor.requires_grad and tensor.is_leaf]
         self.calls: list[Any] = []  # Has None for each `acc.backward`, and the optimizer for each `acc.step`.
-        self.is_checked = False
+        # How many replays may follow before the step is traced again to check this recording, and in which epoch.
+        self.interval = self.replays_left = self.epoch = 0
         self._numbers: list[Scalars] = []
         self._uploaded: list[torch.Tensor] = []
         self._before = self._slots(arguments)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import operator
+import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kit._lines import Line, warn
-from kit.pytorch.nested import split, tensors_in
+from kit.pytorch.nested import fields_of, split, tensors_in
 from kit.pytorch.xla.programs import Programs
 from kit.pytorch.xla.replay.effects import Effects
 from kit.pytorch.xla.replay.guards import Guards, Unguardable
 from kit.pytorch.xla.replay.recording import Recording, Unrecordable
+from kit.pytorch.xla.replay.snapshot import CONSTANT
 
 if TYPE_CHECKING:
     from kit.pytorch.xla.strategy import XlaStrategy
@@ -21,8 +25,8 @@ if TYPE_CHECKING:
 # The first few traces may fail to record, because they create the optimizer's state or fill a model's cache.
 _MOST_FAILURES = 4
 _MOST_MISSES, _MOST_RECORDINGS = 64, 32
-# Trace again at this interval, to detect changes that the guards cannot see, such as in a library's globals.
-_CHECK_EVERY = 1000
+# As a second line of defence behind the guards, the step is traced again at doubling intervals.
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 8, 200
 
 
 def _describe(value: Any) -> Any:
@@ -32,8 +36,15 @@ def _describe(value: Any) -> Any:
             raise Unrecordable("one of its tensor arguments is not on the device, or requires a gradient")
         return value.shape, value.dtype
     if parts := split(value):
-        return type(value), tuple(value) if isinstance(value, dict) else (), *map(_describe, parts[0])
-    return (type(value), value) if isinstance(value, int | float | str | bytes | None) else id(value)
+        return type(value), tuple(fields_of(value) or ()), *map(_describe, parts[0])
+    # The guards keep any other object alive, so its id is not reused, and they watch its state.
+    return (type(value), repr(value)) if isinstance(value, CONSTANT) else id(value)
+
+
+def _modes() -> tuple[Any, ...]:
+    """Return the settings in torch's C++ code that change what is traced."""
+    autocast = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
+    return torch.is_grad_enabled(), autocast, torch.get_default_dtype()
 
 
 class CompiledStep:
@@ -44,6 +55,7 @@ class CompiledStep:
         self._strategy, self._backend, self._programs = strategy, strategy.backend, programs
         self._function, self._warns = function, warns
         self._recordings: dict[Any, list[Recording]] = {}
+        self._ran: dict[CodeType, dict[str, Any]] = {}
         self._failures = self._misses = self._replays = 0
         self._cause = "its arguments keep changing"
         self.why_not: str | None = None  # The reason why the step is not replayed, once the kit has given up.
@@ -52,8 +64,7 @@ class CompiledStep:
         if self.why_not or self._backend.is_tracing:
             return self._function(*args, **kwargs)
         try:
-            modes = (torch.is_grad_enabled(), torch.is_autocast_enabled("xla"))
-            key = (_describe(args), (kwargs and _describe(kwargs)) or None, modes)
+            key = (_describe(args), (kwargs and _describe(kwargs)) or None, _modes())
         except Unrecordable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
@@ -67,70 +78,86 @@ class CompiledStep:
             elif (slots := recording.slots_if_fit(arguments)) is not None:
                 fitting = recording
                 break
-        if fitting and slots is not None and fitting.is_checked and self._may_replay(fitting):
+        if fitting and slots is not None and fitting.replays_left and fitting.epoch == self._strategy.epoch:
             with self._backend.tracing_nothing():
                 result = fitting.replay(slots)
+            fitting.replays_left -= 1
+            self._replays, self._misses = self._replays + 1, 0
             self._strategy.count_replayed(fitting.calls)
-            self._misses = 0
             return result
         return self._trace(key, fitting, arguments, args, kwargs)
 
-    def _may_replay(self, recording: Recording) -> bool:
-        self._replays += 1
-        has_new_labels = None in recording.calls and self._strategy.indices.needs_check()
-        return bool(self._replays % _CHECK_EVERY) and not has_new_labels
+    def _guard(self, arguments: Any) -> Guards:
+        # A profiler that is written in C could not be restored after the kit's own had replaced it.
+        if sys.getprofile() is not None:
+            raise Unguardable("a profiler is running, so the kit cannot see which code the step runs")
+        strategy = self._strategy
+        roots = [
+            ("the step", self._function),
+            ("the label check", strategy.indices.fault),
+            *_objects_in(arguments),
+        ]
+        return Guards(roots, (strategy, strategy.dispatcher, self._backend, self), self._ran)
 
     def _trace(
         self, key: Any, earlier: Recording | None, arguments: list[torch.Tensor], args: Any, kwargs: Any
     ) -> Any:
-        strategy, backend = self._strategy, self._backend
-        backend.wait()
+        strategy, is_check = self._strategy, bool(earlier and earlier.interval)
+        strategy.wait()
         try:
-            guards = Guards(
-                [("the step", self._function), *_objects_in((args, kwargs))],
-                owned=(strategy, strategy.dispatcher, backend, self),
-            )
+            guards = earlier.guards if earlier and is_check else self._guard((args, kwargs))
         except Unguardable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
-        recording = Recording(self._programs, guards, arguments)
-        with strategy.tracing(recording), Effects(self._programs.waits) as effects:
+        recording, given = Recording(self._programs, guards, arguments), _leaves((args, kwargs))
+        with strategy.tracing(recording), Effects(self._programs.waits, not is_check) as effects:
             result = self._function(*args, **kwargs)
+        is_guarded = effects.ran.keys() <= self._ran.keys()
+        self._ran |= effects.ran
         try:
             if effects.found:
                 raise Unrecordable(effects.found)
-            if changed := guards.changed():
+            if changed := guards.changed() or _replaced(given, _leaves((args, kwargs))):
                 raise Unrecordable(
                     f"it changes `{changed}`; move that change out of the step, or keep the value in a "
                     "tensor and update it in place"
                 )
             result = recording.finish(result)
         except Unrecordable as reason:
-            backend.sync()
+            self._backend.sync()
+            self._require_unreplayed(earlier)
             self._failures += 1
             if self._failures >= _MOST_FAILURES:
                 self._give_up(str(reason))
         else:
-            self._keep(key, earlier, recording)
+            self._keep(key, earlier, recording, is_guarded)
         strategy.end_steps(recording.calls)
         return result
 
-    def _keep(self, key: Any, earlier: Recording | None, recording: Recording) -> None:
-        recording.is_checked = earlier is not None and earlier.equals(recording)
-        if earlier and not recording.is_checked:
+    def _require_unreplayed(self, outdated: Recording | None) -> None:
+        if outdated and (replays := outdated.interval - outdated.replays_left):
+            self._recordings = {}
+            raise RuntimeError(
+                f"{self._name()} no longer matches the program that was recorded for it, so up to {replays} "
+                "earlier steps may have replayed an outdated program. Pass the value that changes as an "
+                "argument, or remove `acc.compile`. In the Trainer, pass `compile=False` to the updater."
+            )
+
+    def _keep(self, key: Any, earlier: Recording | None, recording: Recording, is_guarded: bool) -> None:
+        """`is_guarded` says that the guards knew all the code that the trace ran."""
+        if earlier and not earlier.equals(recording):
+            self._require_unreplayed(earlier)
             self._cause = "its traces differ from call to call, and the kit cannot find the cause"
-            if earlier.is_checked:
-                raise RuntimeError(
-                    f"{self._name()} no longer matches the program that was recorded for it, so up to "
-                    f"{_CHECK_EVERY} earlier steps may have replayed an outdated program. Pass the value "
-                    "that changes as an argument, or remove `acc.compile`. In the Trainer, pass "
-                    "`compile=False` to the updater."
-                )
+        elif earlier and is_guarded:
+            interval = min(max(_FIRST_INTERVAL, 2 * earlier.interval), _LONGEST_INTERVAL)
+            recording.interval = recording.replays_left = interval
+            recording.epoch = self._strategy.epoch
         others = [each for each in self._recordings.pop(key, ()) if each is not earlier]
         self._recordings[key] = [recording, *others[:3]]
         if len(self._recordings) > _MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
-        self._failures, self._misses = 0, self._misses + 1
+        self._failures = 0
+        self._misses = 0 if earlier and earlier.interval else self._misses + 1
         if self._misses >= _MOST_MISSES:
             self._give_up(f"{self._cause}; pass changing numbers as tensors on the device")
 
@@ -145,8 +172,19 @@ class CompiledStep:
             warn(f"{self._name()} is traced at every call, because {reason}.", RuntimeWarning)
 
 
+def _leaves(value: Any) -> list[Any]:
+    parts = split(value)
+    return [leaf for item in parts[0] for leaf in _leaves(item)] if parts else [value]
+
+
+def _replaced(before: list[Any], now: list[Any]) -> str | None:
+    is_same = len(before) == len(now) and all(map(operator.is_, before, now))
+    return None if is_same else "an argument"
+
+
 def _objects_in(value: Any) -> list[tuple[str, Any]]:
-    """List the arguments that are not tensors, such as a model or an optimizer, so that they are guarded."""
+    """List what the arguments hold besides tensors, such as a model, and their containers' classes."""
     if parts := split(value):
-        return [pair for item in parts[0] for pair in _objects_in(item)]
+        inner = [pair for item in parts[0] for pair in _objects_in(item)]
+        return [(type(value).__name__, type(value)), *inner]
     return [] if isinstance(value, torch.Tensor) else [(type(value).__name__, value)]
