@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ContextDecorator, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -24,6 +24,7 @@ from kit.pytorch.devices import count_eager_devices, resolve_device
 from kit.pytorch.modes import evaluating
 from kit.pytorch.pretrained import half
 from kit.pytorch.profiling import Profile
+from kit.pytorch.randomness import Seed
 from kit.pytorch.resuming.run import Run
 from kit.pytorch.strategy import Strategy
 from kit.runtime.choice import require_precision
@@ -41,7 +42,7 @@ class _NoAutocast(nullcontext[None], ContextDecorator):
 _NO_AUTOCAST = _NoAutocast()
 
 
-def _start(device: str, precision: str, seed: int | None, channels_last: bool) -> Strategy:
+def _start(device: str, precision: str, seed: Seed, channels_last: bool) -> Strategy:
     if device != "xla":
         return Strategy(Backend(device), precision, seed, channels_last)
     from kit.pytorch.xla.strategy import XlaStrategy
@@ -68,8 +69,9 @@ class Accelerator:
         precision: The precision inside `acc.autocast()`, which is "auto", "fp32", "bf16" or "fp16". "auto"
             chooses bf16 on hardware that supports it, fp16 with loss scaling on GPUs such as the T4, and fp32
             elsewhere.
-        seed: The seed for the random generators of Python, NumPy, torch and the device. With None, a single
-            process keeps the generators as you seeded them.
+        seed: The seed for the random generators of Python, NumPy, torch and the device. "auto" uses the seed
+            that you have given to `torch.manual_seed`, and otherwise 0. With None, a single process leaves
+            the generators as they are.
         channels_last: Whether `prepare` converts models to the channels-last memory format on a CPU or a CUDA
             GPU. This makes convolutions faster, but breaks models that call `.view` on their activations.
 
@@ -110,7 +112,7 @@ class Accelerator:
         self,
         device: str | torch.device = "auto",
         precision: str = "auto",
-        seed: int | None = 0,
+        seed: int | Literal["auto"] | None = "auto",
         *,
         channels_last: bool = False,
     ) -> None:
@@ -285,14 +287,16 @@ class Accelerator:
 
         Args:
             loss: A scalar tensor that is a mean over the batch.
-            weight: The number that the mean was divided by, if that is not the number of examples. Pass
-                `(y != -100).sum()` for ignored labels, or `class_weights[y].sum()` for class weights.
-                `launch` needs it to combine the gradients of several processes correctly, and a single
-                process does not use it.
+            weight: The number that a hand-written mean was divided by, if that is not the number of examples,
+                such as `mask.sum()`. `launch` needs it to combine the gradients of several processes, and a
+                single process does not use it. `cross_entropy` and `nll_loss` need none, even with class
+                weights or ignored labels.
             **options: Further arguments for `Tensor.backward`, such as `retain_graph`.
 
         Raises:
             ValueError: `weight` is a tensor with more than one element.
+            KitError: Under `launch`, the processes are at different batches, or their losses have different
+                cross-entropy terms.
         """
         if torch.is_tensor(weight) and weight.numel() != 1:
             raise ValueError(
@@ -490,8 +494,8 @@ class Accelerator:
                 pass the rows of all its batches, concatenated.
 
         Returns:
-            The rows of all processes, detached. Each example appears once, in the order of the global
-            batches.
+            The rows of all processes. Each example appears once, in the order of the global batches. Tensors
+            keep their gradients, so a loss that is computed from the result trains as on one device.
 
         Raises:
             ValueError: Under `launch`, the number of rows differs from the number of examples that the
@@ -508,7 +512,8 @@ class Accelerator:
             value: A mean over this process's part of the current batch, such as the loss. It can also be a
                 tensor with one row per example, as for `gather`, or a dict of either kind.
             weight: The number that this process's mean was divided by, as in `backward`. The default is the
-                process's number of examples.
+                divisor of a cross-entropy that was computed with gradients, and otherwise the process's
+                number of examples.
 
         Returns:
             A detached float32 scalar tensor, or a dict of them if `value` is a dict.
@@ -518,7 +523,7 @@ class Accelerator:
         """
         if isinstance(value, Mapping):
             return {name: self.mean(each, weight=weight) for name, each in value.items()}
-        return self._strategy.gatherer.mean(torch.as_tensor(value), weight)
+        return self._strategy.mean(torch.as_tensor(value), weight)
 
     def broadcast(self, value: T) -> T:
         """Send a value from the main process to all processes. Under `launch`, every process must call it.

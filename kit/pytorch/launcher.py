@@ -19,12 +19,14 @@ import torch
 from kit._signals import Terminated, pass_on
 from kit.display import frontend
 from kit.errors import KitError
+from kit.pytorch import batch_norm
 from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.devices import count_eager_devices, resolve_device
 from kit.pytorch.launching import messages
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.launching.supervisor import run_workers
 from kit.pytorch.nested import to_cpu
+from kit.pytorch.randomness import automatic_seed
 from kit.runtime.tpu import find_tpu
 
 T = TypeVar("T")
@@ -37,6 +39,7 @@ def launch(
     processes: int | Literal["auto"] | None = None,
     *,
     device: str | torch.device | Accelerator = "auto",
+    sync_batch_norm: bool = True,
     **options: Any,
 ) -> T:
     """Run a training function on all devices and return its result.
@@ -56,6 +59,8 @@ def launch(
             one, and up to 64 are allowed, which is useful for testing. It has no effect on XLA.
         device: The device's name, as for `Accelerator`, or an existing Accelerator. A single process uses
             that Accelerator itself. Several processes copy its kind of device and its options.
+        sync_batch_norm: Whether BatchNorm layers use the statistics of the whole batch, as on one device.
+            With False, each process uses those of its own examples, which is faster.
         **options: The Accelerator's `precision`, `seed` and `channels_last`.
 
     Returns:
@@ -123,11 +128,13 @@ def launch(
             f"The Accelerator has no option {min(unknown)!r}. Its options are precision, seed and "
             "channels_last."
         )
+    if options.get("seed", "auto") == "auto":
+        options["seed"] = automatic_seed()
     try:
         with tempfile.TemporaryDirectory(prefix="kit-launch-") as name_of_folder:
             folder = Path(name_of_folder)
             asked = given._strategy.asked if given else {}
-            _send(folder, name, functools.partial(_in_worker, train, name, options, asked))
+            _send(folder, name, functools.partial(_in_worker, train, name, options, asked, sync_batch_norm))
             run_workers(folder, count, _worker_environment(name, count))
             return messages.read(folder / messages.RESULT)
     except Terminated:
@@ -153,8 +160,14 @@ def _count_processes(name: str, asked: int | None) -> int:
 
 
 def _in_worker(
-    train: Callable[[Accelerator], T], device: str, options: dict[str, Any], asked: dict[str, Any]
+    train: Callable[[Accelerator], T],
+    device: str,
+    options: dict[str, Any],
+    asked: dict[str, Any],
+    sync_batch_norm: bool,
 ) -> T:
+    if sync_batch_norm:
+        batch_norm.synchronise()
     acc = Accelerator(device, **options)
     acc._strategy.asked |= asked  # A run is the same experiment in one process and in several.
     return train(acc)

@@ -96,8 +96,7 @@ def _identity(tensor: torch.Tensor) -> Any:
     """Return a key that is equal for tied weights, which a state dict holds as separate tensor objects."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return id(tensor)
-    view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
-    return private.storage_id(tensor), *view
+    return private.view_of(tensor)
 
 
 def to_cpu(value: Any) -> Any:

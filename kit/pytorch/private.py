@@ -30,8 +30,7 @@ _NAMES = (
     "torch._subclasses.fake_tensor:DataDependentOutputException",
     "torch._subclasses.fake_tensor:DynamicOutputShapeException",
 )
-_SAVED_BY_LOSS = ("self", "target", "weight", "ignore_index", "reduction")
-_SAVED_BY_EMBEDDING = ("indices", "weight_sym_argsize_0")
+_SAVED_BY_LOSS = ("target", "weight", "ignore_index", "reduction")
 
 find: Callable[[str], Any] = functools.cache(pkgutil.resolve_name)
 
@@ -48,8 +47,10 @@ def missing() -> list[str]:
         owners = [
             (nn.Module(), ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")),
             (torch.utils.data.DataLoader([0]), ("_iterator",)),  # type: ignore[arg-type]
-            (F.nll_loss(table, index).grad_fn, [f"_saved_{name}" for name in _SAVED_BY_LOSS]),
-            (F.embedding(index, table).grad_fn, [f"_saved_{name}" for name in _SAVED_BY_EMBEDDING]),
+            (
+                F.nll_loss(table, index).grad_fn,
+                ["_input_metadata", "_sequence_nr", *(f"_saved_{name}" for name in _SAVED_BY_LOSS)],
+            ),
         ]
     return absent + [
         f"{type(each).__name__}.{n}" for each, names in owners for n in names if not hasattr(each, n)
@@ -72,8 +73,10 @@ def pytree_node(value: Any) -> Any:
     return pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Return a key that is equal for tensors that are the same view of the same memory."""
+    place = (tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return *place, tensor.dtype, tensor.is_conj()
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:
@@ -105,9 +108,17 @@ def uncompiled(model: Any) -> Any:
 
 
 def saved_by(node: Any) -> list[Any]:
-    """Return what an autograd node saved, in the order of `_SAVED_BY_LOSS` or `_SAVED_BY_EMBEDDING`."""
-    names = _SAVED_BY_EMBEDDING if node.name() == "EmbeddingBackward0" else _SAVED_BY_LOSS
-    return [getattr(node, f"_saved_{name}") for name in names]
+    """Return what a cross-entropy's autograd node saved, in the order of `_SAVED_BY_LOSS`."""
+    return [getattr(node, f"_saved_{name}") for name in _SAVED_BY_LOSS]
+
+
+def output_rank(node: Any) -> int:
+    """Return the most dimensions that a result of an autograd node's operation has."""
+    return max((len(each.shape) for each in node._input_metadata), default=0)
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
 
 
 def forget_workers(loader: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -20,7 +20,6 @@ from kit.display import profile
 from kit.pytorch.backend import Backend
 from kit.pytorch.batching.buckets import is_bucketed
 from kit.pytorch.batching.dispatcher import wait_listeners
-from kit.pytorch.losses import WEIGHT_CURE, Lookup, lookups_in
 from kit.pytorch.nested import tensors_in
 
 active_profiles: list[Profile] = []
@@ -42,7 +41,6 @@ _DISPATCH_FILES = tuple(os.path.join("torch", name) for name in ("_tensor.py", "
 
 
 _CURES = {
-    "weight": WEIGHT_CURE,
     "compile": (
         "Give every step the same shapes. Pad text with kit.pytorch.bucketed or kit.pytorch.pad_to_bucket, "
         "resize images to one size, and use a mask instead of selecting elements. Do not index or branch "
@@ -117,9 +115,6 @@ class Profile(profile.Report):
         # For each source line and kind of wait, the steps in which it occurred.
         self._waits: dict[tuple[Line, str], set[int]] = defaultdict(set)
         self._fallbacks: dict[Line, Counter[str]] = defaultdict(Counter)
-        # The most recent labels of each line that computes a loss. Reading them waits for the device, so they
-        # are read only when the report is built.
-        self._means: dict[Line, deque[Lookup]] = defaultdict(lambda: deque(maxlen=8))
         self._hooks = ExitStack()
 
     def __enter__(self) -> Profile:
@@ -176,13 +171,6 @@ class Profile(profile.Report):
         self._current.input += seconds
         self._input_line = self._input_line or Line.of_user(sys._getframe())
 
-    def got_loss(self, loss: torch.Tensor) -> None:
-        """Record a loss that was passed to `acc.backward` without a `weight`.
-
-        :meta private:
-        """
-        self._means[Line.of_user(sys._getframe())] += (each for each in lookups_in(loss) if each.is_mean)
-
     def end_step(self, device: str) -> None:
         """Record the times of the step that has just ended on `device`.
 
@@ -212,7 +200,6 @@ class Profile(profile.Report):
         Each finding has a `kind`, the source `line`, a `detail` that describes the problem, and a `cure` that
         describes the fix. The kinds are:
 
-        - "weight": The loss has ignored labels or class weights, but `acc.backward` received no `weight`.
         - "compile": The steps keep compiling, usually because the input shapes change.
         - "wait": A line reads a value from the device in at least half of the steps, as `.item()` does.
         - "fallback": An operation ran on the CPU because XLA does not implement it.
@@ -224,16 +211,7 @@ class Profile(profile.Report):
             )
             for line, ops in self._fallbacks.items()
         ]
-        slow = [*self._compile_findings(), *self._wait_findings(), *fallbacks, *self._input_findings()]
-        return [*self._weight_findings(), *slow]
-
-    def _weight_findings(self) -> list[profile.Bottleneck]:
-        detail = (
-            "The loss has ignored labels or class weights. Under `launch`, or with the Trainer's "
-            "`accumulate`, its gradient would differ from the gradient of the whole batch."
-        )
-        lines = [line for line, means in self._means.items() if not all(m.divides_by_rows() for m in means)]
-        return [self._bottleneck("weight", line, detail) for line in lines]
+        return [*self._compile_findings(), *self._wait_findings(), *fallbacks, *self._input_findings()]
 
     def _wait_findings(self) -> list[profile.Bottleneck]:
         counts = Counter({wait: len(steps) for wait, steps in self._waits.items()})

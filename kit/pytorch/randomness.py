@@ -9,13 +9,16 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 
 from kit.pytorch.backend import Backend
 from kit.pytorch.launching.group import Group
+
+Seed: TypeAlias = int | Literal["auto"] | None
 
 # The torch seed that was last copied to XLA. Copying the same seed again would repeat the dropout masks.
 _followed: list[int] = []
@@ -27,6 +30,41 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
+
+
+def _fresh_seeds() -> tuple[Any, Any]:
+    """Return what Python's and NumPy's generators were just seeded with, or None for one that was not."""
+    words = random.getstate()[1]
+    # Python's seeding always sets the first word to this value.
+    is_python_fresh = (words[0], words[-1]) == (2**31, len(words) - 1)
+    numpy: Any = np.random.get_state(legacy=True)
+    seeded: Any = np.random.RandomState(numpy[1][0]).get_state(legacy=True)
+    is_numpy_fresh = np.array_equal(numpy[1], seeded[1])
+    return words if is_python_fresh else None, int(numpy[1][0]) if is_numpy_fresh else None
+
+
+# An unseeded torch starts from a large random number.
+_UNSEEDED = torch.initial_seed() if torch.initial_seed() >= 2**32 else None
+# The last seed that "auto" chose, torch's seed when the kit last used it, and the kit's own `_fresh_seeds`.
+_earlier = SimpleNamespace(chosen=0, used=_UNSEEDED, others=_fresh_seeds())
+
+
+def note_seed() -> None:
+    _earlier.used = torch.initial_seed()
+
+
+def automatic_seed() -> int:
+    """Return the seed that the user has given to torch, or else the one that was chosen last.
+
+    A seed that an earlier Accelerator set or trained with counts only if it has just been set again.
+    Otherwise running a notebook a second time would inherit the seed of its last cell.
+    """
+    seed = torch.initial_seed()
+    is_fresh = torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
+    if seed != _UNSEEDED and (seed != _earlier.used or is_fresh):
+        _earlier.chosen = seed
+    note_seed()
+    return int(_earlier.chosen)
 
 
 def host_state() -> dict[str, Any]:
@@ -91,15 +129,21 @@ def together() -> Iterator[None]:
 
 
 class Randomness:
-    def __init__(self, backend: Backend, group: Group, seed: int | None) -> None:
+    def __init__(self, backend: Backend, group: Group, asked: Seed) -> None:
         self._backend, self._group = backend, group
+        self.seed = seed = automatic_seed() if asked == "auto" else asked
         if seed is None and group.size > 1:
             seed = group.broadcast(torch.initial_seed() % 2**62)
         # Shuffling has its own generator, so the order of the data does not depend on the model or the
         # device.
         self.shuffler = torch.Generator().manual_seed(torch.initial_seed())
         if seed is not None:
-            seed_host(seed)
+            (python, numpy), before = _fresh_seeds(), _earlier.others
+            if asked != "auto" or python in (None, before[0]):
+                random.seed(seed)
+            if asked != "auto" or numpy in (None, before[1]):
+                np.random.seed(seed % 2**32)
+            _earlier.others = _fresh_seeds()
             self.seed_torch(seed)
         elif backend.lazy and torch.initial_seed() not in _followed:
             # `torch.manual_seed` does not seed XLA's generator, which dropout uses. See `manual_seed` in
@@ -114,6 +158,7 @@ class Randomness:
     def seed_torch(self, seed: int) -> None:
         # Every process gets the same host seed, so that all build the same model and the same data splits.
         torch.default_generator.manual_seed(seed)
+        note_seed()
         self.shuffler.manual_seed(seed)
         self._blocks = 0
         # If a `worker_init_fn` calls this, it runs in a forked worker, which must not use the device.

@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from kit import rehearsal
 from kit.errors import KitError
-from kit.pytorch import losses, moving, saving
+from kit.pytorch import batch_norm, moving, private, saving
 from kit.pytorch.backend import Backend
 from kit.pytorch.batching.batches import PreparedLoader
 from kit.pytorch.batching.dispatcher import Dispatcher
@@ -25,15 +26,15 @@ from kit.pytorch.batching.gathering import Gatherer
 from kit.pytorch.devices import count_eager_devices
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.launching.replicas import Replicas, is_sharded
+from kit.pytorch.losses import CrossEntropies, fraction
 from kit.pytorch.nested import map_tensors
 from kit.pytorch.pretrained.saving import patch_save_pretrained
 from kit.pytorch.profiling import active_profiles
-from kit.pytorch.randomness import Randomness
+from kit.pytorch.randomness import Randomness, Seed, note_seed
 from kit.pytorch.scaling import LossScaler
 
 T = TypeVar("T")
 
-_PASSES_TO_EXAMINE = 5
 _STATE_VERSION = 1
 
 
@@ -48,13 +49,14 @@ def _requires_closure(step: Any) -> bool:
 
 
 class Strategy:
-    def __init__(self, backend: Backend, precision: str, seed: int | None, channels_last: bool) -> None:
+    def __init__(self, backend: Backend, precision: str, seed: Seed, channels_last: bool) -> None:
         self.backend, self.device, self.group = backend, backend.device, current_group()
-        # A run's identity holds these, because what "auto" chooses differs between its sessions.
-        self.asked: dict[str, Any] = {"precision": precision, "seed": seed}
         self.precision = backend.best_precision() if precision == "auto" else precision
         self.channels_last = channels_last and backend.kind in ("cpu", "cuda")
         self.randomness = Randomness(backend, self.group, seed)
+        # A run's identity holds these, because the precision that "auto" chooses differs between its
+        # sessions.
+        self.asked: dict[str, Any] = {"precision": precision, "seed": self.randomness.seed}
         self.gatherer = Gatherer(backend, self.group)
         self.dispatcher = Dispatcher(backend, self.gatherer, self.randomness)
         self.scaler = LossScaler(self.device) if self.precision == "fp16" else None
@@ -73,11 +75,15 @@ class Strategy:
         self.last_stepped: Callable[[], Optimizer | None] | None = None
         # Maps each optimizer that has been checked to the number of backward passes before its last step.
         self._stepped_after: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._weight: torch.Tensor | float | None = None  # The `weight` of the last backward pass.
+        # Under `launch`, the last backward pass's loss, and the number that it was divided by if that is
+        # known.
+        self._last_loss: tuple[torch.Tensor, Any] | None = None
+        self._unlike_rows: set[int] = set()
 
     def prepare_model(self, model: nn.Module, shard_weights: bool = False) -> None:
         if self.replicas:
             patch_save_pretrained(model)
+            batch_norm.name_layers(model)
         if shard_weights and model not in self.sharded:
             self._sharding = self._import_sharding()
             if self._sharding:
@@ -131,17 +137,54 @@ class Strategy:
     ) -> None:
         self.backward_passes += 1
         rehearsal.count_backward_pass()
-        if weight is None:
-            for profile in active_profiles:
-                profile.got_loss(loss)
         scaled = self.scaler.scale(loss) if self.scaler else loss
         if not self.replicas:
             scaled.backward(**options)
             return
-        if weight is None and self.backward_passes <= _PASSES_TO_EXAMINE:
-            losses.warn_if_weighted(loss, "the processes")
-        self._weight = weight
-        self.replicas.backward(scaled, self.gatherer.share(self.gatherer.trained, weight), **options)
+        rows, terms = self.gatherer.trained, CrossEntropies(loss) if weight is None else None
+        which = f" of batch {rows.number}" if rows else ""
+        self.group.announce(
+            f"for the gradients{which}"
+            + (f", with {len(terms)} cross-entropy terms" if terms and len(terms) > 1 else "")
+        )
+        share = self.gatherer.share(weight)
+        with ExitStack() as corrections:
+            if terms:
+                own, whole = self.gatherer.divisors(terms.divisors())
+                factors = fraction(own, whole) / (share or 1)
+                self._require_terms_of_the_batch(len(terms), factors)
+                corrections.enter_context(terms.scaled(factors))
+                weight = own[0] if terms.has_one_divisor else None
+            self._last_loss = loss.detach(), weight
+            self.replicas.backward(scaled, share, **options)
+
+    def _require_terms_of_the_batch(self, count: int, factors: torch.Tensor) -> None:
+        """Raise if the cross-entropies may each belong to one example, and so must not be combined."""
+        rows = self.gatherer.trained
+        if not rows or count == 1 or count in self._unlike_rows:
+            return
+        if rows.own < 2 or len(set(rows.counts)) > 1 or count % rows.own:
+            self._unlike_rows.add(count)
+        elif not torch.allclose(factors, torch.ones_like(factors)):
+            raise KitError(
+                f"The loss has {count} cross-entropy terms with class weights or ignored labels, and this "
+                f"process has {rows.own} examples, so the kit cannot tell whether each term belongs to one "
+                "example. If it does, pass `weight=len(labels)` to `acc.backward`. Otherwise compute the "
+                "terms from `acc.gather(scores)` and `acc.gather(labels)`, or choose another batch size."
+            )
+
+    def mean(self, value: torch.Tensor, weight: Any) -> torch.Tensor:
+        if weight is None and self.replicas and not value.ndim:
+            weight = self._divisor_of(value)
+        return self.gatherer.mean(value, weight)
+
+    def _divisor_of(self, loss: torch.Tensor) -> Any:
+        if self._last_loss and private.view_of(self._last_loss[0]) == private.view_of(loss):
+            return self._last_loss[1]
+        with suppress(RuntimeError):  # The program's own backward pass has freed the labels.
+            if (terms := CrossEntropies(loss)).has_one_divisor:
+                return terms.divisors()[0]
+        return None
 
     @property
     def is_accumulating(self) -> bool:
@@ -203,7 +246,7 @@ class Strategy:
                 self._clip(optimizer, clip_norm)
             self.backend.sync()
             # The optimizer branches on this loss, so every process must see the same value.
-            return self.gatherer.mean(loss, self._weight) if self.replicas else loss
+            return self.mean(loss, None) if self.replicas else loss
 
         optimizer.step(global_loss)
 
@@ -221,6 +264,7 @@ class Strategy:
 
     def _count_step(self, optimizer: Optimizer) -> None:
         self.steps += 1
+        note_seed()
         self.last_stepped, self._passes_at_step = ref(optimizer), self.backward_passes
 
     def _end_step(self, optimizer: Optimizer) -> None:
@@ -252,7 +296,7 @@ class Strategy:
         return self._sharding.split_like(parameter, value) if self._sharding else value
 
     def finish(self) -> None:
-        """Send all work to the device, and raise any error that was deferred. Call it before results leave."""
+        """Send all work to the device, and raise any deferred error. Call it before results leave."""
 
     def wait(self) -> None:
         self.finish()

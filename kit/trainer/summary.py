@@ -214,7 +214,7 @@ class WeightedObservation(NamedTuple):
 
     values: dict[str, Any]
     rows: int
-    loss_weight: float
+    loss_weight: Any
 
     def pairs(self) -> dict[str, tuple[Any, Any]]:
         """Return each scalar as a `(value, weight)` pair.

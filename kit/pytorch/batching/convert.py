@@ -34,6 +34,11 @@ def collate_table_rows(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {name: _column(name, [row[name] for row in rows]) for name in rows[0]}
 
 
+def is_plain_collate(function: Any) -> bool:
+    """Return whether a collate function is known to keep every example."""
+    return function in (None, default_collate, collate, collate_table_rows)
+
+
 def _column(name: str, values: list[Any]) -> Any:
     if not isinstance(values[0], list) and not torch.is_tensor(values[0]):
         return collate(values)

@@ -100,6 +100,7 @@ class Dispatcher:
         served: list[Rows] = []
         # Pending operations, such as a new running total, would make XLA compile the first step again.
         self._backend.sync()
+        self._gatherer.begin_epoch()
         asked = time.perf_counter()
         with self._randomness.apart(resumed):
             for batch in rehearsal.shorten_batches(batches):

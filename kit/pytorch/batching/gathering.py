@@ -13,12 +13,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.pytorch import private
 from kit.pytorch.backend import Backend
-from kit.pytorch.batching.rows import Rows, RowsMismatch, join_rows
+from kit.pytorch.batching.rows import Rows, RowsMismatch, join_rows, lists_examples
 from kit.pytorch.launching.group import Group
-from kit.pytorch.nested import from_numpy, map_leaves, map_tensors, tensors_in, to_cpu
+from kit.pytorch.losses import fraction
+from kit.pytorch.nested import from_numpy, map_leaves, map_tensors, split, tensors_in, to_cpu
 
 # Under `launch`, this maps each batch tensor to its Gatherer and its rows, for as long as the tensor lives.
 _origins = WeakIdKeyDictionary()
+# The Gatherer whose batch was last delivered or passed to a model.
+_latest: list[Gatherer] = []
+
+
+def current_rows() -> Rows | None:
+    return _latest[0].current if _latest else None
 
 
 def _origin_of(value: Any) -> tuple[Gatherer, Rows] | None:
@@ -34,7 +41,7 @@ def _notice_batch(module: nn.Module, arguments: tuple[Any, ...]) -> None:
     """Make the batch that a module is called with the current one, even if later ones were loaded since."""
     if not torch.compiler.is_compiling() and (origin := _origin_of(arguments)):
         gatherer, rows = origin
-        gatherer.current = rows
+        gatherer.current, _latest[:] = rows, [gatherer]
         if torch.is_grad_enabled():
             gatherer.trained = rows
 
@@ -53,57 +60,90 @@ class Gatherer:
         self.current: Rows | None = None
         self.trained: Rows | None = None  # Like `current`, but it ignores batches that are only evaluated.
         self._last_epoch: list[Rows] = []
+        self._batches = 0
         if group.size > 1:
             _watch_forward_passes()
 
+    def begin_epoch(self) -> None:
+        self._batches = 0
+
     def begin_batch(self, rows: Rows, data: Any) -> None:
-        self.current = self.trained = rows
         if self.group.size > 1:
+            self._batches += 1
+            rows, _latest[:] = rows._replace(number=self._batches), [self]
             for tensor in tensors_in(data):
                 _origins[tensor] = (self, rows)
+        self.current = self.trained = rows
 
     def end_epoch(self, batches: list[Rows]) -> None:
         self.current, self.trained, self._last_epoch = None, None, batches
 
-    def share(self, rows: Rows | None, weight: Any) -> float:
-        """Return this process's weight in the mean over the global batch."""
+    def _own(self, rows: Rows | None, weight: Any) -> torch.Tensor:
+        own = torch.as_tensor(weight).detach().to(self._backend.device, torch.float32)
+        return torch.zeros_like(own) if rows and not rows.own else own  # A borrowed example does not count.
+
+    def divisors(self, own: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return what the loss's terms were divided by: in this process, and in all together."""
+        own = self._own(self.trained, own)
+        return own, self.group.sum(own, "the divisors of the loss's cross-entropy terms")
+
+    def share(self, weight: Any) -> float:
+        """Return this process's weight in the mean over the global batch that is being trained on."""
         if weight is None:
-            return rows.own / rows.total if rows else 1 / self.group.size
-        mine = torch.as_tensor(weight).detach().to(self._backend.device, torch.float32).reshape(())
-        if rows and not rows.own:  # The process has only borrowed an example.
-            mine = torch.zeros_like(mine)
-        own, total = torch.stack([mine, self.group.sum(mine)]).tolist()
+            rows = self.trained
+            return rows.own / rows.total if rows and rows.total else 1 / self.group.size
+        mine = self._own(self.trained, weight).reshape(())
+        own, total = torch.stack([mine, self.group.sum(mine, "the loss's weight")]).tolist()
         return own / total if total else 0.0
 
     def gather(self, values: Any) -> Any:
         if self.group.size == 1:
-            return map_tensors(lambda tensor: self._backend.replicate(tensor.detach()), values)
+            return map_tensors(self._backend.replicate, values)
         origin = _origin_of(values)
         current = origin[1] if origin else self.current
         batches = [current] if current else self._last_epoch
-        ranks = range(self.group.size)
-        held, pieces = [0 for _ in ranks], []
+        held, pieces = [0] * self.group.size, []
         for batch in batches:
-            for rank in ranks:
-                rows = Rows.of(batch.total, self.group, rank)
-                pieces.append((rank, slice(held[rank], held[rank] + rows.own)))
-                held[rank] += rows.held
+            for rank, own in enumerate(batch.counts):
+                pieces.append((rank, slice(held[rank], held[rank] + own)))
+                held[rank] += own or 1
         try:
-            whole = join_rows(self.group.gather_objects(to_cpu(values)), held, pieces)
+            return self._join(values, held, pieces)
         except RowsMismatch as found:
             raise ValueError(
                 f"`gather` takes one row for each of a process's examples, but got {found}. Inside the "
                 "loop pass the current batch's rows, and after it the whole pass's, concatenated. For a "
                 "batch mean use `acc.mean`."
             ) from None
-        if all(tensor.is_cpu for tensor in tensors_in(values)):
-            return whole
-        return map_tensors(self._backend.place, map_leaves(from_numpy, whole))
+
+    def _join(self, values: Any, held: list[int], pieces: list[tuple[int, slice]]) -> Any:
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))):
+            whole = join_rows(self.group.gather_objects(to_cpu(values)), held, pieces)
+            if all(tensor.is_cpu for tensor in tensors_in(values)):
+                return whole
+            return map_tensors(self._backend.place, map_leaves(from_numpy, whole))
+        rows = held[self.group.rank]
+        if parts := split(values):
+            if lists_examples(values, rows):
+                raise RowsMismatch("a list of tensors with gradients, which must be stacked or detached")
+            return parts[1]([self._join(item, held, pieces) for item in parts[0]])
+        if values.shape[:1] != (rows,):
+            raise RowsMismatch(f"shape {tuple(values.shape)} for {rows} examples")
+        # Each process fills in its own rows, and a sum, which keeps gradients, fills in the others.
+        zeros = values.new_zeros((max(held), *values.shape[1:]))
+        mine = torch.cat([(values if rank == self.group.rank else zeros)[taken] for rank, taken in pieces])
+        return self.group.sum(mine, "rows with gradients, whose other dimensions must agree")
 
     def mean(self, value: torch.Tensor, weight: Any) -> torch.Tensor:
+        value = value.detach().float() if value.ndim == 0 or self.group.size == 1 else value
         if self.group.size == 1:
-            return value.detach().float().mean()
+            return value.mean()
         if value.ndim:
-            return self.gather(value).float().mean()
-        value, share = value.detach().float().to(self._backend.device), self.share(self.current, weight)
-        return self.group.sum(value * share if share else torch.zeros_like(value))
+            with torch.no_grad():
+                return self.gather(value).float().mean()
+        if weight is None:
+            weight = self.current.own if self.current else 1
+        own = self._own(self.current, weight).reshape(())
+        pair = torch.stack([torch.where(own > 0, value.to(own.device) * own, 0), own])
+        total, whole = self.group.sum(pair, "a mean")
+        return fraction(total, whole)

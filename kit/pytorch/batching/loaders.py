@@ -20,7 +20,7 @@ from torch.utils.data import (
 from kit.pytorch.batching import order
 from kit.pytorch.batching.columns import can_slice, slice_rows
 from kit.pytorch.batching.rows import Batch, Layout, Rows
-from kit.pytorch.batching.sources import Seeding, Source
+from kit.pytorch.batching.sources import Seeding, Source, counting, recounted
 from kit.pytorch.launching.group import Group, current_group
 from kit.pytorch.randomness import (
     mixed_seed,
@@ -113,14 +113,24 @@ class LoaderSource(Source):
         indices: Iterator[Any] = (batch[rows.share] if sharers.size > 1 else batch for batch, rows in to_load)
         if seeds_batches:
             indices = ((mixed_seed(seed, number), batch) for number, batch in enumerate(indices, skip))
-        loaded = self._load(indices, seeder, Seeding(loader.dataset) if seeds_batches else loader.dataset)
-        return _skip(map(Batch, loaded, (rows for _, rows in counted)), reloaded)
+        loaded = self._load(
+            indices, seeder, Seeding(loader.dataset) if seeds_batches else loader.dataset, sharers
+        )
+        batches = _skip(map(Batch, loaded, (rows for _, rows in counted)), reloaded)
+        return recounted(batches, loader.collate_fn, sharers)
 
-    def _load(self, indices: Iterator[Any], seeder: torch.Generator, dataset: Any) -> DataLoader[Any]:
+    def _load(
+        self, indices: Iterator[Any], seeder: torch.Generator, dataset: Any, sharers: Group
+    ) -> DataLoader[Any]:
         copy: Any = self._with_workers
         if copy is None:
             copy = order.changed(
-                self.loader, dataset=dataset, batch_sampler=_NextEpoch(), generator=seeder, in_order=True
+                self.loader,
+                dataset=dataset,
+                batch_sampler=_NextEpoch(),
+                generator=seeder,
+                in_order=True,
+                collate_fn=counting(self.loader.collate_fn, sharers),
             )
         copy.batch_sampler.indices = indices
         self._with_workers = copy if self.loader.persistent_workers else None
@@ -129,7 +139,7 @@ class LoaderSource(Source):
 
 class _CollateShare:
     def __init__(self, collate_fn: Callable[[Any], Any], sharers: Group, epoch: int) -> None:
-        self._collate, self._count = collate_fn, epoch << 32
+        self._collate, self._count = counting(collate_fn, sharers), epoch << 32
         # Copy only the rank and the size, because the real group cannot be pickled for a spawned worker.
         self._sharers = Group()
         self._sharers.rank, self._sharers.size = sharers.rank, sharers.size
@@ -175,10 +185,9 @@ class StreamSource(Source):
             if (copy := self._with_workers) is None:
                 copy = order.changed(loader, collate_fn=share)
             self._with_workers = copy if loader.persistent_workers else None
-            batches = iter(copy)
+            batches = recounted(_skip(iter(copy), skip), loader.collate_fn, sharers)
         else:
-            batches = (self._cut(batch, sharers) for batch in iter(loader))
-        _skip(batches, skip)
+            batches = _skip((self._cut(batch, sharers) for batch in iter(loader)), skip)
         return batches if group.size == 1 else _read_together(batches)
 
     def _cut(self, batch: Any, sharers: Group) -> Batch:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from kit.pytorch.launching.group import Group
-from kit.pytorch.nested import items_of, split
+from kit.pytorch.nested import items_of, split, tensors_in
 
 
 class Rows(NamedTuple):
@@ -19,20 +19,23 @@ class Rows(NamedTuple):
 
     `total` is the size of the global batch, `own` is the number of examples that belong to this process, and
     `share` selects them. A process that has no examples borrows the first one, because many models fail on an
-    empty batch. `held` includes that borrowed example.
+    empty batch. `held` includes that borrowed example. `counts` has every process's `own`.
     """
 
     total: int
     own: int
     share: slice
+    counts: tuple[int, ...]
+    number: int = 0  # Under `launch`, the batch's number in its loop.
 
     @classmethod
-    def of(cls, total: int, group: Group, rank: int | None = None) -> Rows:
+    def of(cls, total: int, group: Group) -> Rows:
         if group.size == 1:
-            return cls(total, total, _ALL)
-        share = group.share(total, rank)
-        own = share.stop - share.start
-        return cls(total, own, share if own else slice(0, 1))
+            return cls(total, total, _ALL, (total,))
+        shares = [group.share(total, rank) for rank in range(group.size)]
+        counts = tuple(share.stop - share.start for share in shares)
+        own = counts[group.rank]
+        return cls(total, own, shares[group.rank] if own else slice(0, 1), counts)
 
     @property
     def held(self) -> int:
@@ -132,6 +135,46 @@ class Layout:
     def cut(self, batch: Any, group: Group) -> Batch:
         rows = Rows.of(count_rows(batch), group)
         return Batch(batch if group.size == 1 else self.select(batch, rows.total, rows.share), rows)
+
+
+class Counted(NamedTuple):
+    """What the user's collate function returned, and the number of examples that it kept."""
+
+    data: Any
+    rows: int
+
+
+def collate_and_count(collate: Callable[[Any], Any], is_a_share: bool, examples: Any) -> Counted:
+    """A collate function may leave examples out, such as those for which a Dataset returned None."""
+    if not is_sequence(examples):  # A Dataset's `__getitems__` may have collated them already.
+        return Counted(collate(examples), -1)
+    given = sum(example is not None for example in examples)
+    if is_a_share and not given:  # The function may fail on this share, although not on the whole batch.
+        return Counted(None, 0)
+    data = collate(examples)
+    if data is None:
+        return Counted(None, 0)
+    if is_sequence(data) and set(map(id, data)) <= set(map(id, examples)):
+        return Counted(data, len(data))
+    known = [lengths for lengths in map(_lengths, items_of(data) or [data]) if lengths]
+    common = set.intersection(*known) if known else set()
+    if len(common) != 1 or given in common:
+        return Counted(data, given)
+    has_time_first = all(tensor.shape[1:2] == (given,) for tensor in tensors_in(data))
+    return Counted(
+        data, given if has_time_first and next(tensors_in(data), None) is not None else common.pop()
+    )
+
+
+def recount(batch: Batch, group: Group) -> Batch:
+    """Give a batch from `collate_and_count` the rows that it really has. Every process must call this."""
+    (data, count), rows = batch
+    own = rows.own if count < 0 or not rows.own else count
+    counts, needs = zip(*group.gather_objects((own, not count)), strict=True)
+    if any(needs) and any(counts):
+        offered = group.gather_objects(Layout().select(data, own, slice(1)) if own else None)
+        data = data if count else next(each for each in offered if each is not None)
+    return Batch(data, rows._replace(total=sum(counts), own=own, counts=counts))
 
 
 class RowsMismatch(ValueError):

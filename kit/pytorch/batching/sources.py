@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from torch.utils.data import DataLoader
 
 from kit.pytorch.backend import Backend
 from kit.pytorch.batching.columns import Columns
-from kit.pytorch.batching.rows import Batch, Rows
-from kit.pytorch.launching.group import Group
+from kit.pytorch.batching.convert import is_plain_collate
+from kit.pytorch.batching.rows import Batch, Rows, collate_and_count, recount
+from kit.pytorch.launching.group import Group, current_group
 from kit.pytorch.randomness import mixed_seed, seed_host
 
 # For a smaller batch, handing it over from a thread takes longer than slicing and sending it directly.
@@ -76,7 +78,9 @@ class IndexedSource(Source):
         self, data: Any, batch_size: int, shuffler: torch.Generator | None, drop_last: bool, loading: Loading
     ) -> None:
         self.loading = loading
-        self.reads_ahead = loading.workers > 0
+        # Counting a batch's rows involves all processes, which a second thread must not do.
+        is_counted = current_group().size > 1 and not is_plain_collate(loading.collate_fn)
+        self.reads_ahead = loading.workers > 0 and not is_counted
         self.dataset, self.batch_size, self._drop_last = data, batch_size, drop_last
         self.generators = [] if shuffler is None else [shuffler]
         self._index_device = torch.device("cpu")
@@ -117,8 +121,23 @@ class IndexedSource(Source):
             seed = int(torch.empty((), dtype=torch.int64).random_())
             seeds = (mixed_seed(seed, sharers.rank, number) for number in range(skip, len(self)))
             dataset, requests = Seeding(dataset), zip(seeds, requests, strict=True)
-        loader = DataLoader(dataset, batch_sampler=requests, collate_fn=collate_fn, num_workers=workers)
-        return map(Batch, loader, rows)
+        loader = DataLoader(
+            dataset, batch_sampler=requests, collate_fn=counting(collate_fn, sharers), num_workers=workers
+        )
+        return recounted(map(Batch, loader, rows), collate_fn, sharers)
+
+
+def counting(collate_fn: Any, sharers: Group) -> Any:
+    """Return the collate function for a DataLoader whose batches then go through `recounted`."""
+    return (
+        collate_fn
+        if is_plain_collate(collate_fn)
+        else partial(collate_and_count, collate_fn, sharers.size > 1)
+    )
+
+
+def recounted(batches: Iterator[Batch], collate_fn: Any, sharers: Group) -> Iterator[Batch]:
+    return batches if is_plain_collate(collate_fn) else (recount(batch, sharers) for batch in batches)
 
 
 class Seeding:

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -44,8 +44,8 @@ class Group:
     def gather_objects(self, value: T) -> list[T]:
         return [value]
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return the sum of the processes' tensors. Each tensor must be on its process's device."""
+    def sum(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+        """Return the sum of the processes' tensors, which are on their devices. It keeps gradients."""
         return tensor
 
     def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -65,7 +65,7 @@ class DistributedGroup(Group):
         )
         # Send Python objects through a separate Gloo group on the CPU, so that the devices do not have to
         # wait.
-        self._host = None if kind == "cpu" else dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._host = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def announce(self, operation: str) -> None:
         self._ledger.enter(operation)
@@ -82,10 +82,14 @@ class DistributedGroup(Group):
         dist.all_gather_object(values, value, group=self._host)
         return values
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        total = tensor.clone()
-        self.announce(f"for a sum of {total.dtype} {list(total.shape)}")
-        dist.all_reduce(total)
+    def sum(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+        total: torch.Tensor = _Sum.apply(tensor, self, what)
+        return total
+
+    def add_up(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        self.announce(f"for {what}, {total.dtype} {list(total.shape)}")
+        dist.all_reduce(total, group=self._host if total.is_cpu else None)
         return total
 
     @torch.no_grad()
@@ -118,6 +122,19 @@ class DistributedGroup(Group):
             if error:
                 raise error
             time.sleep(_POLL_SECONDS)
+
+
+class _Sum(torch.autograd.Function):
+    """Every process's loss depends on every addend, so the gradient is a sum over the processes too."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, group: DistributedGroup, what: str) -> torch.Tensor:
+        context.group, context.what = group, what
+        return group.add_up(tensor, what)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        return context.group.sum(gradient, f"the gradient of {context.what}"), None, None
 
 
 _current = Group()

@@ -23,6 +23,17 @@ from kit.errors import KitError
 _ROWS = 4096
 _ENTRY_BYTES = 512
 _RETURNED = "returned"
+_ADVICE = {
+    "`acc.backward`": "To skip a batch, write `if not torch.isfinite(acc.mean(loss)): continue`.",
+    "BatchNorm": (
+        "A BatchNorm layer in training mode waits for all processes. To use a model in one process, call its "
+        "`eval()` first, or pass `sync_batch_norm=False` to `launch`."
+    ),
+    "cross-entropy": (
+        "The loss must have the same cross-entropy terms in every process, unless you pass `weight` to "
+        "`acc.backward`."
+    ),
+}
 
 _describe = functools.lru_cache(maxsize=256)(Line.__str__)
 
@@ -103,9 +114,12 @@ def _mismatch(entries: dict[int, tuple[str, str]]) -> KitError:
         else f"  Process {rank} waits in {call} at {line.rstrip()}\n"
         for rank, (call, line) in sorted(entries.items())
     )
+    calls = " ".join(call for call, _ in entries.values())
+    advice = "".join(f" {text}" for sign, text in _ADVICE.items() if sign in calls)
     return KitError(
         f"The processes would wait for each other forever.\n{places}Every process must make the same calls "
-        "of `acc` in the same order. Give every process the same number of steps, base any `break` on a "
-        "value from `acc.mean` or `acc.broadcast`, and move `predict`, `gather`, `mean` and `state_dict` "
-        "out of `if acc.is_main:` blocks."
+        "of `acc` in the same order. Give every process the same number of steps, base any `break` or "
+        "`continue` on a value from `acc.mean` or `acc.broadcast`, and move `predict`, `gather`, `mean` and "
+        "`state_dict` out of `if acc.is_main:` blocks."
+        f"{advice}"
     )

@@ -32,6 +32,10 @@ def _copied(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if not is_sharded(parameter)]
 
 
+def _finite(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(each if each is None else each.nan_to_num(0, 0, 0) for each in gradients)
+
+
 class _Gate(nn.Module):
     """The module that DDP wraps. It holds the model's parameters and returns the loss unchanged."""
 
@@ -66,15 +70,12 @@ class Replicas:
     def backward(self, loss: torch.Tensor, share: float, **options: Any) -> None:
         """Run the backward pass, and sum the gradients of all processes, each weighted by its `share`."""
         # Keep the models alive until the pass ends. If one were garbage-collected, its gate would go too.
-        models = list(self._gates)
-        if any(parameter.requires_grad for model in models for parameter in model.parameters()):
-            self._group.announce("for the gradients")
+        _models = list(self._gates)
         with ExitStack() as hooks:
-            if not share:
-                # A mean over no examples is NaN, and so is its gradient. Multiplying by 0 would not remove
-                # the NaN, so replace the gradients with zeros.
-                for leaf in (node.variable for node in nodes_of(loss) if hasattr(node, "variable")):
-                    hooks.enter_context(leaf.register_hook(torch.zeros_like))
+            # A mean over no examples is NaN, and so is its gradient, even when multiplied by 0. This
+            # process may still receive gradients from the others, through BatchNorm or `gather`.
+            for node in () if share else nodes_of(loss):
+                hooks.enter_context(node.register_prehook(_finite))
             self._watch(loss * (share * self._group.size)).backward(**options)
 
     def _watch(self, loss: torch.Tensor) -> torch.Tensor:

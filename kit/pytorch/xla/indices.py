@@ -2,8 +2,8 @@
 
 XLA silently continues to train with such an index: https://github.com/pytorch/xla/issues/4552
 
-Reading the indices would make every step wait for the device. So each embedding and each cross-entropy notes a
-bad index in one number on the device, and the host reads that number now and then.
+Reading the indices would make every step wait for the device. So each embedding and each cross-entropy notes
+a bad index in one number on the device, and the host reads that number now and then.
 """
 
 from __future__ import annotations
@@ -34,14 +34,14 @@ class IndexCheck:
 
     def note(self, indices: torch.Tensor, size: int, ignored: int | None = None) -> None:
         """Trace the check of an embedding's indices, or with `ignored`, of a loss's labels."""
-        if not (indices.is_xla and indices.numel()):
+        if indices.device.type != "xla" or not indices.numel():
             return
         is_bad = (indices < 0) | (indices >= size)
         if ignored is not None:
             is_bad &= indices != ignored
         kind = 2 * size + (0 if ignored is None else 1)
         faults = (indices.long() + (kind * _INDEX_RANGE + _INDEX_RANGE // 2)) * is_bad
-        self.fault.copy_(torch.maximum(self.fault, faults.amax()))
+        self.fault.copy_(torch.maximum(self.fault, faults.max()))
         self._is_in_use = True
 
     def require_in_range(self) -> None:

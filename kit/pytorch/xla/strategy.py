@@ -19,7 +19,7 @@ from kit.pytorch.batching.gathering import Gatherer
 from kit.pytorch.batching.rows import Batch
 from kit.pytorch.batching.sources import Source
 from kit.pytorch.nested import tensors_in
-from kit.pytorch.randomness import Randomness
+from kit.pytorch.randomness import Randomness, Seed
 from kit.pytorch.strategy import Strategy
 from kit.pytorch.xla import generation, libraries, patches, sharding
 from kit.pytorch.xla.backend import XlaBackend
@@ -91,7 +91,7 @@ class XlaStrategy(Strategy):
     backend: XlaBackend
     dispatcher: XlaDispatcher
 
-    def __init__(self, precision: str, seed: int | None) -> None:
+    def __init__(self, precision: str, seed: Seed) -> None:
         super().__init__(XlaBackend(), precision, seed, channels_last=False)
         patches.apply()
         self.dispatcher = XlaDispatcher(self.backend, self.gatherer, self.randomness)

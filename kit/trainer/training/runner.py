@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from kit.pytorch import Accelerator
+from kit.pytorch.accumulation import Outcome, Plan, add_gradients
 from kit.pytorch.batching.calling import Caller, loss_of
 from kit.pytorch.batching.dispatcher import report_wait
-from kit.pytorch.batching.rows import Batch, Layout
+from kit.pytorch.batching.rows import Batch, Counted, Layout, collate_and_count, recount
 from kit.pytorch.strategy import Strategy
 from kit.trainer.dataset.convert import Collated, Converter, Device, as_device, concat_examples
 from kit.trainer.iterators.adapters import CustomIterator, LoaderIterator
@@ -70,6 +71,8 @@ class BatchRunner:
         if not getattr(iterator, "_loads_shares", False):
             iterator = CustomIterator(iterator, self._layout)
         batch: Batch = iterator._next_share(self.strategy.group, self._with_device(converter, device))
+        if isinstance(batch.data, Counted):
+            batch = recount(batch, self.strategy.group)
         report_wait(asked)
         return batch
 
@@ -81,7 +84,12 @@ class BatchRunner:
             batch = converter(examples, _CPU if self._is_split else device)
             return tuple(batch) if isinstance(batch, Collated) else batch
 
-        return convert
+        def convert_and_count(examples: Any) -> Any:
+            if not isinstance(examples, list) or isinstance(examples, Collated):
+                return convert(examples)
+            return collate_and_count(convert, self.strategy.group.size > 1, examples)
+
+        return convert_and_count
 
     def place_batch(self, batch: Batch, iterator: Any, converter: Converter) -> Any:
         """Move the batch's data to the device and return it."""
@@ -121,23 +129,13 @@ class BatchRunner:
         return loss
 
     def train_on(
-        self,
-        model: Any,
-        loss_func: Any,
-        batch: Any,
-        optimizer: Any,
-        clip_norm: float | None,
-        is_weighted: bool,
-        factor: torch.Tensor | None = None,
+        self, model: Any, loss_func: Any, batch: Any, optimizer: Any, clip_norm: float | None
     ) -> None:
-        """Add the gradient of `factor` times the loss, and take a step if there is an optimizer."""
-        loss = self.batch_loss(model, loss_func, batch)
-        # Only one process comes here, so a weight merely says that the user has taken care of weighting.
-        self.accelerator.backward(
-            loss if factor is None else loss * factor, weight=1 if is_weighted else None
-        )
-        if optimizer is not None:
-            self.accelerator.step(optimizer, clip_norm)
+        self.accelerator.backward(self.batch_loss(model, loss_func, batch))
+        self.accelerator.step(optimizer, clip_norm)
+
+    def accumulate_on(self, model: Any, loss_func: Any, batch: Any, optimizer: Any, plan: Plan) -> Outcome:
+        return add_gradients(self.strategy, self.batch_loss(model, loss_func, batch), optimizer, plan)
 
     def evaluate_on(self, target: Any, function: Any, batch: Any, keeps_output: bool) -> Any:
         # Rounding scores to bf16 creates ties, which would change a ranking metric such as AUC.
@@ -150,7 +148,7 @@ class BatchRunner:
         return output if keeps_output else None
 
     def replayed(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `train_on` or `evaluate_on`, so that XLA traces it once and then replays it.
+        """Wrap a step such as `train_on`, so that XLA traces it once and then replays it.
 
         A replay checks its arguments for changes, so these steps receive all that they use, but not the
         updater, whose counters change at every step. It runs no Python code, so the values that a step

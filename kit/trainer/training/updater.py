@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from kit.pytorch.accumulation import Accumulator, Outcome, Plan
 from kit.pytorch.batching.rows import Batch
-from kit.pytorch.losses import warn_if_weighted
 from kit.pytorch.modes import ensure_training
 from kit.pytorch.moving import follow_model
 from kit.pytorch.resuming.loading import (
@@ -127,9 +127,10 @@ class StandardUpdater(Updater):
         loss_func: A function to call with the batch instead of the model.
         accumulate: The number of batches whose gradients are averaged for one optimizer step.
         clip_norm: The maximum norm of the gradient. None turns clipping off.
-        loss_weight: A function that takes the same arguments as the model, and returns the number that the
-            mean loss was divided by, such as the count of tokens that are not padding. It is needed with
-            `accumulate` or under `launch` if that number is not the batch size.
+        loss_weight: A function that takes the same arguments as the model, and returns the number that a
+            hand-written mean was divided by, such as the count of tokens that are not padding. It is needed
+            with `accumulate` or under `launch` if that number is not the batch size. `cross_entropy` and
+            `nll_loss` need none.
         compile: On XLA, the step is traced once and then replayed where possible, as with `acc.compile`. True
             warns if the step cannot be replayed, and False traces it at every iteration. Other devices ignore
             this.
@@ -178,7 +179,7 @@ class StandardUpdater(Updater):
         self.converter, self.loss_func = converter, loss_func
         # These are private, because a subclass from a Chainer program may have its own `clip_norm` attribute.
         self._batches_per_step, self._clip_norm = require_count("accumulate", accumulate), clip_norm
-        self._loss_weight, self._has_examined_loss = loss_weight, False
+        self._loss_weight = loss_weight
         self.iteration = self._batches_drawn = 0
         self._began_at: float | None = None
 
@@ -186,7 +187,14 @@ class StandardUpdater(Updater):
         self._runner = runner = BatchRunner.on(device, main)
         self.accelerator, self.device = runner.accelerator, runner.device_for(device)
         runner.replays = compile
-        self._train_on = runner.replayed(runner.train_on)
+        self._train_on, self._accumulate_on = (
+            runner.replayed(runner.train_on),
+            runner.replayed(runner.accumulate_on),
+        )
+        self._take_step, self._accumulator = (
+            runner.replayed(self.accelerator.step),
+            Accumulator(runner.strategy),
+        )
         follow_main_process(self._iterators, runner.strategy.group)
         if device is not None or self.accelerator.process_count > 1:
             self._move_models()
@@ -327,8 +335,7 @@ class StandardUpdater(Updater):
         else:
             batch = runner.read_batch(iterator, self.converter, self.device)
             data = runner.place_batch(batch, iterator, self.converter)
-            is_weighted = self._loss_weight is not None
-            self._train_on(model, self.loss_func, data, optimizer, self._clip_norm, is_weighted)
+            self._train_on(model, self.loss_func, data, optimizer, self._clip_norm)
 
     def _step_with_closure(self, model: Any, optimizer: Any, iterator: Any) -> None:
         if self._batches_per_step > 1:
@@ -358,45 +365,33 @@ class StandardUpdater(Updater):
         self._began_at = iterator.epoch_detail if count > 1 else None
         batches = self._read_batches(iterator, count)
         observations = [runner.new_observation(batch, self._loss_weight) for batch in batches]
-        factors, is_weighted = self._loss_factors(batches, observations), self._loss_weight is not None
-        examines = not (is_weighted or self._has_examined_loss or strategy.group.size > 1)
-        stepping = None
-        for at, (batch, observation, factor) in enumerate(zip(batches, observations, factors, strict=True)):
-            if at:
-                # Execute one graph for each batch. Otherwise XLA could keep the activations of all batches in
-                # memory at once.
-                strategy.backend.sync_if_traced()
-            data = runner.place_batch(batch, iterator, self.converter)
-            with strategy.randomness.own_masks(self.iteration * count + at), reporting_to(observation.values):
-                if strategy.backend.lazy and factor and not examines:
-                    # Pass the factor as a tensor, so that the same traced graph works for every value.
-                    tensor = strategy.dispatcher.place(torch.tensor(factor))
-                    stepping = optimizer if at == count - 1 else None
-                    self._train_on(
-                        model, self.loss_func, data, stepping, self._clip_norm, is_weighted, tensor
-                    )
-                    continue
-                loss = runner.batch_loss(model, self.loss_func, data)
-            if examines:
-                warn_if_weighted(loss, "the accumulated batches")
-            if factor:  # The mean loss of an empty batch is NaN.
-                self.accelerator.backward(
-                    loss * factor, weight=observation.loss_weight if is_weighted else None
-                )
-        if stepping is None:
-            self.accelerator.step(optimizer, self._clip_norm)
-        self._has_examined_loss = True
-        report(merge_observations(observations, strategy.group))
-
-    def _loss_factors(self, batches: list[Batch], observations: list[WeightedObservation]) -> list[float]:
-        """Return the fraction of the step's loss that each global batch contributes."""
         weights: list[float] = [batch.rows.total for batch in batches]
-        if self._loss_weight is not None and len(batches) > 1:
-            everyone = self._runner.strategy.group.gather_objects([each.loss_weight for each in observations])
+        own_weights: list[float | None] = [None] * count
+        if self._loss_weight is not None:
+            everyone = strategy.group.gather_objects([each.loss_weight for each in observations])
             summed = [float(sum(shares)) for shares in zip(*everyone, strict=True)]
-            if any(summed):
-                weights = summed
-        return [weight / sum(weights) for weight in weights]
+            weights = summed if any(summed) else weights
+            # In one process the value does not matter, and a new one would make XLA trace the step again.
+            own_weights = [each.loss_weight if strategy.group.size > 1 else 1 for each in observations]
+
+        def run_batch(at: int, plan: Plan) -> Outcome:
+            # Execute one graph for each batch. Otherwise XLA could keep the activations of all batches in
+            # memory at once.
+            strategy.backend.sync_if_traced()
+            data = runner.place_batch(batches[at], iterator, self.converter)
+            with (
+                strategy.randomness.own_masks(self.iteration * count + at),
+                reporting_to(observations[at].values),
+            ):
+                outcome: Outcome = self._accumulate_on(model, self.loss_func, data, optimizer, plan)
+            return outcome
+
+        outcomes = self._accumulator.run(run_batch, weights, own_weights, model, optimizer)
+        self._take_step(optimizer, self._clip_norm)
+        for at, outcome in enumerate(outcomes):
+            if outcome.own_divisor is not None:
+                observations[at] = observations[at]._replace(loss_weight=outcome.own_divisor)
+        report(merge_observations(observations, strategy.group))
 
     def state_dict(self) -> dict[str, Any]:
         return {

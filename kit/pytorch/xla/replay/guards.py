@@ -1,8 +1,8 @@
 """Prove that nothing a step depends on has changed since it was traced, or refuse to replay it.
 
-The search starts at the step and its arguments. It follows closures, the global variables that the code reads,
-attributes and items. Every value on the way must be of a kind whose whole state can be watched. Any other value
-is tolerated only under an attribute that none of the code that ran mentions.
+The search starts at the step and its arguments. It follows closures, the global variables that the code
+reads, attributes and items. Every value on the way must be of a kind whose whole state can be watched. Any
+other value is tolerated only under an attribute that none of the code that ran mentions.
 """
 
 from __future__ import annotations
@@ -101,7 +101,6 @@ def _slots(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
-@functools.lru_cache(maxsize=1024)
 def _has_hidden_state(kind: type) -> bool:
     """Return whether instances are larger than their attributes need, as those of a C extension are."""
     size = object.__basicsize__ + _POINTER * len(_slots(kind))
@@ -120,8 +119,8 @@ def _generator_state(generator: Any) -> Any:
 class Guards(Snapshot):
     """A snapshot of everything that is reachable from `roots`, except the objects in `owned`.
 
-    `ran` has the code that earlier calls of the step ran, with its global variables. Before the first call it is
-    empty, and the snapshot only serves to find the tensors. `tensors` lists those on XLA. Their values may
+    `ran` has the code that earlier calls of the step ran, with its global variables. Before the first call it
+    is empty, and the snapshot only serves to find the tensors. `tensors` lists those on XLA. Their values may
     change between replays, but they must remain the same objects.
     """
 
@@ -170,7 +169,7 @@ class Guards(Snapshot):
     def _watch_named(
         self, variables: Mapping[str, Any], keys: Iterable[str], prefix: str, is_users: bool
     ) -> None:
-        """Watch variables. Those of a library are its own affair, so only its settings and hooks count."""
+        """Watch variables. Of a library's own, only the settings and the hooks are followed."""
         for key in sorted(keys):
             name, value = prefix + key, variables.get(key)
             if (id(variables), key) not in self._watched:
@@ -242,7 +241,7 @@ class Guards(Snapshot):
             self._visit_attributes(name, value)
 
     def _visit_array(self, name: str, array: Any) -> None:
-        if isinstance(array, torch.Tensor) and array.is_xla:
+        if isinstance(array, torch.Tensor) and array.device.type == "xla":
             if array.grad_fn is not None and not array._is_view():
                 self._refuse(name, "a tensor that was computed with gradients outside the step")
             self.tensors.append(array)
@@ -276,7 +275,7 @@ class Guards(Snapshot):
             prefix = f"{name}.".replace("._modules.", ".").replace("._parameters.", ".")
             self.watch_items(items, functools.partial(_key_name, prefix, items))
             for key, item in items.items():
-                self._follow(f"{prefix}{key if isinstance(key, CONSTANT) else ''}", item, self._is_used)
+                self._follow(f"{prefix}{key if isinstance(key, str | int) else ''}", item, self._is_used)
                 self._follow(name, key, self._is_used)
         else:
             if not isinstance(items, tuple | frozenset):
@@ -400,4 +399,4 @@ def _always(name: str) -> Callable[[int], str]:
 
 def _key_name(prefix: str, mapping: Mapping[Any, Any], at: int) -> str:
     key = [*mapping, ""][min(at, len(mapping))]
-    return f"{prefix}{key if isinstance(key, CONSTANT) else ''}".removesuffix(".")
+    return f"{prefix}{key if isinstance(key, str | int) else ''}".removesuffix(".")

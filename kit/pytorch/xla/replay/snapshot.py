@@ -51,7 +51,8 @@ class Snapshot:
     def take(self) -> None:
         self._held = [container for container, _ in self._containers]
         self._dicts = [each for each in self._held if isinstance(each, dict) and each]
-        self._getters, self._keys = ([entry[at] for entry in self._entries] for at in (0, 1))
+        self._getters = [get for get, _, _ in self._entries]
+        self._keys = [key for _, key, _ in self._entries]
         self._quick = self._read_quickly()
         self._items = list(map(self._items_of, self._held))
         self._values = list(map(operator.call, self._getters, self._keys))
