@@ -51,6 +51,11 @@ def apply() -> None:
     _keep_recomputation()
 
 
+def bypassed() -> Any:
+    """Skip the Python kernel that every `Tensor.to` passes through, which torch_xla calls once for each core."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 def _narrow_scatter_indices() -> None:
     """Convert a scatter's int64 indices to int32 if their length is not a multiple of the number of cores.
 

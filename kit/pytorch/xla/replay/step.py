@@ -13,6 +13,7 @@ import torch
 
 from kit._lines import Line, warn
 from kit.pytorch.nested import fields_of, split, tensors_in
+from kit.pytorch.xla import patches
 from kit.pytorch.xla.programs import Programs
 from kit.pytorch.xla.replay.effects import Effects
 from kit.pytorch.xla.replay.guards import Guards, Unguardable
@@ -79,7 +80,7 @@ class CompiledStep:
                 fitting = recording
                 break
         if fitting and slots is not None and fitting.replays_left and fitting.epoch == self._strategy.epoch:
-            with self._backend.tracing_nothing():
+            with self._backend.tracing_nothing(), patches.bypassed():
                 result = fitting.replay(slots)
             fitting.replays_left -= 1
             self._replays, self._misses = self._replays + 1, 0
