@@ -25,8 +25,12 @@ _SMOOTHING = ("MulBackward1", "DivBackward0", "SumBackward0", "MaskedFillBackwar
 
 class Divisor(NamedTuple):
     value: torch.Tensor
-    source: tuple[Any, ...]  # It is equal for two terms that have the same labels and weights.
-    has_class_weights: bool
+    labels: torch.Tensor
+    class_weights: torch.Tensor | None
+    ignored: int
+
+    def key(self) -> tuple[int, ...]:
+        return id(self.labels), id(self.class_weights), self.ignored
 
 
 class Term(NamedTuple):
@@ -63,8 +67,7 @@ def _divisor_of(node: Any) -> Divisor | None:
         # The node's own `total_weight` is always 1 on XLA, and is rounded in half precision.
         counts = labels != ignored
         value = counts.sum() if weights is None else (weights.float()[labels * counts] * counts).sum()
-        source = (private.view_of(labels), weights is not None and private.view_of(weights), ignored)
-        node.metadata[_KEY] = Divisor(value.float(), source, weights is not None)
+        node.metadata[_KEY] = Divisor(value.float(), labels, weights, ignored)
     divisor: Divisor = node.metadata[_KEY]
     return divisor
 
@@ -104,7 +107,7 @@ class CrossEntropies:
                 coming += inputs
         self._terms.sort(key=lambda term: private.sequence_number(term.node))
         # Whether the whole loss is divided by one number, as a single cross-entropy is.
-        self.has_one_divisor = not has_others and len({term.divisor.source for term in self._terms}) == 1
+        self.has_one_divisor = not has_others and len({term.divisor.key() for term in self._terms}) == 1
 
     def __len__(self) -> int:
         return len(self._terms)
@@ -119,7 +122,7 @@ class CrossEntropies:
             for term, factor in zip(self._terms, factors.unbind(), strict=True):
                 hooks.enter_context(term.node.register_prehook(functools.partial(_times, factor)))
                 # Labels whose class weights are all 0 give a gradient of 0 / 0.
-                for node in term.dividing if term.divisor.has_class_weights else ():
+                for node in () if term.divisor.class_weights is None else term.dividing:
                     hooks.enter_context(
                         node.register_hook(functools.partial(_if_positive, term.divisor.value))
                     )

@@ -96,7 +96,8 @@ def _identity(tensor: torch.Tensor) -> Any:
     """Return a key that is equal for tied weights, which a state dict holds as separate tensor objects."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return id(tensor)
-    return private.view_of(tensor)
+    # On XLA, views have no offset or strides to tell them apart, so `fetch` finds the tied ones.
+    return id(tensor) if tensor.device.type == "xla" else private.view_of(tensor)
 
 
 def to_cpu(value: Any) -> Any:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from kit._lines import warn
 from kit.errors import KitError
+from kit.pytorch import private
 from kit.pytorch.backend import Backend
 from kit.runtime import xnnpack
 from kit.runtime.tpu import find_tpu
@@ -76,7 +77,7 @@ def is_pending(tensors: Sequence[torch.Tensor]) -> list[bool]:
 
 
 def fetch(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Copy tensors to the CPU, waiting for the device once instead of once per tensor."""
+    """Copy tensors to the CPU, waiting for the device once instead of once per tensor. Ties are kept."""
     axes = [split_axis(tensor) for tensor in tensors]
     if any(is_pending(_chosen(tensors, axes, split=True))):
         _sync()
@@ -84,10 +85,15 @@ def fetch(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     # Clone the results, because torch_xla may return its own cached CPU copy. See `FetchTensors` in
     # https://github.com/pytorch/xla/blob/v2.9.0/torch_xla/csrc/xla_graph_executor.cpp
     whole = iter(native._xla_get_cpu_tensors(_chosen(tensors, axes, split=False)))
-    return [
-        next(whole).detach().clone() if axis is None else _joined(tensor, axis)
-        for tensor, axis in zip(tensors, axes, strict=True)
-    ]
+    copies, tied = [], {}
+    for tensor, axis in zip(tensors, axes, strict=True):
+        copy = next(whole).detach().clone() if axis is None else _joined(tensor, axis)
+        # Tied weights share all their memory. So do a square matrix and its transpose, hence the comparison.
+        if tensor.nbytes == tensor.untyped_storage().nbytes():
+            first = tied.setdefault(private.view_of(tensor), copy)
+            copy = first if first is not copy and torch.equal(first, copy) else copy
+        copies.append(copy)
+    return copies
 
 
 def _chosen(tensors: list[torch.Tensor], axes: list[int | None], split: bool) -> list[torch.Tensor]:

@@ -8,14 +8,19 @@ replay would never see a new one.
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from kit.pytorch import private
+from kit.pytorch.xla.backend import XlaBackend, fetch, is_pending
+from kit.pytorch.xla.packing import Pack, is_small
 from kit.pytorch.xla.programs import Programs
 
 Group = dict[str, Any]
@@ -127,19 +132,68 @@ def _is_plain(optimizer: Any) -> bool:
     return not any(hooks) and (step is None or hasattr(step, "_wrapped_by_lr_sched"))
 
 
-def _first_state(rule: Rule, parameter: torch.Tensor, programs: Programs) -> dict[str, torch.Tensor]:
-    """Create the initial optimizer state from uploaded zeros.
+class PackedState:
+    """Keeps an optimizer's small state tensors in packs."""
+
+    def __init__(self, optimizer: Optimizer, backend: XlaBackend) -> None:
+        self._backend = backend
+        self._packs: list[Pack] = []
+        # For each packed tensor by its id: its pack, and its position there.
+        self.places: dict[int, tuple[Pack, int]] = {}
+        optimizer.register_load_state_dict_post_hook(self._pack_all)
+        optimizer.register_state_dict_pre_hook(self._compute_views)
+        self._pack_all(optimizer)
+
+    def add(self, entries: Sequence[tuple[dict[str, Any], str]], values: Sequence[torch.Tensor]) -> None:
+        """Put the values in a new pack, and its views under the given keys of the given states."""
+        if entries:
+            self._packs.append(pack := Pack(values))
+            for at, ((state, name), view) in enumerate(zip(entries, pack.views, strict=True)):
+                state[name], self.places[id(view)] = view, (pack, at)
+
+    def _pack_all(self, optimizer: Optimizer) -> None:
+        self._packs, self.places = [], {}
+        entries = [
+            (state, name)
+            for group in optimizer.param_groups
+            if (rule := rule_for(optimizer, group))
+            for parameter in filter(is_small, group["params"])
+            for state in [optimizer.state.get(parameter, {})]
+            for name in rule.state
+            if is_small(state.get(name))
+        ]
+        self.add(entries, fetch([state[name] for state, name in entries]) if entries else [])
+
+    def _compute_views(self, optimizer: Optimizer) -> None:
+        """Compute all views in one program. Reading them one by one would compile a program for each."""
+        if any(is_pending([view for pack in self._packs for view in pack.views])):
+            self._backend.sync()
+
+
+def _create_state(optimizer: Optimizer, programs: Programs, packed: PackedState) -> None:
+    """Create the missing optimizer state from uploaded zeros.
 
     torch would trace the creation of the zeros, and the first step would then need its own program.
     """
-    counter = {"step": torch.tensor(0.0)} if rule.counts_steps else {}
-    return {**counter, **{name: programs.zeros_like(parameter) for name in rule.state}}
+    entries, zeros = [], []
+    for group in optimizer.param_groups:
+        rule = rule_for(optimizer, group)
+        # With dampening, SGD's first step differs from a step with zero momentum, so torch must take it.
+        for parameter in group["params"] if rule and rule.state and not group.get("dampening") else ():
+            if optimizer.state.get(parameter) or parameter.grad is None or not parameter.is_xla or not rule:
+                continue
+            state = optimizer.state[parameter] = {"step": torch.tensor(0.0)} if rule.counts_steps else {}
+            for name in rule.state:
+                if is_small(parameter):
+                    entries.append((state, name))
+                    zeros.append(torch.zeros(parameter.shape, dtype=torch.float32))
+                else:
+                    state[name] = programs.zeros_like(parameter)
+    packed.add(entries, zeros)
 
 
-def cohorts_of(optimizer: Any, programs: Programs) -> list[Cohort] | None:
+def _cohorts_of(optimizer: Optimizer) -> list[Cohort] | None:
     """Group the optimizer's parameters into cohorts, or return None if its own `step` must run."""
-    if not isinstance(optimizer, torch.optim.Optimizer) or not _is_plain(optimizer):
-        return None
     cohorts: dict[tuple[int, float], Cohort] = {}
     for number, group in enumerate(optimizer.param_groups):
         if (rule := rule_for(optimizer, group)) is None:
@@ -148,9 +202,6 @@ def cohorts_of(optimizer: Any, programs: Programs) -> list[Cohort] | None:
             if (gradient := parameter.grad) is None:
                 continue
             state = optimizer.state.get(parameter, {})
-            # With dampening, SGD's first step differs from a step with zero momentum, so torch must take it.
-            if not state and rule.state and not group.get("dampening") and parameter.is_xla:
-                state = optimizer.state[parameter] = _first_state(rule, parameter, programs)
             arrays = [parameter, gradient, *map(state.get, rule.state)]
             counter = state.get("step") if rule.counts_steps else None
             if not all(each is not None and each.is_xla and each.dtype is torch.float32 for each in arrays):
@@ -191,7 +242,7 @@ class Scalars:
         """Increment the step counters, and return the scalars for this step."""
         numbers = [self._clip_norm or 0.0]
         for at, (group, rule, _, counters) in enumerate(self._cohorts):
-            step = counters[0].item() + 1 if counters else 0
+            step = float(self._counts[at][0]) + 1 if counters else 0
             if is_replay:
                 for count in self._counts[at]:
                     count[()] = step
@@ -200,56 +251,103 @@ class Scalars:
                 torch._foreach_add_(counters, 1)
             numbers += rule.numbers(group, step)
         private.note_step(self._optimizer)
-        return torch.tensor(numbers, dtype=torch.float32)
+        return torch.from_numpy(np.array(numbers, np.float32))
 
 
 class FusedUpdate:
-    def __init__(self, programs: Programs) -> None:
-        self._programs = programs
+    def __init__(self, programs: Programs, backend: XlaBackend) -> None:
+        self._programs, self._backend = programs, backend
         self._operations: dict[Any, Any] = {}
+        self._packed: WeakKeyDictionary[Optimizer, PackedState] = WeakKeyDictionary()
+
+    def packed_state(self, optimizer: Optimizer) -> PackedState:
+        if optimizer not in self._packed:
+            self._packed[optimizer] = PackedState(optimizer, self._backend)
+        return self._packed[optimizer]
 
     def step(self, optimizer: Any, clip_norm: float | None) -> tuple[Scalars, torch.Tensor] | None:
         """Take the step and return its scalars, or do nothing and return None for other optimizers."""
-        if (cohorts := cohorts_of(optimizer, self._programs)) is None:
+        if not isinstance(optimizer, Optimizer) or not _is_plain(optimizer):
             return None
-        numbers, clips = Scalars(optimizer, cohorts, clip_norm), clip_norm is not None
-        on_device = self._programs.upload(numbers.advance())
-        inputs = [on_device, *(array for cohort in cohorts for arrays in cohort.arrays for array in arrays)]
-        layout = tuple(
-            (cohort.rule, len(cohort.arrays), len(cohort.rule.numbers(cohort.group, 1))) for cohort in cohorts
-        )
-        key = (clips, layout, tuple(arrays[0].shape for cohort in cohorts for arrays in cohort.arrays))
-        if key not in self._operations:
-            self._operations[key] = self._programs.operation(
-                lambda *given: _update(given, layout, clips), inputs
+        packed = self.packed_state(optimizer)
+        _create_state(optimizer, self._programs, packed)
+        if (cohorts := _cohorts_of(optimizer)) is None:
+            return None
+        scalars, clips = Scalars(optimizer, cohorts, clip_norm), clip_norm is not None
+        inputs = [self._programs.upload(scalars.advance())]
+        packs: dict[Pack, int] = {}
+
+        def place_of(array: torch.Tensor) -> Place:
+            pack, part = packed.places.get(id(array), (None, None))
+            if pack is None:
+                inputs.append(array)
+                return len(inputs) - 1, None
+            if pack not in packs:
+                packs[pack] = len(inputs)
+                inputs.append(pack.flat)
+            return packs[pack], part
+
+        work = tuple(
+            (
+                cohort.rule,
+                len(cohort.rule.numbers(cohort.group, 1)),
+                tuple(tuple(map(place_of, arrays)) for arrays in cohort.arrays),
             )
-        changed = [
-            array
             for cohort in cohorts
-            for arrays in cohort.arrays
-            for array in (arrays if clips else (arrays[0], *arrays[2:]))
-        ]
+        )
+        layout = Layout(
+            work, tuple((at, tuple(view.shape for view in pack.views)) for pack, at in packs.items()), clips
+        )
+        key = (layout, tuple(each.shape for each in inputs))
+        if key not in self._operations:
+            self._operations[key] = self._programs.operation(functools.partial(_update, layout), inputs)
+        changed = [inputs[at] for at in layout.changed]
         self._programs.assign(changed, self._operations[key](inputs), donate=True)
-        return numbers, on_device
+        return scalars, inputs[0]
 
 
-def _update(inputs: Sequence[Any], layout: Sequence[tuple[Rule, int, int]], clips: bool) -> list[Any]:
-    """Build the update from `xla_builder` values: first the scalars, then each parameter's arrays."""
-    vector, rest = inputs[0], iter(inputs[1:])
-    count = 1 + sum(size for *_, size in layout)
-    numbers = iter([vector.slice_in_dim(at, at + 1, 0).reshape([]) for at in range(count)])
-    limit, work = next(numbers), []
-    for rule, parameters, size in layout:
-        own = [next(numbers) for _ in range(size)]
-        work += [(rule, [next(rest) for _ in range(2 + len(rule.state))], own) for _ in range(parameters)]
-    if clips:
-        total = limit.scalar_like(0.0)
-        for _, (_, gradient, *_), _ in work:
-            total = total + (gradient * gradient).reduce_all(limit.scalar_like(0.0), lambda a, b: a + b)
+# Where an array is among the operation's inputs: the input's index, and for a pack, the position in it.
+Place = tuple[int, int | None]
+
+
+class Layout(NamedTuple):
+    # For each cohort: its rule, its number of scalars, and the places of each parameter's arrays.
+    cohorts: tuple[tuple[Rule, int, tuple[tuple[Place, ...], ...]], ...]
+    packs: tuple[tuple[int, tuple[torch.Size, ...]], ...]  # Each pack's index, and the shapes in it.
+    clips: bool
+
+    @property
+    def changed(self) -> list[int]:
+        """The inputs that the update changes. Those include the gradients only if they are clipped."""
+        arrays = (places for *_, parameters in self.cohorts for places in parameters)
+        return sorted(
+            {at for places in arrays for at, _ in (places if self.clips else (places[0], *places[2:]))}
+        )
+
+
+def _update(layout: Layout, *inputs: Any) -> list[Any]:
+    """Build the update from `xla_builder` values, of which the first holds the scalars."""
+    values: dict[Place, Any] = {(at, None): each for at, each in enumerate(inputs)}
+    for at, shapes in layout.packs:
+        for part, end in enumerate(itertools.accumulate(shape.numel() for shape in shapes)):
+            values[at, part] = (
+                inputs[at].slice_in_dim(end - shapes[part].numel(), end, 0).reshape(list(shapes[part]))
+            )
+    scalars = (inputs[0].slice_in_dim(at, at + 1, 0).reshape([]) for at in itertools.count())
+    limit = next(scalars)
+    if layout.clips:
+        gradients = [places[1] for *_, parameters in layout.cohorts for places in parameters]
+        total = zero = limit.scalar_like(0.0)
+        for place in gradients:
+            total = total + (values[place] * values[place]).reduce_all(zero, lambda a, b: a + b)
         factor = (limit / (total.sqrt() + limit.scalar_like(1e-6))).min(limit.scalar_like(1.0))
-    results = []
-    for rule, (weight, gradient, *state), own in work:
-        gradient = gradient * factor if clips else gradient
-        weight, *state = rule.update(weight, gradient, *state, *own)
-        results += [weight, gradient, *state] if clips else [weight, *state]
-    return results
+        values.update({place: values[place] * factor for place in gradients})
+    for rule, count, parameters in layout.cohorts:
+        own = list(itertools.islice(scalars, count))
+        for weight, gradient, *state in parameters:
+            results = rule.update(*(values[place] for place in (weight, gradient, *state)), *own)
+            values.update(zip((weight, *state), results, strict=True))
+    for at, shapes in layout.packs:
+        parts = [values[at, part].reshape([shape.numel()]) for part, shape in enumerate(shapes)]
+        values[at, None] = inputs[at].concat_in_dim(parts, 0)
+    return [values[at, None] for at in layout.changed]

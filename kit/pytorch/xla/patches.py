@@ -52,7 +52,7 @@ def apply() -> None:
 
 
 def bypassed() -> Any:
-    """Skip the Python kernel that every `Tensor.to` passes through, which torch_xla calls once for each core."""
+    """Skip the Python kernel of `Tensor.to`, which torch_xla would call once for each core."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 

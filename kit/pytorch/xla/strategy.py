@@ -98,7 +98,7 @@ class XlaStrategy(Strategy):
         self.indices, self._steps_until_check = index_check(), 1
         self.indices.take()  # A fault from before belongs to another program.
         self.programs = Programs(self.backend) if is_supported() else None
-        self._fused = FusedUpdate(self.programs) if self.programs else None
+        self._fused = FusedUpdate(self.programs, self.backend) if self.programs else None
         self._recording: Recording | None = None
 
     def prepare_model(self, model: nn.Module, shard_weights: bool = False) -> None:
@@ -117,6 +117,11 @@ class XlaStrategy(Strategy):
             self.backend.sync()
             self.indices.require_in_range()
             self._steps_until_check = _STEPS_PER_INDEX_CHECK
+
+    def _adapt(self, optimizer: Optimizer) -> None:
+        super()._adapt(optimizer)
+        if self._fused and isinstance(optimizer, Optimizer):
+            self._fused.packed_state(optimizer)  # This packs the state of a checkpoint as soon as it loads.
 
     def _import_sharding(self) -> ModuleType | None:
         return sharding if self.backend.cores > 1 else None

@@ -25,7 +25,9 @@ from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
     MemberDescriptorType,
+    MethodDescriptorType,
     MethodType,
     ModuleType,
 )
@@ -37,6 +39,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from kit._lines import is_kit, is_library
 from kit.pytorch.xla.optimizers import SENT_AT_EVERY_STEP, rule_for
+from kit.pytorch.xla.packing import is_packed
 from kit.pytorch.xla.replay.snapshot import CONSTANT, Snapshot
 
 # Nothing that a step computes can depend on the state of these.
@@ -44,6 +47,8 @@ _INERT = (
     *(logging.Logger, type(threading.Lock()), type(threading.RLock()), CodeType, np.ufunc),
     *(torch._ops.OpOverloadPacket, torch._ops.OperatorBase),
 )
+# Libraries do not rebind their names for these, and watching those names would double the time of a check.
+_FIXED = (ModuleType, type, BuiltinFunctionType, MethodDescriptorType, GetSetDescriptorType)
 _COLLECTIONS = (dict, list, tuple, set, frozenset, deque)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Code that mentions one of these may read an attribute without naming it.
@@ -162,8 +167,8 @@ class Guards(Snapshot):
     def _refuse(self, name: str, kind: str) -> None:
         if self._is_used and self._ran:
             raise Unguardable(
-                f"the kit cannot tell whether `{name[:80]}`, {kind}, has changed; pass what the step needs of "
-                "it as an argument"
+                f"the kit cannot tell whether `{name[:80]}`, {kind}, has changed; pass what the step needs "
+                "of it as an argument"
             )
 
     def _watch_named(
@@ -172,6 +177,8 @@ class Guards(Snapshot):
         """Watch variables. Of a library's own, only the settings and the hooks are followed."""
         for key in sorted(keys):
             name, value = prefix + key, variables.get(key)
+            if not is_users and isinstance(value, _FIXED):
+                continue
             if (id(variables), key) not in self._watched:
                 self._watched.add((id(variables), key))
                 self.watch_entry(variables.get, key, name)
@@ -184,7 +191,10 @@ class Guards(Snapshot):
                     self.watch_items(value, _always(name))
 
     def _visit_code(self, code: CodeType, variables: dict[str, Any]) -> None:
-        if is_kit(code.co_filename):
+        # torch's private modules run only to work out the shapes of results.
+        if is_kit(code.co_filename) or variables.get("__name__", "").startswith(
+            ("torch._prims", "torch._refs", "torch._meta", "torch._decomp")
+        ):
             return
         reads, is_users = _reads(code), not is_library(code.co_filename)
         self._names |= reads.names
@@ -242,6 +252,9 @@ class Guards(Snapshot):
 
     def _visit_array(self, name: str, array: Any) -> None:
         if isinstance(array, torch.Tensor) and array.device.type == "xla":
+            if is_packed(array):
+                self._follow(name, array._base, True)
+                return
             if array.grad_fn is not None and not array._is_view():
                 self._refuse(name, "a tensor that was computed with gradients outside the step")
             self.tensors.append(array)

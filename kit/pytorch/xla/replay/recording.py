@@ -12,6 +12,7 @@ import torch
 from kit._signals import HeldSignals
 from kit.pytorch.nested import map_leaves, map_tensors, tensors_in, to_cpu
 from kit.pytorch.xla.optimizers import Scalars
+from kit.pytorch.xla.packing import Pack, is_small
 from kit.pytorch.xla.programs import Programs
 from kit.pytorch.xla.replay.guards import Guards
 from kit.pytorch.xla.replay.snapshot import CONSTANT
@@ -65,7 +66,7 @@ class Recording:
         self._numbers.append(numbers)
         self._uploaded.append(uploaded)
 
-    def finish(self, result: Any) -> Any:
+    def finish(self, result: Any, may_pack: bool) -> Any:
         """Compile the traced graph, run it, and return the step's result."""
         programs, before, end = self._programs, self._before, self._programs.seed()
         fixed = len(before) - sum(self._had_gradients)
@@ -90,10 +91,25 @@ class Recording:
             for pair, handle in zip(present, handles, strict=True)
             if old_gradients.get(id(pair[1]), 0) != handle
         ]
-        self._given_gradients = [owner for owner, _ in renewed]
+        # After an optimizer step, the gradients are usually cleared unread, so they are returned as one
+        # array.
+        has_stepped = may_pack and bool(self.calls) and self.calls[-1] is not None
+        is_new = {
+            id(owner)
+            for owner, now in renewed
+            if has_stepped and id(now) not in old_gradients and is_small(now)
+        }
+        small = [(owner, now) for owner, now in renewed if id(owner) in is_new]
+        renewed = [(owner, now) for owner, now in renewed if id(owner) not in is_new]
+        self._given_gradients, self._given_views = (
+            [owner for owner, _ in renewed],
+            [owner for owner, _ in small],
+        )
+        self._pack = Pack([torch.zeros(now.shape, dtype=now.dtype) for _, now in small]) if small else None
+        flat = [torch.cat([now.flatten() for _, now in small])] if small else []
         map_leaves(_require_replayable, result)
         returned = list(tensors_in(result))
-        outputs = [*(before[at] for at in self._changed), *(now for _, now in renewed), *returned]
+        outputs = [*(before[at] for at in self._changed), *flat, *(now for _, now in renewed), *returned]
         if not outputs:
             raise Unrecordable("it neither changes nor returns a tensor")
         self._result = map_tensors(lambda _: torch.empty(0), result)
@@ -190,6 +206,10 @@ class Recording:
         same_constants = all(torch.equal(*pair) for pair in to_cpu(unlike))
         return same_constants and repr(self._result) == repr(other._result)
 
+    def has_lent_gradients(self) -> bool:
+        """Return whether the program has kept one of the packed gradients, which a replay would overwrite."""
+        return self._pack is not None and self._pack.is_referred_to()
+
     def slots_if_fit(self, arguments: list[torch.Tensor]) -> list[torch.Tensor] | None:
         programs = self._programs
         if [gradient is not None for gradient in map(_GRADIENT, self._trained)] != self._had_gradients:
@@ -225,9 +245,13 @@ class Recording:
             return self._apply(slots, self._programs.run(self.program, inputs))
 
     def _apply(self, slots: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
-        count = len(self._changed)
-        self._programs.assign([slots[at] for at in self._changed], outputs[:count])
-        rest = iter(outputs[count:])
+        changed = [slots[at] for at in self._changed]
+        if self._pack:
+            changed.append(self._pack.flat)
+            for owner, view in zip(self._given_views, self._pack.views, strict=True):
+                owner.grad = view
+        self._programs.assign(changed, outputs[: len(changed)])
+        rest = iter(outputs[len(changed) :])
         for owner in self._cleared:
             owner.grad = None
         for owner in self._given_gradients:

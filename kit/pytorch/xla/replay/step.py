@@ -14,6 +14,7 @@ import torch
 from kit._lines import Line, warn
 from kit.pytorch.nested import fields_of, split, tensors_in
 from kit.pytorch.xla import patches
+from kit.pytorch.xla.backend import is_pending
 from kit.pytorch.xla.programs import Programs
 from kit.pytorch.xla.replay.effects import Effects
 from kit.pytorch.xla.replay.guards import Guards, Unguardable
@@ -57,6 +58,7 @@ class CompiledStep:
         self._function, self._warns = function, warns
         self._recordings: dict[Any, list[Recording]] = {}
         self._ran: dict[CodeType, dict[str, Any]] = {}
+        self._may_pack = True
         self._failures = self._misses = self._replays = 0
         self._cause = "its arguments keep changing"
         self.why_not: str | None = None  # The reason why the step is not replayed, once the kit has given up.
@@ -73,6 +75,8 @@ class CompiledStep:
         # accumulate in one growing graph.
         self._backend.sync_if_traced()
         arguments, fitting = list(tensors_in((args, kwargs) if kwargs else args)), None
+        if any(recording.has_lent_gradients() for recording in self._recordings.get(key, ())):
+            self._may_pack, self._recordings = False, {}
         for recording in self._recordings.get(key, ()):
             if changed := recording.guards.changed():
                 self._cause = f"`{changed}` keeps changing"
@@ -104,12 +108,14 @@ class CompiledStep:
         self, key: Any, earlier: Recording | None, arguments: list[torch.Tensor], args: Any, kwargs: Any
     ) -> Any:
         strategy, is_check = self._strategy, bool(earlier and earlier.interval)
-        strategy.wait()
         try:
             guards = earlier.guards if earlier and is_check else self._guard((args, kwargs))
         except Unguardable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
+        # Asking brings the views among the gradients up to date, so that the wait computes them too.
+        is_pending([tensor.grad for tensor in guards.tensors if tensor.is_leaf and tensor.grad is not None])
+        strategy.wait()
         recording, given = Recording(self._programs, guards, arguments), _leaves((args, kwargs))
         with strategy.tracing(recording), Effects(self._programs.waits, not is_check) as effects:
             result = self._function(*args, **kwargs)
@@ -123,7 +129,7 @@ class CompiledStep:
                     f"it changes `{changed}`; move that change out of the step, or keep the value in a "
                     "tensor and update it in place"
                 )
-            result = recording.finish(result)
+            result = recording.finish(result, self._may_pack)
         except Unrecordable as reason:
             self._backend.sync()
             self._require_unreplayed(earlier)
