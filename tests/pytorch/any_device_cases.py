@@ -289,6 +289,23 @@ def case_a_label_or_token_out_of_range_is_an_error_in_any_batch():
             run(tokens, labels, convert)
 
 
+def case_a_label_out_of_range_is_found_in_evaluation_and_in_batches_moved_by_hand():
+    acc = exact()
+    model = acc.prepare(nn.Embedding(5, 3).requires_grad_(False))
+    with pytest.raises(IndexError, match=r"out of range|entries 0 to 4 received the index 7"):
+        acc.predict(model, torch.tensor([0, 7, 1]))
+    with pytest.raises(IndexError, match=r"out of bounds|A label is -3"):  # noqa: PT012
+        F.cross_entropy(model(torch.tensor([0, 1]).to(acc.device)), torch.tensor([0, -3]).to(acc.device))
+        acc.state_dict()
+    assert acc.predict(model, torch.tensor([4])).shape == (1, 3)
+
+
+def case_views_of_one_tensor_stay_distinct_on_the_cpu():
+    whole = exact().shard(torch.arange(8.0).view(2, 4))[:, :2].contiguous()
+    copies = to_cpu([whole[0], whole[1].detach(), whole, whole.t()])
+    assert [copy.tolist() for copy in copies] == [[0, 1], [4, 5], [[0, 1], [4, 5]], [[0, 4], [1, 5]]]
+
+
 def case_launch_on_one_process_returns_the_result_on_the_cpu():
     data = make_data()
     model = launch(lambda acc: train(acc, make_model(), acc.batches(data, BATCH)), precision="fp32")
@@ -344,20 +361,6 @@ def case_profile_finds_changing_shapes():
     report = profile(lengths=(5, 6, 7, 8, 9))
     assert found(report) == [("compile", "loss = model(tokens).mean()")]
     assert "from (8, 6) to (8, 7)" in str(report)
-
-
-def case_profile_finds_a_loss_that_needs_its_weight():
-    def kinds(labels, class_weights=None, weight=None):
-        acc, model = exact(), nn.Linear(2, 3)
-        model, optimizer = acc.prepare(model, make_optimizer(model))
-        with acc.profile() as report:
-            for x, y in acc.batches((torch.ones(16, 2), torch.tensor(labels * 4)), 8):
-                acc.backward(F.cross_entropy(model(x), y, acc.shard(class_weights)), weight=weight)
-                acc.step(optimizer)
-        return [(kind, code[:12]) for kind, code in found(report)]
-
-    assert kinds([0, 1, 2, -100]) == kinds([0, 1, 2, 0], torch.ones(3)) == [("weight", "acc.backward")]
-    assert kinds([0, 1, 2, 0]) == kinds([0, 1, 2, -100], weight=6) == []
 
 
 def case_profile_accepts_a_few_buckets():

@@ -307,3 +307,31 @@ def test_the_training_check_passes_here_and_fails_when_training_is_wrong(capsys,
     monkeypatch.setattr(Accelerator, "backward", lambda self, loss: (loss * 0.5).backward())
     assert selfcheck.main() == 1
     assert "FAILED equals plain PyTorch" in capsys.readouterr().out
+
+
+def test_a_seed_that_the_user_has_set_is_respected():
+    program = """
+import random, numpy as np, torch
+from kit.pytorch import Accelerator
+def draws(acc):
+    model = torch.nn.Linear(1, 1)
+    acc.step(acc.prepare(torch.optim.SGD(model.parameters(), 0.1)))
+    return torch.initial_seed(), next(iter(acc.batches(torch.arange(99), 1, shuffle=True))).item()
+first = draws(Accelerator())
+torch.manual_seed(7)  # A later cell's seed, which running all cells again must not inherit.
+acc = Accelerator(seed=None)
+draws(acc)
+assert draws(Accelerator()) == first == draws(Accelerator(seed=0))
+for seed in (1, 2, 2, 2**40):
+    for builds_first in (False, True):
+        torch.manual_seed(seed)
+        torch.rand(int(builds_first))
+        assert draws(Accelerator()) == draws(Accelerator(seed=seed)) != first
+random.seed(5), np.random.seed(6)
+Accelerator()
+assert (random.random(), np.random.rand()) == (random.Random(5).random(), np.random.RandomState(6).rand())
+Accelerator()
+assert (random.random(), np.random.rand()) == (random.Random(2**40).random(), np.random.RandomState(0).rand())
+"""
+    done = run_python("-c", program)
+    assert done.returncode == 0, done.stderr

@@ -94,6 +94,48 @@ class Reconstructs(Net):
         return {"loss": (scores - x[:, :CLASSES]).square().mean(), "logits": scores}
 
 
+class Smooths(Net):
+    def forward(self, x, y):
+        return {"loss": F.cross_entropy(self.linear(x), y, self.class_weights, label_smoothing=0.2) / 2}
+
+
+class HasSeveralTerms(Net):
+    def forward(self, x, y, other):
+        scores = self.linear(x)
+        terms = F.cross_entropy(scores, y) + 0.3 * F.cross_entropy(-scores, other, self.class_weights)
+        return {"loss": terms + 0.1 * scores.square().mean()}
+
+
+class Normalises(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(1, track_running_stats=False)
+
+    def forward(self, x, y):
+        return super().forward(self.norm(self.linear(x).repeat(1, 3)[:, None, :BATCH])[:, 0] + x, y)
+
+
+class Gathers(Net):
+    """A contrastive loss and a Dice loss over the whole batch, beside an ordinary mean."""
+
+    gather = staticmethod(lambda rows: rows)
+
+    def forward(self, x, y):
+        scores = self.linear(x)
+        left, right, labels = self.gather((scores, self.linear(x.flip(1)), F.one_hot(y, CLASSES)))
+        pairs = F.cross_entropy(left @ right.T, torch.arange(len(left), device=x.device))
+        dice = (left.softmax(1) * labels).sum() / (left.softmax(1).square().sum() + labels.sum())
+        return {"loss": 0.2 * pairs - dice + 0.1 * scores.square().mean()}
+
+
+def _without_damaged(examples):
+    return default_collate([example for example in examples if example is not None])
+
+
+def _without_two(examples):
+    return default_collate([(x, y) for x, y in examples if x[0] not in (X[1, 0], X[10, 0])])
+
+
 def _with_lists(examples):
     x, y, names, boxes = zip(*examples, strict=True)
     return torch.stack(x), torch.stack(y), list(names), list(boxes)
@@ -126,6 +168,8 @@ class Kind:
     weight: Callable | None = None  # What the loss's mean is divided by.
     needs_collate: bool = False  # Only `collate` can make its batches.
     rows_first: bool = True
+    routes: tuple = ()  # If given, only these routes apply.
+    has_exact_logs: bool = True  # Whether the reported loss equals that of the whole batch too.
 
     def batches(self, size=BATCH):
         return [self.collate(self.examples[start : start + size]) for start in range(0, ROWS, size)]
@@ -180,6 +224,30 @@ KINDS = {
         arrays=(X, Y),
         weight=lambda x, y: CLASS_WEIGHTS.to(y.device)[y].sum(),
     ),
+}
+
+
+LOOPS = ("prepared loader", "prepared stream", "batches drawn ahead", "Trainer, iterator", "Trainer, loader")
+TRAINING = (*LOOPS, "Trainer, accumulating")
+COUNTING = (*TRAINING, "batches with a collate function", "gather", "predict, loader")
+_weighted = functools.partial(Net, CLASS_WEIGHTS)
+# The second process's share of the first batch is damaged altogether, and so is the example that the third
+# process would borrow from the last batch.
+_damaged = [None if row in (0, 3, 4, 9, 14) else pair for row, pair in enumerate(_pairs(X, Y))]
+KINDS |= {
+    "ignored labels, no weight": Kind(_pairs(X, IGNORED), routes=TRAINING),
+    "class weights, no weight": Kind(_pairs(X, Y), _weighted, routes=TRAINING),
+    "label smoothing": Kind(_pairs(X, IGNORED), functools.partial(Smooths, CLASS_WEIGHTS), routes=TRAINING),
+    "several terms": Kind(
+        _pairs(X, IGNORED, Y),
+        functools.partial(HasSeveralTerms, CLASS_WEIGHTS),
+        routes=TRAINING,
+        has_exact_logs=False,
+    ),
+    "batch norm": Kind(_pairs(X, Y), Normalises, routes=LOOPS),
+    "gathered": Kind(_pairs(X, Y), Gathers, routes=LOOPS),
+    "damaged examples": Kind(_damaged, collate=_without_damaged, needs_collate=True, routes=COUNTING),
+    "filtered examples": Kind(_pairs(X, Y), collate=_without_two, needs_collate=True, routes=COUNTING),
 }
 
 

@@ -33,9 +33,22 @@ def assert_close(got, expected):
     torch.testing.assert_close(got, expected, atol=1e-6, rtol=1e-6, check_device=False)
 
 
+def model_of(acc, kind):
+    model = kind.model()
+    model.gather = acc.gather
+    return model
+
+
+def assert_trained(kind, model, losses, size=BATCH):
+    weights, expected_losses = trained_plainly(kind, size)
+    assert_close(model.state_dict(), weights)
+    if kind.has_exact_logs:
+        assert_close([float(loss) for loss in losses], expected_losses)
+
+
 def plain_loop(source):
     def route(acc, kind):
-        model = kind.model()
+        model = model_of(acc, kind)
         model, optimizer = acc.prepare(model, sgd(model))
         losses = []
         for batch in source(acc, kind):
@@ -44,14 +57,14 @@ def plain_loop(source):
             acc.backward(loss, weight=weight)
             losses.append(acc.mean(loss, weight=weight))
             acc.step(optimizer)
-        assert_close((model.state_dict(), [loss.item() for loss in losses]), trained_plainly(kind))
+        assert_trained(kind, model, losses)
 
     return route
 
 
 def trainer(source, *, converts=False, accumulate=1):
     def route(acc, kind):
-        model, losses = kind.model(), []
+        model, losses = model_of(acc, kind), []
         updater = training.StandardUpdater(
             source(acc, kind),
             sgd(model),
@@ -64,8 +77,7 @@ def trainer(source, *, converts=False, accumulate=1):
         with tempfile.TemporaryDirectory() as out:
             keep = [lambda trainer: losses.append(trainer.observation["main/loss"])]
             training.Trainer(updater, (1, "epoch"), out, keep).run()
-        expected = trained_plainly(kind, BATCH * accumulate)
-        assert_close((model.state_dict(), [float(loss) for loss in losses]), expected)
+        assert_trained(kind, model, losses, BATCH * accumulate)
 
     return route
 
@@ -84,7 +96,7 @@ def evaluator(source, *, converts=False):
 def predict(source):
     def route(acc, kind):
         model = kind.model()
-        expected = model.linear(X).detach()
+        expected = model.linear(kind.collate(kind.examples)[0] if kind.routes else X).detach()
         scores = acc.predict(model, source(acc, kind), BATCH)
         assert_close(scores["logits"] if isinstance(scores, dict) else scores, expected)
 
@@ -147,6 +159,10 @@ def always(kind):
     return True
 
 
+def never(kind):
+    return False
+
+
 def has_arrays(kind):
     return kind.arrays is not None
 
@@ -162,6 +178,10 @@ def rows_first(kind):
 ROUTES = {
     "batches of arrays": (plain_loop(from_arrays), has_arrays),
     "batches of examples": (plain_loop(from_examples), stacks),
+    "batches with a collate function": (
+        plain_loop(lambda acc, kind: acc.batches(kind.examples, BATCH, collate_fn=kind.collate)),
+        never,
+    ),
     "prepared loader": (plain_loop(prepared(from_loader)), always),
     "prepared stream": (plain_loop(prepared(from_stream)), always),
     "prepared whole batches": (plain_loop(prepared(from_whole_batches)), rows_first),
@@ -183,9 +203,15 @@ ROUTES = {
     "predict, examples": (predict(lambda acc, kind: kind.examples), stacks),
     "predict, batches": (predict(from_arrays), has_arrays),
     "predict, shuffling loader": (predict(lambda acc, kind: loader(kind, shuffle=True)), rows_first),
+    "predict, loader": (predict(from_loader), never),
     "predict, stream": (predict(from_stream), rows_first),
 }
-CASES = [(route, name) for route, (_, fits) in ROUTES.items() for name, kind in KINDS.items() if fits(kind)]
+CASES = [
+    (route, name)
+    for route, (_, fits) in ROUTES.items()
+    for name, kind in KINDS.items()
+    if (route in kind.routes if kind.routes else fits(kind))
+]
 
 
 def run(acc, route, kind):

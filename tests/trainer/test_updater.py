@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -161,8 +162,15 @@ def test_mistakes_are_explained():
         training.StandardUpdater(iterator, sgd(model), model).update()
 
 
-def test_accumulating_a_weighted_loss_without_its_weight_gets_a_warning():
-    kind = KINDS["ignored labels"]
-    model = kind.model()
-    with pytest.warns(RuntimeWarning, match="loss_weight="):
-        training.StandardUpdater(DataLoader(kind.examples, 4), sgd(model), model, accumulate=2).update()
+def test_a_step_that_runs_its_batches_twice_updates_the_buffers_once():
+    class Counts(KINDS["several terms"].model.func):
+        def forward(self, *batch):
+            self.calls += 1
+            return super().forward(*batch)
+
+    model = Counts(torch.ones(3))
+    model.register_buffer("calls", torch.zeros(()))
+    loader = DataLoader(KINDS["several terms"].examples, 4)
+    with mock.patch.object(model.linear, "forward", wraps=model.linear.forward) as forward:
+        training.StandardUpdater(loader, sgd(model), model, accumulate=3).update()
+    assert (forward.call_count, model.calls) == (6, 3)

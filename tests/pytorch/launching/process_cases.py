@@ -1,8 +1,10 @@
 """What must hold in every one of several processes. Each case takes the launched Accelerator."""
 
+import functools
 import itertools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,6 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from kit.errors import KitError
-from kit.pytorch import Accelerator
 from tests.pytorch.batching import positions
 from tests.pytorch.problem import (
     BATCH,
@@ -184,11 +185,57 @@ def case_a_process_without_weight_adds_nothing_although_its_loss_is_nan(acc):
     torch.testing.assert_close((model.weight.grad.item(), model.bias.grad.item()), (3.5, 1.0))
 
 
-def case_a_weighted_loss_without_its_weight_gets_a_warning(acc):
-    acc = Accelerator("cpu", "fp32")
-    model, (x, y) = acc.prepare(make_model()), acc.shard(DATA)
-    with pytest.warns(RuntimeWarning, match="weight=class_weights"):
-        acc.backward(F.cross_entropy(model(x), y, torch.tensor([1.0, 2, 3])))
+def case_batch_norm_equals_one_process_with_its_running_statistics(acc):
+    class WithActivation(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    data = make_data(2 * BATCH + 2)  # The last batch leaves one process without an example.
+    for layer in (
+        nn.BatchNorm2d,
+        WithActivation,
+        functools.partial(nn.BatchNorm2d, affine=False, momentum=None),
+    ):
+        trained = train(acc, make_model(layer), acc.batches(data, BATCH))
+        with mock.patch.object(F, "batch_norm", F.batch_norm.__wrapped__):
+            assert difference(trained, train_plainly(make_model(layer), in_order(data))) < 1e-5
+
+
+def case_a_compiled_model_has_its_batch_norm_synchronised(acc):
+    data, model = make_data(), make_model(nn.BatchNorm2d)
+    train(acc, torch.compile(model, backend="eager"), acc.batches(data, BATCH))
+    with mock.patch.object(F, "batch_norm", F.batch_norm.__wrapped__):
+        assert difference(model, train_plainly(make_model(nn.BatchNorm2d), in_order(data))) < 1e-5
+
+
+def case_one_cross_entropy_for_each_example_is_not_guessed_at(acc):
+    scores, labels = (
+        torch.randn(6, 4, 3),
+        torch.tensor([[0, 1, 2, 0], [0, -100, -100, -100]] * 2 + [[1] * 4] * 2),
+    )
+
+    def gradient(model, x, y, backward):
+        model.zero_grad()
+        backward(sum(F.cross_entropy(model(row), own) for row, own in zip(x, y, strict=True)) / len(x))
+        return model.weight.grad.clone()
+
+    torch.manual_seed(0)
+    model = nn.Linear(3, 3)
+    expected = gradient(model, acc.broadcast(scores), labels, torch.Tensor.backward)
+    batch = acc.shard((acc.broadcast(scores), labels))
+    with pytest.raises(KitError, match=r"weight=len\(labels\)"):
+        gradient(acc.prepare(model), *batch, acc.backward)
+    torch.testing.assert_close(gradient(model, *batch, lambda loss: acc.backward(loss, weight=2)), expected)
+
+
+def case_gradients_flow_back_through_a_whole_epochs_rows(acc):
+    data, model = make_data(11), make_model()
+    model(data[0]).cumsum(0).square().mean().backward()
+    expected = model[0].weight.grad.clone()
+    acc.prepare(model).zero_grad()
+    scores = torch.cat([model(x) for x, _ in acc.batches(data, 5)])
+    acc.backward(acc.gather(scores).cumsum(0).square().mean())
+    torch.testing.assert_close(model[0].weight.grad, expected)
 
 
 def case_predict_gives_lists_in_order(acc):

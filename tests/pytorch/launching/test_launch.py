@@ -2,6 +2,7 @@ import signal
 import threading
 
 import pytest
+import torch
 
 from kit.errors import KitError
 from kit.pytorch import launch
@@ -20,6 +21,21 @@ def test_in_three_processes(case):
 def test_a_collective_in_the_main_process_alone_is_explained():
     with pytest.raises(KitError, match="had already returned"):
         launch(lambda acc: acc.is_main and acc.mean(1.0), processes=2, device="cpu")
+
+
+def test_the_options_and_the_seed_reach_the_workers_and_skipping_different_batches_is_an_error():
+    def train(acc):
+        assert torch.initial_seed() == 41
+        model = acc.prepare(torch.nn.BatchNorm1d(1))
+        for number, x in enumerate(acc.batches(torch.arange(16.0)[:, None], 4)):
+            scores = model(x)
+            assert scores.mean().abs() < 1e-6
+            if number != (1 if acc.is_main else 2):
+                acc.backward(scores.square().mean())
+
+    torch.manual_seed(41)
+    with pytest.raises(KitError, match=r"(?s)gradients of batch 3.*batch 2.*isfinite\(acc.mean\(loss\)\)"):
+        launch(train, processes=2, device="cpu", sync_batch_norm=False)
 
 
 def test_sigterm_reaches_the_workers_before_it_ends_the_parent():

@@ -76,7 +76,7 @@ def case_fifty_steps_equal_torchs_with_clipping_a_schedule_dropout_and_a_short_b
                 for x, y in acc.batches(DATA, 8, shuffle=True):
                     losses.append(step(x, y).detach())
                     schedule.step()
-            assert way != "compile" or step._replays > 40
+            assert way != "compile" or step._replays >= 35  # Each of the ten epochs begins with a trace.
             return model.state_dict(), optimizer.state_dict()["state"], losses, model[0].weight.grad
 
         assert_equal_ways(train, ways=("step", "compile"))
@@ -89,12 +89,15 @@ def case_a_replay_traces_nothing_and_is_one_execution_without_a_wait():
     step, batch = acc.compile(usual_step(acc, model, optimizer)), acc.shard(DATA)
     for _ in range(4):
         step(*batch)
-    acc.wait()
+    acc._strategy.backend.wait()
     before = counters()
-    with mock.patch.object(F, "cross_entropy", side_effect=AssertionError("traced")):
-        losses = [step(*batch) for _ in range(5)]
-    acc.wait()
-    assert tuple(now - then for now, then in zip(counters(), before, strict=True)) == (0, 5, 0)
+    replays, losses = step._replays, [step(*batch) for _ in range(5)]
+    assert step._replays == replays + 5
+    acc._strategy.backend.wait()  # `acc.wait` would read the label check.
+    assert tuple(now - then for now, then in zip(counters(), before, strict=True)) == (0, 5, 0), (
+        counters(),
+        before,
+    )
     assert len({loss.item() for loss in losses}) == 5
     with acc.profile() as report:
         for _ in range(6):
@@ -120,7 +123,7 @@ def case_accumulation_bf16_and_a_running_total():
         for _ in range(5):
             for number, (x, y) in enumerate(acc.batches(points(24).tensors, 8)):
                 step(x, y, ends=number == 2)
-        assert way != "compile" or step._replays > 5
+        assert way != "compile" or step._replays >= 5
         return model.state_dict(), total
 
     assert_equal_ways(train)
@@ -319,14 +322,14 @@ def case_another_optimizer_is_right_too():
 
 
 def case_a_change_that_no_guard_sees_is_found_by_the_next_check():
-    from kit.pytorch.xla.replay import step as module
-
     acc = Accelerator()
-    step, x = acc.compile(lambda x: x * np.get_printoptions()["precision"]), acc.shard(torch.ones(4))
-    with mock.patch.object(module, "_CHECK_EVERY", 6):
+    x = acc.shard(torch.ones(4))
+    for calls, between in ((9, lambda: None), (1, lambda: list(acc.batches(DATA, 37)))):
+        step = acc.compile(lambda x: x * np.get_printoptions()["precision"])
         assert [step(x).sum().item() for _ in range(4)] == [32] * 4
+        between()
         with np.printoptions(precision=3), pytest.raises(RuntimeError, match="no longer matches"):
-            [step(x) for _ in range(6)]
+            [step(x) for _ in range(calls)]
 
 
 def case_one_tensor_given_twice_is_not_mistaken_for_two():

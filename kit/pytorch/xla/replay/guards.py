@@ -93,10 +93,16 @@ def _with_inner(code: CodeType) -> list[CodeType]:
     return [code, *inner]
 
 
+def _is_users_code(code: CodeType, variables: Mapping[str, Any]) -> bool:
+    # Generated code, such as a dataclass's `__init__`, has no file of its own.
+    file = variables.get("__file__") if code.co_filename == "<string>" else None
+    return not is_library(file or code.co_filename)
+
+
 def _is_users(value: Any) -> bool:
     """Return whether the user wrote a function, a class or a module."""
     if isinstance(value, FunctionType):
-        return not is_library(value.__code__.co_filename)
+        return _is_users_code(value.__code__, value.__globals__)
     module = sys.modules.get(value.__module__) if isinstance(value, type) else value
     return module is None or module.__name__ == "__main__" or not is_library(vars(module).get("__file__"))
 
@@ -152,7 +158,7 @@ class Guards(Snapshot):
             else:  # Visit these last, when it is known which names the code uses.
                 self._visit_namespace(*self._namespaces.pop())
         for code in ran.keys() - self._reached:
-            if set(code.co_freevars) - {"__class__"} and not is_library(code.co_filename):
+            if set(code.co_freevars) - {"__class__"} and _is_users_code(code, ran[code]):
                 raise Unguardable(f"it calls `{code.co_qualname}`, whose variables the kit cannot find")
         self.tensors.sort(key=id)
         self.watch_fact(
@@ -196,7 +202,7 @@ class Guards(Snapshot):
             ("torch._prims", "torch._refs", "torch._meta", "torch._decomp")
         ):
             return
-        reads, is_users = _reads(code), not is_library(code.co_filename)
+        reads, is_users = _reads(code), _is_users_code(code, variables)
         self._names |= reads.names
         self._reads_groups |= "param_groups" in reads.names and code.co_name != "zero_grad"
         if is_users:

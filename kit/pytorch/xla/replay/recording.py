@@ -47,9 +47,8 @@ class Recording:
         self._programs, self.guards = programs, guards
         self._trained = [tensor for tensor in guards.tensors if tensor.requires_grad and tensor.is_leaf]
         self.calls: list[Any] = []  # Has None for each `acc.backward`, and the optimizer for each `acc.step`.
-        # How many replays may follow before the step is traced again to check this recording, and in which
-        # epoch.
-        self.interval = self.replays_left = self.epoch = 0
+        # How many replays may follow before the step is traced again to check this recording.
+        self.interval = self.replays_left = 0
         self._numbers: list[Scalars] = []
         self._uploaded: list[torch.Tensor] = []
         self._before = self._slots(arguments)

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 # The first few traces may fail to record, because they create the optimizer's state or fill a model's cache.
 _MOST_FAILURES = 4
 _MOST_MISSES, _MOST_RECORDINGS = 64, 32
-# As a second line of defence behind the guards, the step is traced again at doubling intervals.
+# As a second line of defence behind the guards, the step is traced again at doubling intervals, and at the
+# start of each epoch.
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 8, 200
 
 
@@ -59,7 +60,7 @@ class CompiledStep:
         self._recordings: dict[Any, list[Recording]] = {}
         self._ran: dict[CodeType, dict[str, Any]] = {}
         self._may_pack = True
-        self._failures = self._misses = self._replays = 0
+        self._failures = self._misses = self._replays = self._epoch = 0
         self._cause = "its arguments keep changing"
         self.why_not: str | None = None  # The reason why the step is not replayed, once the kit has given up.
 
@@ -83,7 +84,8 @@ class CompiledStep:
             elif (slots := recording.slots_if_fit(arguments)) is not None:
                 fitting = recording
                 break
-        if fitting and slots is not None and fitting.replays_left and fitting.epoch == self._strategy.epoch:
+        is_new_epoch, self._epoch = self._epoch != self._strategy.epoch, self._strategy.epoch
+        if fitting and slots is not None and fitting.replays_left and not is_new_epoch:
             with self._backend.tracing_nothing(), patches.bypassed():
                 result = fitting.replay(slots)
             fitting.replays_left -= 1
@@ -158,7 +160,6 @@ class CompiledStep:
         elif earlier and is_guarded:
             interval = min(max(_FIRST_INTERVAL, 2 * earlier.interval), _LONGEST_INTERVAL)
             recording.interval = recording.replays_left = interval
-            recording.epoch = self._strategy.epoch
         others = [each for each in self._recordings.pop(key, ()) if each is not earlier]
         self._recordings[key] = [recording, *others[:3]]
         if len(self._recordings) > _MOST_RECORDINGS:
