@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 import torch
@@ -129,11 +131,11 @@ class Gathers(Net):
 
 
 def _without_damaged(examples):
-    return default_collate([example for example in examples if example is not None])
+    return tuple(default_collate([example for example in examples if example is not None]))
 
 
 def _without_two(examples):
-    return default_collate([(x, y) for x, y in examples if x[0] not in (X[1, 0], X[10, 0])])
+    return tuple(default_collate([(x, y) for x, y in examples if x[0] not in (X[1, 0], X[10, 0])]))
 
 
 def _with_lists(examples):
@@ -261,7 +263,8 @@ def trained_plainly(kind, size=BATCH):
     optimizer = sgd(model)
     for batch in kind.batches(size):
         optimizer.zero_grad()
-        losses.append(kind.loss(model, batch))
+        with mock.patch.object(F, "batch_norm", inspect.unwrap(F.batch_norm)):  # In a worker, it is patched.
+            losses.append(kind.loss(model, batch))
         losses[-1].backward()
         optimizer.step()
     return model.state_dict(), [loss.item() for loss in losses]

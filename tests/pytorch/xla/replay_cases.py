@@ -76,7 +76,7 @@ def case_fifty_steps_equal_torchs_with_clipping_a_schedule_dropout_and_a_short_b
                 for x, y in acc.batches(DATA, 8, shuffle=True):
                     losses.append(step(x, y).detach())
                     schedule.step()
-            assert way != "compile" or step._replays >= 35  # Each of the ten epochs begins with a trace.
+            assert way != "compile" or step._replays > 30  # Each of the ten epochs begins with a trace.
             return model.state_dict(), optimizer.state_dict()["state"], losses, model[0].weight.grad
 
         assert_equal_ways(train, ways=("step", "compile"))

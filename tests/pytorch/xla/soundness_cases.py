@@ -178,6 +178,20 @@ def case_a_schedule_counts_with_the_optimizers_own_step():
     assert assert_sound(make_step, 11)._replays >= 2
 
 
+def case_adams_own_step_counts_its_steps():
+    def make_step(acc, model, _):
+        optimizer = optim.Adam(model.parameters(), 0.1)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+        return step, lambda step, number, x, y: (step(x, y), acc.sync())[0]
+
+    assert "changes `optimizer" in assert_sound(make_step).why_not
+
+
 def case_a_step_may_fill_a_dict_that_it_is_given():
     def make_step(acc, model, optimizer):
         def step(x, y, found):

@@ -369,22 +369,27 @@ class Guards(Snapshot):
             self._follow(f"{name}.{key}", _attribute(owner, key), True)
 
     def _visit_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
-        """`acc.step` sends the step counts and the learning rates to the device, so those may change."""
-        if self._reads_groups or not all(rule_for(optimizer, group) for group in optimizer.param_groups):
+        """`acc.step` sends the step counts and the learning rates to the device, so those may change.
+
+        That does not hold if other code reads them, as the optimizer's own `step` does.
+        """
+        if not all(rule_for(optimizer, group) for group in optimizer.param_groups):
             self._visit_attributes(name, optimizer)
             return
-        hooks = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-        self._watch_named(vars(optimizer), hooks, f"{name}.", True)
+        settings = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "defaults")
+        self._watch_named(vars(optimizer), settings, f"{name}.", True)
         for key in ("state", "param_groups", "step", "zero_grad"):
             self.watch_entry(vars(optimizer).get, key, f"{name}.{key}")
         self.watch_items(optimizer.param_groups, _always(f"{name}.param_groups"))
         self.watch_items(optimizer.state, _always(f"{name}.state"))
+        sent = set() if self._reads_groups else SENT_AT_EVERY_STEP
+        reads_counts = "state" in (self._names if self._reads_groups else self._users_names)
         for group in optimizer.param_groups:
-            self._watch_named(group, group.keys() - SENT_AT_EVERY_STEP, f"{name}'s ", True)
+            self._watch_named(group, group.keys() - sent, f"{name}'s ", True)
         for state in optimizer.state.values():
             self.watch_items(state, _always(f"{name}.state"))
             for key, value in state.items():
-                if key != "step" or "state" in self._users_names:
+                if key != "step" or reads_counts:
                     self._follow(f"{name}'s {key}", value, True)
 
 
