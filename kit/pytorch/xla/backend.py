@@ -85,7 +85,8 @@ def fetch(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     # Clone the results, because torch_xla may return its own cached CPU copy. See `FetchTensors` in
     # https://github.com/pytorch/xla/blob/v2.9.0/torch_xla/csrc/xla_graph_executor.cpp
     whole = iter(native._xla_get_cpu_tensors(_chosen(tensors, axes, split=False)))
-    copies, tied = [], {}
+    copies = []
+    tied: dict[Any, torch.Tensor] = {}
     for tensor, axis in zip(tensors, axes, strict=True):
         copy = next(whole).detach().clone() if axis is None else _joined(tensor, axis)
         # Tied weights share all their memory. So do a square matrix and its transpose, hence the comparison.

@@ -14,6 +14,9 @@ from torch.overrides import TorchFunctionMode
 from kit._lines import Line, is_kit, is_library
 from kit.pytorch.randomness import host_state
 
+# The code that a step ran, with its global variables.
+Ran = dict[CodeType, dict[str, Any]]
+
 _OUTSIDE = {print: "prints", open: "opens a file", input: "reads input"} | dict.fromkeys(
     (time.time, time.perf_counter, time.monotonic), "reads the clock"
 )
@@ -25,13 +28,13 @@ _HARMLESS = ("fspath", "getpid", "_path_normpath", "_path_splitroot_ex")
 class Effects(TorchFunctionMode):
     """Watches a block. Afterwards `found` describes its first side effect, or is None.
 
-    With `follows_calls`, which is slow, `ran` maps the code that ran to its global variables.
+    With `follows_calls`, which is slow, it fills `ran` too.
     """
 
     def __init__(self, waits: Callable[[], int], follows_calls: bool) -> None:
         super().__init__()
         self._waits, self._follows_calls = waits, follows_calls
-        self.ran: dict[CodeType, dict[str, Any]] = {}
+        self.ran: Ran = {}
         self.found: str | None = None
 
     def __enter__(self) -> Effects:

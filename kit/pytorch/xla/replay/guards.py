@@ -40,6 +40,7 @@ from torch.utils.data import DataLoader, Dataset
 from kit._lines import is_kit, is_library
 from kit.pytorch.xla.optimizers import SENT_AT_EVERY_STEP, rule_for
 from kit.pytorch.xla.packing import is_packed
+from kit.pytorch.xla.replay.effects import Ran
 from kit.pytorch.xla.replay.snapshot import CONSTANT, Snapshot
 
 # Nothing that a step computes can depend on the state of these.
@@ -130,14 +131,12 @@ def _generator_state(generator: Any) -> Any:
 class Guards(Snapshot):
     """A snapshot of everything that is reachable from `roots`, except the objects in `owned`.
 
-    `ran` has the code that earlier calls of the step ran, with its global variables. Before the first call it
+    `ran` has the code that an earlier call of the step ran. Before the first call it
     is empty, and the snapshot only serves to find the tensors. `tensors` lists those on XLA. Their values may
     change between replays, but they must remain the same objects.
     """
 
-    def __init__(
-        self, roots: Iterable[tuple[str, Any]], owned: Iterable[Any], ran: Mapping[CodeType, dict[str, Any]]
-    ) -> None:
+    def __init__(self, roots: Iterable[tuple[str, Any]], owned: Iterable[Any], ran: Ran) -> None:
         super().__init__()
         self.tensors: list[torch.Tensor] = []
         self._ran, self._seen = ran, {id(each): each for each in owned}

@@ -14,6 +14,7 @@ from kit.pytorch.nested import map_leaves, map_tensors, tensors_in, to_cpu
 from kit.pytorch.xla.optimizers import Scalars
 from kit.pytorch.xla.packing import Pack, is_small
 from kit.pytorch.xla.programs import Programs
+from kit.pytorch.xla.replay.effects import Ran
 from kit.pytorch.xla.replay.guards import Guards
 from kit.pytorch.xla.replay.snapshot import CONSTANT
 
@@ -49,6 +50,7 @@ class Recording:
         self.calls: list[Any] = []  # Has None for each `acc.backward`, and the optimizer for each `acc.step`.
         # How many replays may follow before the step is traced again to check this recording.
         self.interval = self.replays_left = 0
+        self.ran: Ran = {}
         self._numbers: list[Scalars] = []
         self._uploaded: list[torch.Tensor] = []
         self._before = self._slots(arguments)

@@ -6,7 +6,6 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +15,7 @@ from kit.pytorch.nested import fields_of, split, tensors_in
 from kit.pytorch.xla import patches
 from kit.pytorch.xla.backend import is_pending
 from kit.pytorch.xla.programs import Programs
-from kit.pytorch.xla.replay.effects import Effects
+from kit.pytorch.xla.replay.effects import Effects, Ran
 from kit.pytorch.xla.replay.guards import Guards, Unguardable
 from kit.pytorch.xla.replay.recording import Recording, Unrecordable
 from kit.pytorch.xla.replay.snapshot import CONSTANT
@@ -58,7 +57,7 @@ class CompiledStep:
         self._strategy, self._backend, self._programs = strategy, strategy.backend, programs
         self._function, self._warns = function, warns
         self._recordings: dict[Any, list[Recording]] = {}
-        self._ran: dict[CodeType, dict[str, Any]] = {}
+        self._ran: Ran = {}  # In the last trace.
         self._may_pack = True
         self._failures = self._misses = self._replays = self._epoch = 0
         self._cause = "its arguments keep changing"
@@ -94,7 +93,7 @@ class CompiledStep:
             return result
         return self._trace(key, fitting, arguments, args, kwargs)
 
-    def _guard(self, arguments: Any) -> Guards:
+    def _guard(self, arguments: Any, ran: Ran) -> Guards:
         # A profiler that is written in C could not be restored after the kit's own had replaced it.
         if sys.getprofile() is not None:
             raise Unguardable("a profiler is running, so the kit cannot see which code the step runs")
@@ -104,14 +103,15 @@ class CompiledStep:
             ("the label check", strategy.indices.fault),
             *_objects_in(arguments),
         ]
-        return Guards(roots, (strategy, strategy.dispatcher, self._backend, self), self._ran)
+        return Guards(roots, (strategy, strategy.dispatcher, self._backend, self), ran)
 
     def _trace(
         self, key: Any, earlier: Recording | None, arguments: list[torch.Tensor], args: Any, kwargs: Any
     ) -> Any:
         strategy, is_check = self._strategy, bool(earlier and earlier.interval)
+        expected = earlier.ran if earlier else self._ran
         try:
-            guards = earlier.guards if earlier and is_check else self._guard((args, kwargs))
+            guards = earlier.guards if earlier and is_check else self._guard((args, kwargs), expected)
         except Unguardable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
@@ -121,8 +121,8 @@ class CompiledStep:
         recording, given = Recording(self._programs, guards, arguments), _leaves((args, kwargs))
         with strategy.tracing(recording), Effects(self._programs.waits, not is_check) as effects:
             result = self._function(*args, **kwargs)
-        is_guarded = effects.ran.keys() <= self._ran.keys()
-        self._ran |= effects.ran
+        is_guarded = effects.ran.keys() <= expected.keys()
+        self._ran = recording.ran = expected if is_check else effects.ran
         try:
             if effects.found:
                 raise Unrecordable(effects.found)
