@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -204,10 +203,9 @@ def from_splits(train: Split | None, test: Split | None, source: str, val: Split
                 f"{images.shape[1:]}. Save both splits with the same image shape."
             )
     if present[0][:1000].max(initial=0) == 1 == present[0].max():
-        warnings.warn(
+        raise KitError(
             f"{source} has only the pixel values 0 and 1, which are both black on the scale from 0 to 255. "
-            "If 1 means white, multiply them by 255.",
-            stacklevel=6,
+            "If 1 means white, multiply them by 255."
         )
     classes = tuple(map(str, range(max(y.max(initial=-1) for y in (y_train, y_val, y_test)) + 1)))
     return ImageData(x_train, y_train, x_test, y_test, source, classes, x_val=x_val, y_val=y_val)

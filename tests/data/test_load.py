@@ -141,12 +141,12 @@ def test_an_npz_files_validation_arrays_are_used(tmp_path, name):
     assert len(data.x_train) + len(data.x_test) == len(IMAGES)
 
 
-def test_faulty_validation_arrays_are_left_out_with_a_warning(tmp_path):
+def test_faulty_validation_arrays_are_refused(tmp_path):
     np.savez(
         tmp_path / "a.npz", x_train=IMAGES, y_train=MNIST_LABELS, x_val=IMAGES[:, :2], y_val=MNIST_LABELS
     )
-    with pytest.warns(UserWarning, match="left out.*validation images of shape"):
-        assert len(load(tmp_path / "a.npz").x_val) == 0
+    with pytest.raises(KitError, match="validation images of shape"):
+        load(tmp_path / "a.npz")
 
 
 def test_a_truncated_npz_is_named(tmp_path):
@@ -252,7 +252,7 @@ def test_npz_pixels_from_0_to_1_are_scaled(tmp_path, dtype):
 
 def test_whole_pixels_of_only_0_and_1_are_pointed_out(tmp_path):
     np.savez(tmp_path / "a.npz", x_train=IMAGES // 128)
-    with pytest.warns(UserWarning, match="multiply them by 255"):
+    with pytest.raises(KitError, match="multiply them by 255"):
         load(tmp_path / "a.npz")
 
 

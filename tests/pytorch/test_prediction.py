@@ -99,7 +99,8 @@ def test_labels_are_left_out_of_what_the_model_cannot_take(acc):
     ):
         assert torch.equal(acc.predict(model, inputs), X)
     assert torch.equal(acc.predict(lambda a, b: a + b, DataLoader(TensorDataset(X, X, y), 4)), 2 * X)
-    with pytest.warns(UserWarning, match="no parameter 'mask'"):
+    assert torch.equal(acc.predict(lambda x: x, {"x": X, "mask": X}), X)
+    with pytest.raises(TypeError, match=r"no parameter 'mask'.*no field 'attention_mask'"):
         acc.predict(lambda x, attention_mask=None: x, {"x": X, "mask": X})
 
 

@@ -10,7 +10,6 @@ import math
 import pickle
 import re
 import tarfile
-import warnings
 import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -181,10 +180,4 @@ def read_npz(path: Path) -> ImageData:
         return labelled(arrays[x], f"{x} in {path}", arrays[y], f"{y} in {path}")
 
     train, test = split("x_train", "y_train"), split("x_test", "y_test")
-    try:
-        return from_splits(train, test, str(path), split("x_val", "y_val") or split("x_valid", "y_valid"))
-    except KitError as error:
-        # A fault in the training or test arrays is raised again here.
-        data = from_splits(train, test, str(path))
-        warnings.warn(f"The validation arrays were left out. {error}", stacklevel=4)
-        return data
+    return from_splits(train, test, str(path), split("x_val", "y_val") or split("x_valid", "y_valid"))

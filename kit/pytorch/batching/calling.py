@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from kit._lines import warn
 from kit.pytorch import private
 from kit.pytorch.nested import fields_of, tensors_in
 
@@ -48,7 +47,6 @@ class Caller:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.withholds_labels = False
-        self._left_out: set[Any] = set()
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -95,12 +93,12 @@ class Caller:
             return fields if isinstance(batch, Mapping) or names & fields.keys() else None
         if not names & fields.keys():
             return None if len(self._required) < 2 else fields
-        for name in fields.keys() - names - self._left_out:
-            self._left_out.add(name)
-            if name not in (*_LABEL_NAMES, *_ID_NAMES) and _has_tensors(fields[name]):
-                warn(
-                    f"The model has no parameter {name!r}, so that field of the batch is not passed to it. "
-                    "Rename the field if the model needs it, or else remove it from the data.",
+        unused = fields.keys() - names - {*_LABEL_NAMES, *_ID_NAMES}
+        if unused and (unfilled := sorted(names - fields.keys() - {*_LABEL_NAMES})):
+            for name in filter(lambda name: _has_tensors(fields[name]), unused):
+                raise TypeError(
+                    f"The model has no parameter {name!r}, and the batch has no field {unfilled[0]!r}. Rename "
+                    "the field if the model needs it, or else remove it from the data."
                 )
         return {name: field for name, field in fields.items() if name in names}
 

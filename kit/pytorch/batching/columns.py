@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from kit._lines import warn
 from kit.pytorch.backend import Backend
 from kit.pytorch.batching.convert import as_model_input, is_image
 from kit.pytorch.nested import items_of, split
@@ -34,13 +33,10 @@ def _lists_fields(arrays: list[Any]) -> bool:
         return len(lengths) == 1 or len(arrays) <= _MOST_FIELDS // 2
     if len(lengths) > 1 or len(arrays) > _MOST_FIELDS or (arrays[0].shape or [0])[0] <= len(arrays):
         return False
-    are_fields = len(arrays) <= _MOST_FIELDS // 2 < len(arrays[0])
-    warn(
-        f"A list of {len(arrays)} arrays of shape {tuple(arrays[0].shape)} is ambiguous, and was read as "
-        f"{len(arrays)} {'fields, each with a row per example' if are_fields else 'examples'}. To make it "
-        "clear, pass fields as a tuple, or stack the examples into one array.",
+    raise ValueError(
+        f"A list of {len(arrays)} arrays of shape {tuple(arrays[0].shape)} is ambiguous. If they are fields, "
+        "such as inputs and targets, pass them as a tuple. If they are examples, stack them into one array."
     )
-    return are_fields
 
 
 def _as_column(value: Any) -> Any:

@@ -84,10 +84,9 @@ def test_a_list_of_arrays_is_examples_unless_it_is_fields(acc):
     x = np.arange(24.0).reshape(6, 4)
     assert torch.equal(next(iter(acc.batches(list(x), 5))), torch.tensor(x[:5]).float())
     assert [tuple(part.shape) for part in next(iter(acc.batches([x, x[:, :1]], 5)))] == [(5, 4), (5, 1)]
-    with pytest.warns(UserWarning, match="read as 2 fields"):
-        assert len(next(iter(acc.batches([x, x], 5)))) == 2
-    with pytest.warns(UserWarning, match="read as 3 examples"):
-        assert next(iter(acc.batches(list(x[:3]), 5))).shape == (3, 4)
+    for ambiguous in ([x, x], list(x[:3])):
+        with pytest.raises(ValueError, match=r"is ambiguous.*as a tuple.*stack them"):
+            acc.batches(ambiguous, 5)
 
 
 def test_images_of_one_height_are_examples(acc):
