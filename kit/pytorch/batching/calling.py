@@ -94,12 +94,12 @@ class Caller:
         if not names & fields.keys():
             return None if len(self._required) < 2 else fields
         unused = fields.keys() - names - {*_LABEL_NAMES, *_ID_NAMES}
-        if unused and (unfilled := sorted(names - fields.keys() - {*_LABEL_NAMES})):
-            for name in filter(lambda name: _has_tensors(fields[name]), unused):
-                raise TypeError(
-                    f"The model has no parameter {name!r}, and the batch has no field {unfilled[0]!r}. Rename "
-                    "the field if the model needs it, or else remove it from the data."
-                )
+        unfilled = names - fields.keys() - {*_LABEL_NAMES}
+        if unfilled and (misnamed := [name for name in unused if _has_tensors(fields[name])]):
+            raise TypeError(
+                f"The model has no parameter {min(misnamed)!r}, and the batch has no field "
+                f"{min(unfilled)!r}. Rename the field if the model needs it, or else remove it from the data."
+            )
         return {name: field for name, field in fields.items() if name in names}
 
     def inputs(self, batch: Any, has_labels: bool) -> Arguments:
