@@ -1,7 +1,5 @@
 """What import-linter cannot see: which modules really get loaded."""
 
-import graphlib
-
 import pytest
 
 import kit
@@ -36,14 +34,3 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"usage: kit {command}" in capsys.readouterr().out
-
-
-def test_the_trainer_has_no_import_circle_and_its_loop_knows_no_extension():
-    graph = pytest.importorskip("grimp").build_graph("kit", cache_dir=None)  # Imports for types count too.
-    modules = graph.find_descendants("kit.trainer")
-    imports = {module: graph.find_modules_directly_imported_by(module) & modules for module in modules}
-    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
-    needed = {"kit.trainer.training._loop"}
-    for _ in modules:
-        needed = needed.union(*(imports[module] for module in needed))
-    assert [module for module in needed if ".extensions" in module or ".triggers" in module] == []

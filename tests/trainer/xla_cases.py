@@ -64,11 +64,20 @@ def case_a_steady_iteration_is_one_execution_with_no_compile_and_no_wait():
         trainer.extend(lambda t: counts.append((t.updater.is_new_epoch, counters())), priority=-200)
         start = counters()
         trainer.run()
-    for (_, before), (new_epoch, after) in pairwise(counts[4:]):
-        change = tuple(b - a for a, b in zip(before, after, strict=True))
-        # At an epoch's end: two evaluation batches, and one read each for evaluation, log and snapshot.
-        assert change == ((0, 3, 3) if new_epoch else (0, 1, 0)), counts
-    assert counts[-1][1].compiles - start.compiles <= 4, counts
+    changes = [
+        (new_epoch, tuple(b - a for a, b in zip(before, after, strict=True)))
+        for (_, before), (new_epoch, after) in pairwise(counts[6:])
+    ]
+    # At an epoch's end: two evaluation batches and unpacking the optimizer's state, and one read each for the
+    # evaluation, the log, the label check and the snapshot.
+    assert {change for new_epoch, change in changes if new_epoch} == {(0, 4, 4)}, counts
+    # The one other read is of the label check, when the step is traced again after eight replays.
+    assert sorted(change for new_epoch, change in changes if not new_epoch) == [
+        *[(0, 1, 0)] * 8,
+        (0, 1, 1),
+    ], counts
+    # Two for the step, two for the evaluation, and two that unpack the gradients and the optimizer's state.
+    assert counts[-1][1].compiles - start.compiles <= 6, counts
 
 
 def case_results_equal_those_of_the_cpu():

@@ -23,11 +23,13 @@ class IndexCheck:
         self.fault = torch.zeros(1, dtype=torch.int64).to("xla")
         if core_count() > 1:
             split(self.fault, None)
-        self._is_in_use = False
+        # Whether any lookup has been traced, and whether one may have run since the fault was last read.
+        self._is_in_use = self.has_news = False
 
     def take(self) -> int:
         """Read and clear the fault. It is 0 if all indices were in range."""
-        fault = int(fetch([self.fault])[0]) if self._is_in_use else 0
+        fault = int(fetch([self.fault])[0]) if self._is_in_use and self.has_news else 0
+        self.has_news = False
         if fault:
             self.fault.zero_()
         return fault
@@ -42,7 +44,7 @@ class IndexCheck:
         kind = 2 * size + (0 if ignored is None else 1)
         faults = (indices.long() + (kind * _INDEX_RANGE + _INDEX_RANGE // 2)) * is_bad
         self.fault.copy_(torch.maximum(self.fault, faults.max()))
-        self._is_in_use = True
+        self._is_in_use = self.has_news = True
 
     def require_in_range(self) -> None:
         if not (fault := self.take()):

@@ -161,6 +161,7 @@ class XlaStrategy(Strategy):
             super()._end_step(optimizer)
 
     def count_replayed(self, calls: list[Optimizer | None]) -> None:
+        self.indices.has_news = True
         for optimizer in calls:
             if optimizer is None:
                 self.backward_passes += 1

@@ -46,7 +46,8 @@ def case_a_run_compiles_three_times_and_a_step_is_one_execution():
             schedule.step()
         acc.wait()
         after = counters()
-        assert (after.executions - before.executions, after.waits - before.waits) == (4, 0)
+        # The label check is read after the first step, and at the end of each epoch.
+        assert (after.executions - before.executions, after.waits - before.waits) == (4, 1 if epoch else 2)
         acc.predict(model, images[: 30 + epoch], 17)
         assert epoch == 0 or counters().compiles == before.compiles
     assert counters().compiles - start.compiles <= 3

@@ -50,6 +50,8 @@ _INERT = (
 )
 # Libraries do not rebind their names for these, and watching those names would double the time of a check.
 _FIXED = (ModuleType, type, BuiltinFunctionType, MethodDescriptorType, GetSetDescriptorType)
+# These modules only work out the shapes of results, or number the hooks.
+_BOOKKEEPING = ("torch._prims", "torch._refs", "torch._meta", "torch._decomp", "torch.utils.hooks")
 _COLLECTIONS = (dict, list, tuple, set, frozenset, deque)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Code that mentions one of these may read an attribute without naming it.
@@ -196,10 +198,7 @@ class Guards(Snapshot):
                     self.watch_items(value, _always(name))
 
     def _visit_code(self, code: CodeType, variables: dict[str, Any]) -> None:
-        # torch's private modules run only to work out the shapes of results.
-        if is_kit(code.co_filename) or variables.get("__name__", "").startswith(
-            ("torch._prims", "torch._refs", "torch._meta", "torch._decomp")
-        ):
+        if is_kit(code.co_filename) or variables.get("__name__", "").startswith(_BOOKKEEPING):
             return
         reads, is_users = _reads(code), _is_users_code(code, variables)
         self._names |= reads.names
@@ -341,7 +340,7 @@ class Guards(Snapshot):
             for key, member in members.items():
                 if callable(member) or not key.startswith(("__", "_abc_")):
                     self._follow(f"{kind.__name__}.{key}", member, self._may_read(key))
-        elif kind.__module__ != "builtins" and not kind.__module__.startswith("kit."):
+        elif not kind.__module__.startswith(("builtins", "kit.", *_BOOKKEEPING)):
             self._watch_named(members, self._names & members.keys(), f"{kind.__name__}.", False)
         for base in kind.__bases__:
             self._follow(base.__name__, base, True)

@@ -98,7 +98,7 @@ class Recording:
         is_new = {
             id(owner)
             for owner, now in renewed
-            if has_stepped and id(now) not in old_gradients and is_small(now)
+            if has_stepped and id(now) not in old_gradients and is_small(owner) and is_small(now)
         }
         small = [(owner, now) for owner, now in renewed if id(owner) in is_new]
         renewed = [(owner, now) for owner, now in renewed if id(owner) not in is_new]
