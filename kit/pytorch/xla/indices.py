@@ -13,6 +13,7 @@ import functools
 import torch
 
 from kit.pytorch.xla.backend import core_count, fetch, split
+from kit.pytorch.xla.programs import Programs
 
 # A fault is one int64. From its highest bits, it holds the size, whether it is a loss, and the index.
 _INDEX_RANGE = 2**32
@@ -43,7 +44,8 @@ class IndexCheck:
             is_bad &= indices != ignored
         kind = 2 * size + (0 if ignored is None else 1)
         faults = (indices.long() + (kind * _INDEX_RANGE + _INDEX_RANGE // 2)) * is_bad
-        self.fault.copy_(torch.maximum(self.fault, faults.max()))
+        # `copy_` would reuse the memory only until a replay has written the fault, and then compile again.
+        Programs.assign([self.fault], [torch.maximum(self.fault, faults.max())])
         self._is_in_use = self.has_news = True
 
     def require_in_range(self) -> None:

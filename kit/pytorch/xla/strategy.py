@@ -116,7 +116,6 @@ class XlaStrategy(Strategy):
         if not self.backend.is_tracing:
             self.backend.sync()
             self.indices.require_in_range()
-            self._steps_until_check = _STEPS_PER_INDEX_CHECK
 
     def _adapt(self, optimizer: Optimizer) -> None:
         super()._adapt(optimizer)
@@ -157,6 +156,7 @@ class XlaStrategy(Strategy):
             self.dispatcher.compiles.end_step()
             self._steps_until_check -= 1
             if self._steps_until_check <= 0:
+                self._steps_until_check = _STEPS_PER_INDEX_CHECK
                 self.finish()
             super()._end_step(optimizer)
 
