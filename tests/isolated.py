@@ -180,6 +180,10 @@ def _main(folder, processes):
     else:
         from kit.pytorch import launch
 
+        if sys.platform == "linux":
+            # The processes outnumber the cores, and their collectives use less CPU time under this policy.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         launch(functools.partial(_serve_launched, folder), processes, device="cpu", precision="fp32")
     gc.freeze()
 
