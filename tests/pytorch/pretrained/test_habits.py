@@ -14,13 +14,18 @@ needs_hub = pytest.mark.skipif(
     not all(map(find_spec, ("transformers", "peft", "datasets", "timm"))),
     reason="needs the extra `pretrained`",
 )
-TWO_CORES, TWO_PROCESSES = Worker(CPU_NUM_DEVICES="2"), Worker(processes=2)
+# The CPU needs a Worker too: an earlier test's import of peft imports torch_xla, which replaces `nn.GRU`.
+ONE_CPU, TWO_CORES, TWO_PROCESSES = Worker(), Worker(CPU_NUM_DEVICES="2"), Worker(processes=2)
+
+
+def on_the_cpu(case):
+    case(Accelerator("cpu", "fp32"))
 
 
 @needs_hub
 @pytest.mark.parametrize("case", cases(habit_cases))
 def test_on_the_cpu(case):
-    case(Accelerator("cpu", "fp32"))
+    ONE_CPU.run(on_the_cpu, case)
 
 
 @needs_hub
