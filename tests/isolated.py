@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import functools
 import gc
-import json
 import os
 import signal
 import socket
@@ -20,7 +19,6 @@ ROOT = Path(__file__).parent.parent
 TIMEOUT_SECONDS = 900
 # After a case has failed in one process, the others get this long. They may be waiting in a collective.
 GRACE_SECONDS = 3
-_MARK = "\nresults: "
 _running = []
 
 
@@ -220,25 +218,3 @@ class _Failures:
 def run_isolated(*modules, **environment):
     """Return an object that runs the case `name` in a Worker when it is indexed with `name`."""
     return _Failures(modules, Worker(**environment))
-
-
-def print_results(modules, only=()):
-    """In the child process, run all cases or `only` the named ones. `read_results` parses the output."""
-    results = {}
-    for module in modules:
-        for name in case_names(module):
-            if name in only or not only:
-                # SIGKILL and `os._exit` leave no stack, so this line is the only hint of where they struck.
-                print(f"Starting {name}", file=sys.stderr, flush=True)
-                try:
-                    getattr(module, name)()
-                    results[name] = None
-                except BaseException:
-                    results[name] = traceback.format_exc()
-    print(_MARK + json.dumps(results), flush=True)
-
-
-def read_results(done):
-    if done.returncode or _MARK not in done.stdout:
-        raise AssertionError(f"The process ended abnormally, with status {done.returncode}:\n{done.stderr}")
-    return json.loads(done.stdout.rpartition(_MARK)[2])
