@@ -18,8 +18,11 @@ from benchmarks.timing import interleave, print_ratio
 from kit.pytorch import Accelerator
 
 STEPS, ROUNDS, BATCH, WARM_UP = 8, 7, 8, 5
+COMPILED, MOVED = "acc.compile", "acc.compile, with `x.to(device)` in every step"
 DYNAMO, KERAS = 'torch.compile(backend="openxla")', "Keras on JAX"
-KERAS_STEPS = 200  # With this many steps, the start-up time of `fit` is negligible.
+# With this many steps, the start-up time of `fit` is negligible, and `acc.compile` traces the step once
+# again.
+MANY_STEPS = 201
 
 
 def cnn() -> tuple[nn.Module, torch.Tensor]:
@@ -44,15 +47,20 @@ def transformer() -> tuple[nn.Module, torch.Tensor]:
     )
 
 
+def _steps_of(way: str) -> int:
+    return MANY_STEPS if way in (COMPILED, MOVED, KERAS) else STEPS
+
+
 def _contender(
-    acc: Accelerator, make: Callable[[], tuple[nn.Module, torch.Tensor]], way: str
+    acc: Accelerator, make: Callable[[], tuple[nn.Module, torch.Tensor]], way: str, moves: bool
 ) -> Callable[[], None]:
     if way == KERAS:
-        return host_keras.contender(make.__name__, BATCH, KERAS_STEPS)
+        return host_keras.contender(make.__name__, BATCH, MANY_STEPS)
     model, inputs = make()
     model = acc.prepare(model) if way.startswith("acc.") else model.to(acc.device)
     optimizer = torch.optim.AdamW(model.parameters())
-    x, y = acc.shard((inputs, torch.randint(10, (BATCH,))))
+    batch = inputs, torch.randint(10, (BATCH,))
+    x, y = acc.shard(batch)
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(model(x), y)
@@ -73,18 +81,22 @@ def _contender(
         acc.step(optimizer)
         return loss
 
-    step = {"acc.step": with_kit, "acc.compile": acc.compile(with_kit)}.get(way, by_hand)
+    step: Callable[..., Any] = with_kit if way.startswith("acc.") else by_hand
+    if way in (COMPILED, MOVED):
+        step = acc.compile(step)
 
-    def steps(count: int = STEPS) -> None:
+    def steps(count: int) -> None:
         for _ in range(count):
-            step(x, y)
+            step(*((each.to(acc.device) for each in batch) if moves else (x, y)))
 
     steps(WARM_UP)
-    return steps
+    return lambda: steps(_steps_of(way))
 
 
 def _seconds(acc: Accelerator, make: Callable[[], Any], ways: tuple[str, ...]) -> dict[str, list[float]]:
-    return interleave({way: _contender(acc, make, way) for way in ways}, ROUNDS, time.thread_time)
+    return interleave(
+        {way: _contender(acc, make, way, MOVED in ways) for way in ways}, ROUNDS, time.thread_time
+    )
 
 
 def _print(name: str, acc: Accelerator, way: str, hand: list[float], taken: list[float]) -> None:
@@ -95,10 +107,10 @@ def _print(name: str, acc: Accelerator, way: str, hand: list[float], taken: list
 def main() -> None:
     acc = Accelerator("xla", "fp32")
     for make in (cnn, transformer):
-        for way in sys.argv[1:] or ("acc.step", "acc.compile", DYNAMO, KERAS):
+        for way in sys.argv[1:] or ("acc.step", COMPILED, MOVED, DYNAMO, KERAS):
             # Compare two loops at a time, because a sync visits the tensors of every model in memory.
             seconds = _seconds(acc, make, ("hand", way))
-            taken = [each * STEPS / KERAS_STEPS if way == KERAS else each for each in seconds[way]]
+            taken = [each * STEPS / _steps_of(way) for each in seconds[way]]
             _print(make.__name__, acc, way, seconds["hand"], taken)
 
 

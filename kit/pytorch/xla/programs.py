@@ -20,6 +20,9 @@ from kit.runtime.packages import release
 # `kSeedMul` and `kSeedAdd` in
 # https://github.com/pytorch/xla/blob/v2.9.0/torch_xla/csrc/xla_graph_executor.cpp
 _SEED_FACTOR, _SEED_TERM, _MOST_RANDOM_OPERATIONS = 214013, 2531011, 100_000
+# XLA's CPU client has one thread for each core, and blocks one of them once 32 programs are queued. The
+# running program then waits forever for that core, and the process aborts.
+_MOST_QUEUED_ON_A_CPU = 16
 
 
 def is_supported() -> bool:
@@ -29,6 +32,7 @@ def is_supported() -> bool:
 class Programs:
     def __init__(self, backend: XlaBackend) -> None:
         self._backend, self.device = backend, backend.device
+        self._runs = 0
         self.seed_id: int = native._get_seed_info_id()
 
     @staticmethod
@@ -135,6 +139,9 @@ class Programs:
         # does the same waiting without the GIL. See `_run_cached_graph` and `_xla_sync_multi` in
         # https://github.com/pytorch/xla/blob/v2.9.0/torch_xla/csrc/init_python_bindings.cpp
         native._xla_sync_multi(self._computed, [], wait=False)
+        self._runs += 1
+        if not self._backend.accelerated and self._runs % _MOST_QUEUED_ON_A_CPU == 0:
+            xm.wait_device_ops()
         return native._run_cached_graph(program, inputs)
 
     @staticmethod

@@ -172,3 +172,12 @@ def case_launch_per_core_calls_directly_without_several_chips():
     calls = []
     launch_per_core(lambda *args: calls.append(args), ("flags",))
     assert calls == [(0, "flags")]
+
+
+def case_a_host_that_runs_far_ahead_does_not_block_the_cpus_cores():
+    acc = Accelerator()
+    x, total = acc.shard(torch.ones(8, 300, 300)), torch.zeros((), device=acc.device)
+    step = acc.compile(lambda x: total.add_((x @ x).mean() / 300))
+    for _ in range(300):
+        step(x)
+    assert total.item() == pytest.approx(300)
