@@ -1,4 +1,4 @@
-"""Settings for every test and notebook. platforms/check.py also runs this file, so it imports no pytest."""
+"""Settings for every test and notebook. The platform checks run this file too, so it imports no pytest."""
 
 import os
 import signal

@@ -100,6 +100,7 @@ class Run:
         self._data: dict[str, Any] = {}
         self._compared: set[str] = set()
         self._changed: set[str] = set()
+        self._held: list[Any] = []
         self._prepared_before = set(strategy.prepared)
         self._has_begun = self._is_looping = self._has_checked_parts = False
         self._cycle.open()
@@ -205,6 +206,8 @@ class Run:
             self.values,
             *(each for each in self.values.values() if not isinstance(each, int | float | str | None)),
         ]
+        # Keep them alive, because once the loop has replaced one, new data could get its id.
+        self._held += held
         self._cycle.comparison.identity.known.update(dict.fromkeys(map(id, held), "run.values"))
         loop = describe_loop(caller, self._cycle.comparison.identity, self, bool(self._data))
         self._data |= {name: thing for name, thing in loop.items() if name != LOOP}

@@ -1,5 +1,7 @@
 """State that no `state_dict()` of a named part holds, and files that a run must not write again and again."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -180,3 +182,14 @@ def test_a_train_fold_that_failed_before_it_stored_anything_can_be_fixed():
     with pytest.raises(ZeroDivisionError):
         kit.data.cross_validate(lambda fold: 1 / 0, [0, 1, 0, 1], 2, folder="a")
     assert len(kit.data.cross_validate(lambda fold: fold.validation, [0, 1, 0, 1], 2, folder="a").folds) == 2
+
+
+def test_a_replaced_value_stays_alive_so_that_no_data_can_get_its_id():
+    run = Accelerator().resume(often("a"), model=Classifier())
+    run.values["total"] = torch.zeros(())
+    first = weakref.ref(run.values["total"])
+    for _ in run.epochs(1):
+        run.values["total"] = torch.zeros(())
+        known = run._cycle.comparison.identity.known
+        assert first() is not None
+        assert known[id(first())] == "run.values"
