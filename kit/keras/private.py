@@ -106,6 +106,12 @@ def layers_of(model: Any) -> list[Any]:
     return list(model._flatten_layers(include_self=False))
 
 
+def recurrent_states(layer: Any) -> list[Any]:
+    """Return the variables in which the stateful recurrent layers of a layer or model keep their state."""
+    layers = [each for each in layer._flatten_layers() if isinstance(each, keras.layers.RNN)]
+    return [state for state in keras.tree.flatten([each.states for each in layers]) if state is not None]
+
+
 class _Cache:
     """Holds a dict where Keras does not look for it. Saving a model walks every dict attribute.
 
@@ -386,6 +392,22 @@ RESUMING = Feature(
 def session_value(name: str) -> Any:
     """Return a value from Keras's global state. `keras.utils.clear_session` resets it to None."""
     return _find(_STATE).get_global_attribute(name)
+
+
+SEEDS = Feature(
+    'setup(seed="auto")',
+    {_STATE: "get_global_attribute set_global_attribute", "keras.src.utils.rng_utils": "GLOBAL_RANDOM_SEED"},
+    fix=f"Pass a number as the seed. Or use Keras {OLDEST} to {NEWEST}: {INSTALL}",
+)
+
+
+def recorded_seed() -> int | None:
+    """Return the argument of the latest `keras.utils.set_random_seed`, or None if there has been none."""
+    return None if SEEDS.missing else session_value("global_random_seed")
+
+
+def record_seed(seed: int) -> None:
+    _find(_STATE).set_global_attribute("global_random_seed", seed)
 
 
 def are_arrays(nest: Any) -> bool:

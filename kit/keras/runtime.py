@@ -114,8 +114,9 @@ class Runtime:
 
     @contextmanager
     def _scope(self, shard_weights: bool) -> Iterator[None]:
-        from kit.keras import precision
+        from kit.keras import precision, seeds
 
+        seeds.note_use()
         try:
             with precision.scope(self._precision), self._backend.scope(shard_weights):
                 yield
@@ -172,8 +173,8 @@ class Runtime:
                 combined with `BackupAndRestore`. On JAX, also if a label is outside the model's classes.
             KitError: If the model comes from `tf_keras`, or is not on the runtime's devices because it was
                 built outside `scope`, or if your Keras version lacks an internal name that this call needs.
-                With `checkpoints`, also if the saved run is another experiment, or if the weights become NaN
-                or infinite.
+                With `checkpoints`, also if the saved run is another experiment, if its best model is lost,
+                or if the weights become NaN or infinite.
         """
         import keras
 
@@ -246,18 +247,22 @@ class Runtime:
         """
         import keras
 
+        from kit.keras import private
+
         options = {"verbose": 0, **_named(model, "predict", arguments, options)}
         rows = slice(None)
-        if _is_empty(x):  # Keras needs one example to find the shapes of the outputs.
-            x = keras.tree.map_structure(lambda part: np.zeros((1, *part.shape[1:]), part.dtype), x)
-            rows = slice(0)
-        with self._running(model, options):
+        with self._running(model, options), ExitStack() as undo:
+            if _is_empty(x):  # Keras needs one example to find the shapes of the outputs.
+                x = keras.tree.map_structure(lambda part: np.zeros((1, *part.shape[1:]), part.dtype), x)
+                rows = slice(0)
+                for state in private.recurrent_states(model):
+                    undo.callback(state.assign, state.numpy())
             outputs = model.predict(x, **options)
         return keras.tree.map_structure(lambda output: _widened(output[rows]), outputs)
 
     @contextmanager
     def _running(self, model: Any, options: dict[str, Any], training: bool = False) -> Iterator[None]:
-        from kit.keras import arrays, grouping, private
+        from kit.keras import arrays, grouping, private, seeds
 
         private.RUNNING.require()
         for name in ("batch_size", "validation_batch_size"):
@@ -273,6 +278,7 @@ class Runtime:
                 "and compile it, inside `with runtime.scope():`."
             )
         with self._backend.running(model), ExitStack() as stack:
+            stack.callback(seeds.note_use)
             if not self._backend.is_remote:  # A remote host cannot run the adapter's Python code.
                 stack.enter_context(private.on_new_loaders(arrays.install_adapter))
             if not training:

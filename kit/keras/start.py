@@ -9,6 +9,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from kit._extras import require_extra
 from kit.errors import KitError
@@ -22,7 +23,11 @@ _NOTICE = re.compile(r"I\d{4} |WARNING: All log messages before absl|To enable t
 
 
 def setup(
-    backend: str = "auto", *, device: str = "auto", precision: str = "auto", seed: int | None = 0
+    backend: str = "auto",
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    seed: int | Literal["auto"] | None = "auto",
 ) -> Runtime:
     """Import Keras and set it up for this machine's accelerator.
 
@@ -40,7 +45,9 @@ def setup(
         precision: "fp32", "bf16", "fp16" or "auto". "bf16" and "fp16" are Keras's mixed precision policies.
             "auto" selects bf16 on a TPU and on Ampere or newer GPUs, fp16 on a T4 or V100, and fp32
             elsewhere. It keeps a global dtype policy that you have already set.
-        seed: The seed for the random generators of Python, NumPy and Keras. None leaves them unchanged.
+        seed: The seed for the random generators of Python, NumPy and Keras. "auto" uses the seed that you
+            have just given to `keras.utils.set_random_seed`. Otherwise it repeats its last choice, which is 0
+            at first. None leaves the generators unchanged.
 
     Returns:
         A `Runtime`, which trains, evaluates and predicts on the selected devices.
@@ -49,8 +56,8 @@ def setup(
         ValueError: If `backend`, `device` or `precision` is not one of the values above.
         ModuleNotFoundError: If Keras, or JAX as the selected back end, is not installed.
         KitError: If the requested device is missing or cannot be started, Keras is already imported with
-            another back end, TensorFlow is requested but not installed, or the Keras version is not
-            supported.
+            another back end, TensorFlow is requested but not installed, the Keras version is not
+            supported, or JAX has already started on a CPU where it computes wrong results.
 
     Example:
         >>> import kit
@@ -74,7 +81,9 @@ def setup(
         _check_version(keras.__version__)
         started = _start(backend, device)
         if seed is not None:
-            keras.utils.set_random_seed(seed)
+            from kit.keras import seeds
+
+            seeds.apply(seed)
     if device == "auto" and started.kind == "cpu" and find_gpus():
         warnings.warn(
             f"This machine has a GPU, but {backend} cannot use it, so training will run on the CPU. Run "

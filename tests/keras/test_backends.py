@@ -122,12 +122,11 @@ print(np.allclose(losses, (1 - 0.2 * 785 / 512) ** (2 * np.arange(4)), rtol=1e-3
 def test_a_wide_layer_on_the_cpu_trains_on_its_updated_weights():
     done = run_python("-c", QUICK_START + WIDE_LAYER.format(before=""), XLA_FLAGS=None)
     assert done.stdout == "True\n", done.stderr
-    assert "WRONG RESULTS" not in done.stderr
 
 
 @needs("jax")
-def test_if_jax_ran_before_setup_training_is_right_or_there_is_a_warning():
+def test_if_jax_ran_before_setup_training_is_right_or_setup_refuses():
     done = run_python(
         "-c", QUICK_START + WIDE_LAYER.format(before="import jax; jax.numpy.ones(2) + 1"), XLA_FLAGS=None
     )
-    assert done.stdout == ("False\n" if "WRONG RESULTS" in done.stderr else "True\n"), done.stderr
+    assert done.stdout == ("" if "KitError: On this CPU, a bug" in done.stderr else "True\n"), done.stderr

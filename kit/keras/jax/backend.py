@@ -50,12 +50,10 @@ class JaxBackend:
         self._devices = _find_devices(device)
         first = self._devices[0]
         if is_faulty and first.platform == "cpu" and _keeps_stale_weights(first):
-            warnings.warn(
-                f"WRONG RESULTS: on this CPU, a bug in JAX {jax.__version__} makes every training step use "
-                "the weights of the first step. The kit cannot prevent this, because JAX has already "
-                "started. Restart the session, and call kit.keras.setup() before anything uses JAX.",
-                RuntimeWarning,
-                stacklevel=4,
+            raise KitError(
+                f"On this CPU, a bug in JAX {jax.__version__} would make every training step use the weights "
+                "of the first step. The kit cannot prevent this, because JAX has already started. Restart "
+                "the session, and call kit.keras.setup() before anything uses JAX."
             )
         self.kind: str = first.platform
         self.count = len(self._devices)
@@ -74,6 +72,7 @@ class JaxBackend:
         _keep_tensorflow_on_the_cpu()
         JaxBackend.latest = self
         _wrap_batch_methods()
+        _track_recurrent_states()
 
     @contextmanager
     def scope(self, shard_weights: bool = False) -> Iterator[None]:
@@ -107,12 +106,6 @@ class JaxBackend:
 
     @contextmanager
     def running(self, model: Any) -> Iterator[None]:
-        _warn_of_stateful_layers(model)
-        with self._stepping(model):
-            yield
-
-    @contextmanager
-    def _stepping(self, model: Any) -> Iterator[None]:
         private.RUNNING.require()
         if self._distribution:
             private.JAX_DEVICES.require()
@@ -142,7 +135,7 @@ class JaxBackend:
         if (users and not self._fits(users)) or not self.owns(model, method.__name__ == "train_on_batch"):
             return method(model, *arguments, **options)
         given = inspect.signature(method).bind(model, *arguments, **options).arguments
-        with self._stepping(model):
+        with self.running(model):
             if given.get("y") is not None:
                 weights = given.get("sample_weight")
                 if weights is None and given.get("class_weight"):
@@ -158,15 +151,20 @@ class JaxBackend:
         """Do nothing. On JAX, fit builds all variables before it calls the callbacks."""
 
 
-def _warn_of_stateful_layers(model: Any) -> None:
-    # A step returns only the variables that the model tracks, and `RNN._create_state_variables` hides its
-    # own: https://github.com/keras-team/keras/blob/v3.13.2/keras/src/layers/rnn/rnn.py
-    if names := [layer.name for layer in private.layers_of(model) if getattr(layer, "stateful", False)]:
-        warnings.warn(
-            f"On JAX, Keras does not carry the state of the stateful layer {names[0]!r} from one batch to "
-            "the next. Use longer sequences with stateful=False, or pass the state as initial_state.",
-            stacklevel=6,
-        )
+@cache
+def _track_recurrent_states() -> None:
+    """Count the state of a stateful layer among its `variables`, which are all that a step keeps.
+
+    `RNN._create_state_variables` hides it. It stays out of `weights`, so that saved models do not change:
+    https://github.com/keras-team/keras/blob/v3.13.2/keras/src/layers/rnn/rnn.py
+    """
+    tracked = keras.layers.RNN.variables.fget
+
+    def variables(layer: Any) -> list[Any]:
+        found = [*tracked(layer), *keras.tree.flatten(layer.states)]
+        return list({id(each): each for each in found if each is not None}.values())
+
+    keras.layers.RNN.variables = property(variables)
 
 
 @cache
@@ -318,6 +316,7 @@ class _Function(ModelFunction):
         self._trainable = tuple(map(id, model.trainable_variables))
         self._others: dict[tuple[int, ...], Any] = {}
         self._waits = _is_on_several_cpus()
+        self._is_stateful = bool(private.recurrent_states(model))
 
     def refresh(self) -> None:
         """Switch to another compiled function if the trainable variables have changed, as they do in a GAN.
@@ -336,6 +335,9 @@ class _Function(ModelFunction):
             self._record(state)
             outputs, state = self.compiled(tuple(map(list, state)), batches)
             self._record(state)
+        if self._is_stateful:
+            # A callback may reset a layer's state after any batch. Keras now reads the variables again.
+            sync_variables(self.model)
         if self._waits:
             # Queued steps would occupy the threads that the running step's collectives need, and XLA would
             # abort. See the link in `_cpu_cores`.

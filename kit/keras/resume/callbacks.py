@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -158,17 +157,19 @@ class BestModels:
             ) from None
         for name, callback in self._callbacks.items():
             folder = Path(callback.filepath).parent
-            matching = [record for record in records.get(name, []) if _matches(record, folder)]
+            noted = records.get(name, [])
+            matching = [record for record in noted if _matches(record, folder)]
             self._records[name] = matching[-1:]
+            # A first model from after the checkpoint may never have reached its file. It is trained again.
+            is_repeated = len(noted) == 1 and noted[0]["best"] != callback.best
             if matching:
                 callback.best = matching[-1]["best"]
-            elif records.get(name):
-                self._records[name] = records[name]
-                warnings.warn(
-                    f"The best model of this run, {records[name][-1]['file']}, is missing or has changed. It "
-                    "will be saved again only if the score improves. To keep it between sessions, save it "
-                    f"with the checkpoints in {self._path.parent}.",
-                    stacklevel=2,
+            elif noted and not is_repeated:
+                raise KitError(
+                    f"The best model of this run, {noted[-1]['file']}, is missing or has changed. Put it "
+                    f"back, or delete {self._path} to go on without it. A model is then saved only if the "
+                    "score improves. To keep the best model between sessions, give ModelCheckpoint a path "
+                    "under `checkpoints.folder`."
                 )
 
     @contextmanager

@@ -130,11 +130,12 @@ def _decoded(value: Any) -> Any:
 def describe(model: Any, callbacks: list[Any], known: dict[int, str]) -> dict[str, Any]:
     if tensorflow := sys.modules.get("tensorflow"):
         attributes_of.register(tensorflow.data.Dataset, _describe_tf_data)
+    seed = private.recorded_seed()
     things = {
         "the model": model,
         "the loss function": model.loss,
         "loss_weights": private.loss_weights(model),
-        "the seed": private.session_value("global_random_seed"),
+        "the seed": None if seed is None else int(seed),
         **{f"the {name}": unscaled(optimizer) for name, optimizer in optimizers(model).items()},
     }
     schedulers = [each for each in callbacks if isinstance(each, keras.callbacks.LearningRateScheduler)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ import numpy as np
 
 from kit.checkpoints.identity import Data
 from kit.checkpoints.record import Progress
+from kit.display.frontend import print_line
 from kit.keras import private
 from kit.keras.arrays import ArrayAdapter, split_validation
 
-# Without this limit, a run with slow data loading could spend every new session skipping to its position.
-LONGEST_SKIP_SECONDS = 600
+QUIET_SKIP_SECONDS = 60
 
 
 @dataclass
@@ -201,14 +200,12 @@ class _StreamSource(Source):
 
 
 def _skip(batches: Iterator[Any], count: int) -> None:
-    deadline = time.monotonic() + LONGEST_SKIP_SECONDS
+    quiet_until = time.monotonic() + QUIET_SKIP_SECONDS
     for skipped in range(count):
-        if time.monotonic() >= deadline:
-            warnings.warn(
-                "Skipping to the checkpoint's position in the data takes too long. Training resumes after "
-                f"skipping {skipped / count:.0%} of the batches that were already used, and repeats the "
-                "others. To resume without this delay, use arrays or a PyDataset.",
-                stacklevel=2,
+        if time.monotonic() >= quiet_until:
+            print_line(
+                f"Reading the data again up to the checkpoint's position: {skipped / count:.0%} so far. To "
+                "resume without this delay, use arrays or a PyDataset."
             )
-            return
+            quiet_until = time.monotonic() + QUIET_SKIP_SECONDS
         next(batches, None)

@@ -81,9 +81,8 @@ class FitState(Driver):
 
     def frozen(self, state: Mapping[str, Any]) -> Iterable[Place]:
         frozen = set(map(id, self._model.non_trainable_weights))
-        return [
-            ("variables", "model", at) for at, each in enumerate(self._model.variables) if id(each) in frozen
-        ]
+        variables = _lasting_variables(self._model)
+        return [("variables", "model", at) for at, each in enumerate(variables) if id(each) in frozen]
 
     def write_file(self, content: Any, path: Path) -> None:
         archive.write(content, path)
@@ -121,9 +120,16 @@ class FitState(Driver):
         self.callback_states.restore(self.saved["callbacks"])
 
 
+def _lasting_variables(model: Any) -> list[Any]:
+    """Return the model's variables without the states of recurrent layers, which only JAX lists there."""
+    states = set(map(id, private.recurrent_states(model)))
+    return [variable for variable in model.variables if id(variable) not in states]
+
+
 def _groups(model: Any) -> dict[str, list[Any]]:
     """Return the variables in groups that do not depend on back end, devices or precision."""
-    found = {"model": list(model.variables), _METRICS: list(model.metrics_variables), _RATES: []}
+    found = {"model": _lasting_variables(model), _METRICS: list(model.metrics_variables), _RATES: []}
+    found["recurrent_states"] = private.recurrent_states(model)
     for name, optimizer in sorted(optimizers(model).items()):
         inner = unscaled(optimizer).variables
         # The step count is a separate group, so that it is restored even if the optimizer has changed.
@@ -172,7 +178,7 @@ def _assign(model: Any, values: dict[str, Any], without: Collection[str]) -> Non
 
 def _outline(model: Any) -> list[str]:
     layers = [type(layer).__name__ for layer in private.layers_of(model)]
-    shapes = [f"a variable of shape {tuple(variable.shape)}" for variable in model.variables]
+    shapes = [f"a variable of shape {tuple(variable.shape)}" for variable in _lasting_variables(model)]
     return [*(f"a layer of class {name}" for name in layers if name != "InputLayer"), *shapes]
 
 

@@ -64,6 +64,11 @@ class TensorFlowBackend:
 
     @contextmanager
     def running(self, model: Any) -> Iterator[None]:
+        if self.count > 1 and any(getattr(layer, "stateful", False) for layer in private.layers_of(model)):
+            raise KitError(
+                "On TensorFlow, the state of a stateful layer cannot be split across devices. Restart the "
+                'session and call kit.keras.setup("jax").'
+            )
         with _Function.wrapping(model), private.building_from(model, partial(_first_share, self._strategy)):
             yield
 

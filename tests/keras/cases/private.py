@@ -87,6 +87,15 @@ def case_a_name_for_one_callback_is_needed_only_to_resume_that_callback(one, fol
 
 
 @on("jax")
+def case_a_name_for_the_automatic_seed_is_not_needed_with_a_number():
+    with lacking("keras.src.utils.rng_utils", "GLOBAL_RANDOM_SEED"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(keras.utils, "set_random_seed", lambda seed: None)
+        kit.keras.setup(seed=0)
+        with refused(r'setup\(seed="auto"\)', "GLOBAL_RANDOM_SEED"):
+            kit.keras.setup()
+
+
+@on("jax")
 def case_a_name_for_several_devices_is_not_needed_on_one():
     with lacking("keras.src.backend.jax.distribution_lib", "distribute_data_input"):
         model = model_on("one")

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import kit
-from kit.keras import selfcheck
+from kit.keras import seeds, selfcheck
 from kit.runtime.selfcheck import tolerance
 from tests.keras.cases.models import X, assert_close, classifier
 from tests.keras.worker import on
@@ -35,6 +35,43 @@ def case_a_users_dtype_policy_is_kept():
     keras.config.set_dtype_policy("bfloat16")
     assert built_with(set_up()) == ("bfloat16", "bfloat16")
     assert built_with(set_up(precision="fp32")) == ("float32", "fp32")
+
+
+def drawn(**options):
+    """The initial weights of a layer after another set-up."""
+    with set_up(**options).scope():
+        return keras.Sequential([keras.Input((1,)), layers.Dense(2)]).get_weights()[0].tobytes()
+
+
+@on("jax", "tensorflow")
+def case_a_seed_that_was_just_set_is_kept(patch):
+    patch.setattr(seeds._automatic, "seed", 0)
+    expected = {seed: drawn(seed=seed) for seed in (1, 2, 3, 0)}
+    assert len(set(expected.values())) == 4
+    for between in (lambda: None, np.random.random, lambda: keras.utils.clear_session(free_memory=False)):
+        for seed in (0, 1, 2, 3):
+            keras.utils.set_random_seed(seed)
+            between()
+            assert drawn() == drawn() == expected[seed]
+    keras.utils.set_random_seed(1)
+    assert drawn(seed=2) == expected[2]
+
+
+@on("jax")
+def case_a_notebook_does_not_inherit_the_seeds_of_its_later_cells(one, patch):
+    patch.setattr(seeds._automatic, "seed", 0)
+    with one.scope():
+        model = classifier()
+    first = drawn(seed=0)
+    set_up(seed=5)
+    assert drawn() == first
+    keras.utils.set_random_seed(6)
+    with one.scope():
+        classifier()
+    assert drawn() == first
+    keras.utils.set_random_seed(7)
+    one.predict(model, X[:3])
+    assert drawn() == first
 
 
 @on("jax")

@@ -77,12 +77,13 @@ def case_missing_devices_are_errors():
 
 
 @on("jax")
-def case_a_stateful_layer_loses_its_state_and_gets_a_warning(several):
-    model = keras.Sequential([keras.Input(batch_shape=(8, 3, 1)), keras.layers.SimpleRNN(2, stateful=True)])
-    with pytest.warns(UserWarning, match="stateful layer"):
-        outputs = several.predict(model, np.ones((16, 3, 1), "float32"), batch_size=8)
-    # If this fails, Keras has fixed the fault, and the warning should be limited to earlier versions.
-    np.testing.assert_array_equal(outputs[:8], outputs[8:])
+def case_setup_refuses_a_jax_that_keeps_stale_weights(patch):
+    patch.setattr("kit.runtime.xnnpack.is_faulty", lambda package: True)
+    patch.setattr("kit.keras.jax.backend._switch_xnnpack_off", lambda: None)
+    kit.keras.setup()
+    patch.setattr("kit.keras.jax.backend._keeps_stale_weights", lambda device: True)
+    with pytest.raises(KitError, match=r"weights of the first step.*Restart the session"):
+        kit.keras.setup()
 
 
 @on("jax")

@@ -59,6 +59,30 @@ def case_a_best_model_from_after_the_checkpoint_is_not_replaced_by_a_worse_one(o
 
 
 @on("jax")
+def case_a_lost_best_model_is_an_error_unless_it_is_trained_again(one, folder):
+    path = folder / "best.keras"
+
+    def session(*more):
+        saver = callbacks.ModelCheckpoint(path, "loss", save_best_only=True)
+        return fit(seeded(), folder, epochs=2, callbacks=[saver, *more])[0]
+
+    replace = Path.replace
+    with (
+        mock.patch.object(Path, "replace", lambda old, new: cut_off() if new == path else replace(old, new)),
+        pytest.raises(Cut),
+    ):
+        session()
+    with pytest.raises(Cut):
+        session(At(1, 2, cut_off))
+    for lose in (lambda: path.write_text("another model"), path.unlink):
+        lose()
+        with pytest.raises(KitError, match=r"best\.keras, is missing or has changed.*best-models\.json"):
+            session()
+    (folder / "best-models.json").unlink()
+    assert session().epoch == [0, 1]
+
+
+@on("jax")
 def case_swapped_averages_resume(one, folder):
     def session(name, *more):
         model = seeded(keras.optimizers.SGD(0.1, use_ema=True))

@@ -61,7 +61,11 @@ def case_a_py_dataset_with_threads(one):
 
 
 @on("jax", "tensorflow")
-def case_an_endless_generator(one):
+def case_an_endless_generator_resumes_however_long_the_skipping_takes(one, patch):
+    said = []
+    patch.setattr("kit.keras.resume.sources.QUIET_SKIP_SECONDS", 0)
+    patch.setattr("kit.keras.resume.sources.print_line", said.append)
+
     def batches():
         generator = np.random.default_rng(0)
         while True:
@@ -72,6 +76,7 @@ def case_an_endless_generator(one):
         return small(steps_per_execution=2)
 
     assert_resumes(lambda: [batches()], make, cut=(1, 2), steps_per_epoch=4, shuffle=False)
+    assert "Reading the data again" in said[0]
 
 
 @on("jax_with_others")
