@@ -34,10 +34,9 @@ def case_colab_tutorial_pasted_from_a_blog():
 
 def case_stateful_text_model():
     port = port_source((PROGRAMS / "old_text_model.py").read_text())
-    assert {finding.code for finding in port.findings if finding.level == "todo"} == {"stateful"}
+    assert port.complete, port
     result = run(port.text)
     assert result["rates"] == [0.5, 0.25]
     np.testing.assert_array_equal(result["first"], result["after_reset"])
     assert not np.array_equal(result["first"], result["second"])
-    # The reason for the todo. If this fails, Keras keeps the state, and the todo should go.
-    np.testing.assert_array_equal(*result["predicted_twice"])
+    assert not np.array_equal(*result["predicted_twice"])

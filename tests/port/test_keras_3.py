@@ -67,7 +67,6 @@ FINDINGS = [
     ("tf.saved_model.save(model, 'a')", "todo:removed"),
     ("def g(a): return tf.abs(a)\ndef f(a, b): return g(a)\nmodel.compile(loss=f)", "todo:needs-tensorflow"),
     ("model.fit(x)", "note:resume"),
-    ("model.add(layers.GRU(2, stateful=True))\nmodel.predict(x)", "todo:stateful"),
 ]
 
 
@@ -84,15 +83,6 @@ def test_look_alikes_stay(code):
 @pytest.mark.parametrize(("code", "finding"), FINDINGS, ids=range(len(FINDINGS)))
 def test_finding(code, finding):
     assert finding in found(START, code)
-
-
-def test_only_the_stateful_twin_is_reported():
-    twins = (
-        "def build(keep):\n    return keras.Sequential([layers.GRU(2, stateful=keep)])\n"
-        "plain = build(keep=False)\nwriter = build(True)\n"
-    )
-    assert "todo:stateful" not in found(START, twins + "plain.fit(x)\nwriter(x)")
-    assert "todo:stateful" in found(START, twins + "writer.predict(x)")
 
 
 def test_a_notebook_gets_each_missing_import_once(tmp_path):

@@ -44,7 +44,6 @@ RULES = (
 CHECKS = (
     check_names.check,
     check_names.check_buckets,
-    layers.check_stateful,
     compiling.check,
     layers.check_layers,
     attributes.check,
