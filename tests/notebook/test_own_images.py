@@ -61,7 +61,13 @@ def test_a_cnn_learns_the_classes_and_starts_afresh_only_after_a_change(name, ph
     settings = {"epochs": 6, "batch_size": 17, "fast_epochs": 30, "augment": "crop and flip"}
     changes = [{"epochs": 7}, {"epochs": 1, "learning_rate": 0.002}]
     first, longer, other = run(
-        name, tmp_path, "run_folder(", changes, check, data=photos / "labelled", **settings
+        name,
+        tmp_path,
+        "acc: train_classic(" if "pytorch" in name else "checkpoints=checkpoints",
+        changes,
+        check,
+        data=photos / "labelled",
+        **settings,
     )
     assert "of 19×22×3, in 3 classes" in first
     assert ["Resum" in said for said in (first, longer, other)] == [False, True, False]
@@ -81,7 +87,8 @@ def test_an_autoencoder_needs_no_labels_nor_a_whole_batch(name, photos, tmp_path
 
 def test_two_processes_submit_class_names_and_keep_their_folds(photos, tmp_path):
     settings = {"processes": 2, "folds": 2, "epochs": 5, "batch_size": 7}
-    check = "assert len(torch.load(next(folder.glob('fold-1/checkpoint-*')))['values']) == 2"
+    check = "from pathlib import Path\n"
+    check += "assert len(torch.load(next(Path('runs').glob('*/*/fold-1/checkpoint-*')))['values']) == 2"
     _, again = run(
         "kaggle_digits", tmp_path, "cross_validate(", [{}], check, data=photos / "labelled", **settings
     )

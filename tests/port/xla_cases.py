@@ -1,7 +1,7 @@
 """Run in a process of their own, on eight XLA cores."""
 
-import itertools
 import pkgutil
+from unittest import mock
 
 import pytest
 
@@ -47,14 +47,11 @@ def case_own_batches():
 def case_a_compiled_step_is_replayed():
     import torch
 
-    calls = itertools.count()  # Appending to a list would be a side effect, which prevents replay.
+    from kit.pytorch.xla.replay.recording import Recording
 
-    def count(module, inputs):
-        next(calls)
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+    with mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as replay:
         after = run(ported("compiled"))
-    assert next(calls) <= 8 * 5, "a traced step calls 5 modules, and half of the 16 should be replayed"
+    assert replay.call_count >= 8, "half of the 16 steps should be replayed"
     after = {key: value.cpu() for key, value in after.items()}
     torch.testing.assert_close(after, before("compiled"), atol=1e-4, rtol=1e-4)
 

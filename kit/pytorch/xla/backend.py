@@ -271,6 +271,10 @@ class XlaBackend(Backend):
         if self.is_tracing:
             return
         _sync()
+        self.note_synced()
+
+    def note_synced(self) -> None:
+        """Tell `sync_if_traced` that no tensor so far needs a sync."""
         self._synced_at = _tensors_made()
 
     def sync_if_traced(self) -> None:

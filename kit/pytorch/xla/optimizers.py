@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,56 +33,60 @@ _TORCH_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
 class Rule(NamedTuple):
     """The update formula of SGD, Adam, AdamW or RMSprop.
 
-    `update` takes a parameter, its gradient, its state and the scalars that `numbers` computed on the host,
-    and returns the new parameter and the new state.
+    `update` takes a parameter, its gradient, its state, the step's number and the scalars that `numbers`
+    computed on the host. It returns the new parameter and the new state.
     """
 
     state: tuple[str, ...]
-    numbers: Callable[[Group, float], list[float]]  # It takes the group and the step's number, from 1.
+    numbers: Callable[[Group], list[float]]
     update: Callable[..., tuple[Any, ...]]
     counts_steps: bool = True
 
 
-def _sgd_numbers(group: Group, step: float) -> list[float]:
+def _sgd_numbers(group: Group) -> list[float]:
     return [group["lr"], group["weight_decay"], group["momentum"], 1 - group["dampening"]]
 
 
-def _sgd(weight: Any, gradient: Any, rate: Any, decay: Any, *_: Any) -> tuple[Any, ...]:
+def _sgd(weight: Any, gradient: Any, step: Any, rate: Any, decay: Any, *_: Any) -> tuple[Any, ...]:
     return (weight - rate * (gradient + decay * weight),)
 
 
-def _momentum(weight: Any, gradient: Any, velocity: Any, rate: Any, decay: Any, kept: Any, added: Any) -> Any:
+def _momentum(weight: Any, gradient: Any, velocity: Any, *numbers: Any) -> Any:
+    _, rate, decay, kept, added = numbers
     velocity = kept * velocity + added * (gradient + decay * weight)
     return weight - rate * velocity, velocity
 
 
-def _nesterov(weight: Any, gradient: Any, velocity: Any, rate: Any, decay: Any, kept: Any, added: Any) -> Any:
+def _nesterov(weight: Any, gradient: Any, velocity: Any, *numbers: Any) -> Any:
+    _, rate, decay, kept, added = numbers
     gradient = gradient + decay * weight
     velocity = kept * velocity + added * gradient
     return weight - rate * (gradient + kept * velocity), velocity
 
 
-def _adam_numbers(group: Group, step: float) -> list[float]:
+def _adam_numbers(group: Group) -> list[float]:
     rate, decay, (first, second) = group["lr"], group["weight_decay"], group["betas"]
     decays = [1 - rate * decay, 0] if group["decoupled_weight_decay"] else [1, decay]
-    corrected = [rate / (1 - first**step), (1 - second**step) ** 0.5]
-    return [*decays, 1 - first, second, 1 - second, *corrected, group["eps"]]
+    logs = [math.log(beta) if beta else -math.inf for beta in (first, second)]
+    return [*decays, 1 - first, second, 1 - second, rate, *logs, group["eps"]]
 
 
 def _adam(weight: Any, gradient: Any, mean: Any, square: Any, *numbers: Any) -> tuple[Any, ...]:
-    shrink, decay, mean_added, square_kept, square_added, rate, correction, epsilon = numbers
+    step, shrink, decay, mean_added, square_kept, square_added, rate, log_first, log_second, epsilon = numbers
+    # In float32, `1 - beta**step` would lose half its digits in the first steps.
+    rate, correction = rate / -(step * log_first).expm1(), (-(step * log_second).expm1()).sqrt()
     gradient = gradient + decay * weight
     mean = mean + mean_added * (gradient - mean)
     square = square_kept * square + square_added * gradient * gradient
     return shrink * weight - rate * (mean / (square.sqrt() / correction + epsilon)), mean, square
 
 
-def _rmsprop_numbers(group: Group, step: float) -> list[float]:
+def _rmsprop_numbers(group: Group) -> list[float]:
     return [group["lr"], group["weight_decay"], group["alpha"], 1 - group["alpha"], group["eps"]]
 
 
 def _rmsprop(weight: Any, gradient: Any, square: Any, *numbers: Any) -> tuple[Any, ...]:
-    rate, decay, kept, added, epsilon = numbers
+    _, rate, decay, kept, added, epsilon = numbers
     gradient = gradient + decay * weight
     square = kept * square + added * gradient * gradient
     return weight - rate * (gradient / (square.sqrt() + epsilon)), square
@@ -217,11 +222,17 @@ def _cohorts_of(optimizer: Optimizer) -> list[Cohort] | None:
 
 
 class Scalars:
-    """Computes an update's scalars on the host. It holds no device tensor, so a recording can keep it."""
+    """Computes an update's scalars on the host. It holds none of the arrays, so a recording can keep it.
+
+    The update also returns the scalars of the next step, as they are unless a hyperparameter changes. A
+    replay puts them in `predicted`, which usually saves an upload to every core.
+    """
 
     def __init__(self, optimizer: Any, cohorts: Sequence[Cohort], clip_norm: float | None) -> None:
         self._optimizer, self._clip_norm = optimizer, clip_norm
         self._cohorts = [cohort._replace(arrays=[]) for cohort in cohorts]
+        self._expected: list[float] = []
+        self.predicted: torch.Tensor | None = None
 
     @functools.cached_property
     def _counts(self) -> list[list[np.ndarray]]:
@@ -238,20 +249,29 @@ class Scalars:
             for cohort, counts in zip(self._cohorts, self._counts, strict=True)
         )
 
-    def advance(self, is_replay: bool = False) -> torch.Tensor:
-        """Increment the step counters, and return the scalars for this step."""
-        numbers = [self._clip_norm or 0.0]
-        for at, (group, rule, _, counters) in enumerate(self._cohorts):
-            step = float(self._counts[at][0]) + 1 if counters else 0
+    def advance(self, programs: Programs, is_replay: bool = False) -> torch.Tensor:
+        """Increment the step counters, and return the scalars for this step on the device."""
+        now, following = [self._clip_norm or 0.0], [self._clip_norm or 0.0]
+        for (group, rule, _, counters), counts in zip(self._cohorts, self._counts, strict=True):
+            step = float(counts[0]) + 1 if counters else 0
             if is_replay:
-                for count in self._counts[at]:
+                for count in counts:
                     count[()] = step
             elif counters:
-                # Increment through torch, so that a guard on a counter sees the change.
                 torch._foreach_add_(counters, 1)
-            numbers += rule.numbers(group, step)
+            numbers = rule.numbers(group)
+            now += [step, *numbers]
+            following += [step + 1 if counters else 0, *numbers]
         private.note_step(self._optimizer)
-        return torch.from_numpy(np.array(numbers, np.float32))
+        predicted = self.predicted if now == self._expected else None
+        self._expected, self.predicted = following, None
+        return programs.upload(torch.tensor(now, dtype=torch.float32)) if predicted is None else predicted
+
+
+class Update(NamedTuple):
+    scalars: Scalars
+    uploaded: torch.Tensor
+    predicted: torch.Tensor
 
 
 class FusedUpdate:
@@ -265,8 +285,8 @@ class FusedUpdate:
             self._packed[optimizer] = PackedState(optimizer, self._backend)
         return self._packed[optimizer]
 
-    def step(self, optimizer: Any, clip_norm: float | None) -> tuple[Scalars, torch.Tensor] | None:
-        """Take the step and return its scalars, or do nothing and return None for other optimizers."""
+    def step(self, optimizer: Any, clip_norm: float | None) -> Update | None:
+        """Take the step, or do nothing and return None for other optimizers."""
         if not isinstance(optimizer, Optimizer) or not _is_plain(optimizer):
             return None
         packed = self.packed_state(optimizer)
@@ -274,7 +294,7 @@ class FusedUpdate:
         if (cohorts := _cohorts_of(optimizer)) is None:
             return None
         scalars, clips = Scalars(optimizer, cohorts, clip_norm), clip_norm is not None
-        inputs = [self._programs.upload(scalars.advance())]
+        inputs = [scalars.advance(self._programs)]
         packs: dict[Pack, int] = {}
 
         def place_of(array: torch.Tensor) -> Place:
@@ -290,7 +310,7 @@ class FusedUpdate:
         work = tuple(
             (
                 cohort.rule,
-                len(cohort.rule.numbers(cohort.group, 1)),
+                len(cohort.rule.numbers(cohort.group)),
                 tuple(tuple(map(place_of, arrays)) for arrays in cohort.arrays),
             )
             for cohort in cohorts
@@ -302,8 +322,9 @@ class FusedUpdate:
         if key not in self._operations:
             self._operations[key] = self._programs.operation(functools.partial(_update, layout), inputs)
         changed = [inputs[at] for at in layout.changed]
-        self._programs.assign(changed, self._operations[key](inputs), donate=True)
-        return scalars, inputs[0]
+        *results, predicted = self._operations[key](inputs)
+        self._programs.assign(changed, results, donate=True)
+        return Update(scalars, inputs[0], predicted)
 
 
 # Where an array is among the operation's inputs: the input's index, and for a pack, the position in it.
@@ -335,6 +356,7 @@ def _update(layout: Layout, *inputs: Any) -> list[Any]:
             )
     scalars = (inputs[0].slice_in_dim(at, at + 1, 0).reshape([]) for at in itertools.count())
     limit = next(scalars)
+    following = [limit]
     if layout.clips:
         gradients = [places[1] for *_, parameters in layout.cohorts for places in parameters]
         total = zero = limit.scalar_like(0.0)
@@ -343,11 +365,13 @@ def _update(layout: Layout, *inputs: Any) -> list[Any]:
         factor = (limit / (total.sqrt() + limit.scalar_like(1e-6))).min(limit.scalar_like(1.0))
         values.update({place: values[place] * factor for place in gradients})
     for rule, count, parameters in layout.cohorts:
-        own = list(itertools.islice(scalars, count))
+        step, *numbers = itertools.islice(scalars, 1 + count)
+        following += [step + step.scalar_like(1.0) if rule.counts_steps else step, *numbers]
         for weight, gradient, *state in parameters:
-            results = rule.update(*(values[place] for place in (weight, gradient, *state)), *own)
+            results = rule.update(*(values[place] for place in (weight, gradient, *state)), step, *numbers)
             values.update(zip((weight, *state), results, strict=True))
     for at, shapes in layout.packs:
         parts = [values[at, part].reshape([shape.numel()]) for part, shape in enumerate(shapes)]
         values[at, None] = inputs[at].concat_in_dim(parts, 0)
-    return [values[at, None] for at in layout.changed]
+    predicted = limit.concat_in_dim([each.reshape([1]) for each in following], 0)
+    return [*(values[at, None] for at in layout.changed), predicted]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,20 @@ _MOST_QUEUED_ON_A_CPU = 16
 
 def is_supported() -> bool:
     return release(torch_xla.__version__)[:2] in ((2, 8), (2, 9))
+
+
+class SeedPath(NamedTuple):
+    """Advances any seed by a fixed number of random operations."""
+
+    factor: int
+    term: int
+
+    def on_host(self, seed: int) -> int:
+        return (self.factor * seed + self.term) % 2**64
+
+    def on_device(self, seed: torch.Tensor) -> torch.Tensor:
+        factor, term = ((number + 2**63) % 2**64 - 2**63 for number in self)
+        return seed * factor + term
 
 
 class Programs:
@@ -90,15 +104,12 @@ class Programs:
         xm.set_rng_state(seed)
 
     @staticmethod
-    def seed_path(start: int, end: int) -> Callable[[int], int] | None:
-        """Return a function that advances any seed by the number of steps that lead from `start` to `end`.
-
-        Return None if random operations alone cannot have led from `start` to `end`.
-        """
+    def seed_path(start: int, end: int) -> SeedPath | None:
+        """Return the steps that lead from `start` to `end`, or None if random operations cannot have."""
         factor, term = 1, 0
         for _ in range(_MOST_RANDOM_OPERATIONS):
             if (factor * start + term - end) % 2**64 == 0:
-                return lambda seed: (factor * seed + term) % 2**64
+                return SeedPath(factor, term)
             factor, term = factor * _SEED_FACTOR % 2**64, (term * _SEED_FACTOR + _SEED_TERM) % 2**64
         return None
 

@@ -139,7 +139,7 @@ class XlaStrategy(Strategy):
         if updated is None:
             super()._update(optimizer, clip_norm)
         elif self._recording:
-            self._recording.add_numbers(*updated)
+            self._recording.updates.append(updated)
 
     def _end_step(self, optimizer: Optimizer) -> None:
         if self._sharding and isinstance(optimizer, Optimizer):

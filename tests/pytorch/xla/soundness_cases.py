@@ -21,7 +21,7 @@ from tests.trainer.programs import points
 
 DATA = points(8).tensors
 HELPERS = """
-import config
+import users_config as config
 def scaled(loss):
     return config.ALPHA * loss
 """
@@ -89,8 +89,8 @@ class Weights(dict):
 
 def case_a_change_of_any_watchable_kind_is_traced_again_and_then_replayed():
     def config_and_helpers():
-        sys.modules["config"] = module("config", "ALPHA = BETA = 1.0")
-        return sys.modules["config"], module("helpers", HELPERS)
+        sys.modules["users_config"] = module("users_config", "ALPHA = BETA = 1.0")
+        return sys.modules["users_config"], module("helpers", HELPERS)
 
     def hooked(state, model):
         model[0].weight.register_hook(lambda gradient: gradient * 0)
@@ -113,7 +113,7 @@ def case_a_change_of_any_watchable_kind_is_traced_again_and_then_replayed():
             lambda s, _: setattr(s, "w1", 3.0),
         ),
     ]
-    with mock.patch.dict(sys.modules), mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ):
         for number, habit in enumerate(habits):
             step = assert_sound(factor(*habit))
             assert step.why_not is None, (number, step.why_not)

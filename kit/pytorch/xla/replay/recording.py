@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,9 +12,9 @@ import torch
 
 from kit._signals import HeldSignals
 from kit.pytorch.nested import map_leaves, map_tensors, tensors_in, to_cpu
-from kit.pytorch.xla.optimizers import Scalars
+from kit.pytorch.xla.optimizers import Scalars, Update
 from kit.pytorch.xla.packing import Pack, is_small
-from kit.pytorch.xla.programs import Programs
+from kit.pytorch.xla.programs import Programs, SeedPath
 from kit.pytorch.xla.replay.effects import Ran
 from kit.pytorch.xla.replay.guards import Guards
 from kit.pytorch.xla.replay.snapshot import CONSTANT
@@ -51,21 +52,19 @@ class Recording:
         # How many replays may follow before the step is traced again to check this recording.
         self.interval = self.replays_left = 0
         self.ran: Ran = {}
-        self._numbers: list[Scalars] = []
-        self._uploaded: list[torch.Tensor] = []
-        self._before = self._slots(arguments)
-        self._had_gradients = [gradient is not None for gradient in map(_GRADIENT, self._trained)]
+        self.updates: list[Update] = []
+        self._before, self._had_gradients = self._slots(arguments)
         self._handles = programs.handles(self._before)
         self._held = programs.hold(self._before)
         self._first_id, self._seed = programs.next_tensor_id(), programs.seed()
+        # The seed that the next run is expected to start from, and its tensor, which the program computes.
+        self._next_seed = self._seed, programs.seed_tensor(self._seed)
 
-    def _slots(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
-        gradients = [gradient for gradient in map(_GRADIENT, self._trained) if gradient is not None]
-        return [*arguments, *self.guards.tensors, *gradients]
-
-    def add_numbers(self, numbers: Scalars, uploaded: torch.Tensor) -> None:
-        self._numbers.append(numbers)
-        self._uploaded.append(uploaded)
+    def _slots(self, arguments: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[bool]]:
+        """Return the slots, and which of the trained tensors have a gradient."""
+        gradients = list(map(_GRADIENT, self._trained))
+        present = [gradient is not None for gradient in gradients]
+        return [*arguments, *self.guards.tensors, *itertools.compress(gradients, present)], present
 
     def finish(self, result: Any, may_pack: bool) -> Any:
         """Compile the traced graph, run it, and return the step's result."""
@@ -77,43 +76,31 @@ class Recording:
         self._changed = [
             at for at, now in enumerate(programs.handles(before[:fixed])) if now != self._handles[at]
         ]
-        gradients = list(map(_GRADIENT, self._trained))
+        current = list(map(_GRADIENT, self._trained))
         self._cleared = [
             owner
-            for owner, now, had in zip(self._trained, gradients, self._had_gradients, strict=True)
+            for owner, now, had in zip(self._trained, current, self._had_gradients, strict=True)
             if had and now is None
         ]
-        present = [
-            (owner, now) for owner, now in zip(self._trained, gradients, strict=True) if now is not None
-        ]
+        present = [(owner, now) for owner, now in zip(self._trained, current, strict=True) if now is not None]
         handles = programs.handles([now for _, now in present])
         renewed = [
             pair
             for pair, handle in zip(present, handles, strict=True)
             if old_gradients.get(id(pair[1]), 0) != handle
         ]
-        # After an optimizer step, the gradients are usually cleared unread, so they are returned as one
-        # array.
-        has_stepped = may_pack and bool(self.calls) and self.calls[-1] is not None
-        is_new = {
-            id(owner)
-            for owner, now in renewed
-            if has_stepped and id(now) not in old_gradients and is_small(owner) and is_small(now)
-        }
-        small = [(owner, now) for owner, now in renewed if id(owner) in is_new]
-        renewed = [(owner, now) for owner, now in renewed if id(owner) not in is_new]
-        self._given_gradients, self._given_views = (
-            [owner for owner, _ in renewed],
-            [owner for owner, _ in small],
-        )
-        self._pack = Pack([torch.zeros(now.shape, dtype=now.dtype) for _, now in small]) if small else None
-        flat = [torch.cat([now.flatten() for _, now in small])] if small else []
+        gradients = self._outputs_for(renewed, old_gradients, may_pack)
         map_leaves(_require_replayable, result)
         returned = list(tensors_in(result))
-        outputs = [*(before[at] for at in self._changed), *flat, *(now for _, now in renewed), *returned]
+        outputs = [*(before[at] for at in self._changed), *gradients, *returned]
         if not outputs:
             raise Unrecordable("it neither changes nor returns a tensor")
         self._result = map_tensors(lambda _: torch.empty(0), result)
+        self._scalars: list[Scalars] = [update.scalars for update in self.updates]
+        self._seed_after, self._draws = self._seed_path(end), end != self._seed
+        outputs += [update.predicted for update in self.updates]
+        if self._draws:
+            outputs.append(self._seed_after.on_device(self._next_seed[1]))
         outputs = programs.outputs(outputs)
         ids, inputs = programs.inputs(outputs)
         self._match(ids, inputs)
@@ -121,14 +108,37 @@ class Recording:
         # Gradient checkpointing and `fork_rng` restore an earlier seed, which becomes another input.
         starts = [int(seed) for seed in to_cpu(seeds)] if len(seeds) > 1 else [self._seed] * len(seeds)
         self._seed_paths = list(map(self._seed_path, starts))
-        self._seed_after = self._seed_path(end)
         self.program = programs.compile(outputs, self._donated(inputs))
         programs.set_seed(end)
         self._return_ownership(inputs)
-        del self._before, self._uploaded, self._held
-        return self._run(before, inputs)
+        del self._before, self.updates, self._held
+        return self._run(before, inputs, end)
 
-    def _seed_path(self, end: int) -> Callable[[int], int]:
+    def _outputs_for(
+        self, renewed: list[tuple[torch.Tensor, torch.Tensor]], old: Container[int], may_pack: bool
+    ) -> list[torch.Tensor]:
+        """After an optimizer step, gradients are usually cleared unread, so the small ones are packed."""
+        has_stepped = bool(self.calls) and self.calls[-1] is not None
+        self._given_views: list[torch.Tensor] = []
+        self._given_gradients: list[torch.Tensor] = []
+        small, others = [], []
+        for owner, gradient in renewed:
+            if (
+                may_pack
+                and has_stepped
+                and id(gradient) not in old
+                and is_small(owner)
+                and is_small(gradient)
+            ):
+                self._given_views.append(owner)
+                small.append(gradient)
+            else:
+                self._given_gradients.append(owner)
+                others.append(gradient)
+        self._pack = Pack([torch.zeros(each.shape, dtype=each.dtype) for each in small]) if small else None
+        return [torch.cat([each.flatten() for each in small]), *others] if small else others
+
+    def _seed_path(self, end: int) -> SeedPath:
         if path := self._programs.seed_path(self._seed, end):
             return path
         raise Unrecordable("it sets the random seed")
@@ -163,12 +173,15 @@ class Recording:
         """Find the source of each program input: a slot's index, a constant tensor, or None for the seed."""
         programs = self._programs
         slots: dict[int | None, list[int]] = {}
-        for at, handle in enumerate([*self._handles, *programs.handles(self._uploaded)]):
+        *uploaded, seed = programs.handles(
+            [*(update.uploaded for update in self.updates), self._next_seed[1]]
+        )
+        for at, handle in enumerate([*self._handles, *uploaded]):
             slots.setdefault(handle, []).append(at)
         self._sources: list[int | torch.Tensor | None] = []
         self._aliased: list[list[int]] = []
         for tensor_id, tensor, handle in zip(ids, inputs, programs.handles(inputs), strict=True):
-            if tensor_id == programs.seed_id:
+            if tensor_id == programs.seed_id or handle == seed:
                 self._sources.append(None)
             elif handle in slots:
                 self._sources.append(slots[handle][0])
@@ -187,22 +200,22 @@ class Recording:
             if isinstance(source, int) and source < len(self._before)
         ]
         self._used = [source for source, _ in used]
+        # A replay lists the slots, the updates' scalars, the constants and the seeds, and picks from those.
+        self._constants = [source for source in self._sources if isinstance(source, torch.Tensor)]
+        first = len(self._before) + len(self.updates)
+        constants, seeds = itertools.count(first), itertools.count(first + len(self._constants))
+        self._places = [
+            source if isinstance(source, int) else next(seeds if source is None else constants)
+            for source in self._sources
+        ]
         self._shardings = programs.shardings([tensor for _, tensor in used])
-
-    def _constants(self) -> list[torch.Tensor]:
-        return [source for source in self._sources if isinstance(source, torch.Tensor)]
 
     def equals(self, other: Recording) -> bool:
         """Return whether replaying this recording would have had the same effect as tracing `other`."""
-        mine, theirs = ([None if torch.is_tensor(s) else s for s in each._sources] for each in (self, other))
-        if (self.program, mine, self._changed, self._aliased) != (
-            other.program,
-            theirs,
-            other._changed,
-            other._aliased,
-        ):
+        facts = operator.attrgetter("program", "_places", "_changed", "_aliased")
+        if facts(self) != facts(other) or len(self._constants) != len(other._constants):
             return False
-        pairs = zip(self._constants(), other._constants(), strict=True)
+        pairs = zip(self._constants, other._constants, strict=True)
         unlike = [pair for pair in pairs if len(set(self._programs.handles(pair))) > 1]
         same_constants = all(torch.equal(*pair) for pair in to_cpu(unlike))
         return same_constants and repr(self._result) == repr(other._result)
@@ -213,11 +226,9 @@ class Recording:
 
     def slots_if_fit(self, arguments: list[torch.Tensor]) -> list[torch.Tensor] | None:
         programs = self._programs
-        if [gradient is not None for gradient in map(_GRADIENT, self._trained)] != self._had_gradients:
+        slots, have_gradients = self._slots(arguments)
+        if have_gradients != self._had_gradients or not all(map(Scalars.still_hold, self._scalars)):
             return None
-        if not all(numbers.still_hold() for numbers in self._numbers):
-            return None
-        slots = self._slots(arguments)
         used = [slots[at] for at in self._used]
         # If the program donates the weights' memory, any pending copy of the weights must be computed first.
         programs.settle(None if self._donates else used)
@@ -229,32 +240,35 @@ class Recording:
         return slots
 
     def replay(self, slots: list[torch.Tensor]) -> Any:
-        programs = self._programs
-        slots = [*slots, *(programs.upload(numbers.advance(is_replay=True)) for numbers in self._numbers)]
-        seed = programs.seed()
-        seeds = (programs.seed_tensor(path(seed)) for path in self._seed_paths)
-        inputs = [
-            slots[source] if type(source) is int else next(seeds) if source is None else source
-            for source in self._sources
-        ]
-        programs.set_seed(self._seed_after(seed))
-        return self._run(slots, inputs)
+        programs, seed = self._programs, self._programs.seed()
+        slots += [scalars.advance(programs, is_replay=True) for scalars in self._scalars]
+        seeds = [self._seed_tensor(path.on_host(seed)) for path in self._seed_paths]
+        inputs = list(map([*slots, *self._constants, *seeds].__getitem__, self._places))
+        programs.set_seed(end := self._seed_after.on_host(seed))
+        return self._run(slots, inputs, end)
 
-    def _run(self, slots: list[torch.Tensor], inputs: list[Any]) -> Any:
+    def _seed_tensor(self, seed: int) -> torch.Tensor:
+        expected, tensor = self._next_seed
+        return tensor if seed == expected else self._programs.seed_tensor(seed)
+
+    def _run(self, slots: list[torch.Tensor], inputs: list[Any], end: int) -> Any:
         # Delay interrupts, because the weights refer to donated memory until the outputs are assigned.
         with HeldSignals() if self._donates else nullcontext():
-            return self._apply(slots, self._programs.run(self.program, inputs))
-
-    def _apply(self, slots: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
-        changed = [slots[at] for at in self._changed]
-        if self._pack:
-            changed.append(self._pack.flat)
-            for owner, view in zip(self._given_views, self._pack.views, strict=True):
-                owner.grad = view
-        self._programs.assign(changed, outputs[: len(changed)])
+            outputs = self._programs.run(self.program, inputs)
+            changed = [slots[at] for at in self._changed]
+            if self._pack:
+                changed.append(self._pack.flat)
+                for owner, view in zip(self._given_views, self._pack.views, strict=True):
+                    owner.grad = view
+            self._programs.assign(changed, outputs[: len(changed)])
         rest = iter(outputs[len(changed) :])
         for owner in self._cleared:
             owner.grad = None
         for owner in self._given_gradients:
             owner.grad = next(rest)
-        return map_tensors(lambda _: next(rest), self._result)
+        result = map_tensors(lambda _: next(rest), self._result)
+        for scalars in self._scalars:
+            scalars.predicted = next(rest)
+        if self._draws:
+            self._next_seed = end, next(rest)
+        return result

@@ -35,6 +35,7 @@ class Snapshot:
     def __init__(self) -> None:
         self._containers: list[tuple[Any, Callable[[int], str]]] = []
         self._entries: list[tuple[Callable[[Any], Any], Any, str]] = []
+        self._functions: dict[Any, Any] = {}
         self._facts: list[tuple[Callable[[], Any], str]] = []
 
     def watch_items(self, container: Any, name_of: Callable[[int], str]) -> None:
@@ -42,7 +43,9 @@ class Snapshot:
         self._containers.append((container, name_of))
 
     def watch_entry(self, get: Callable[[Any], Any], key: Any, name: str) -> None:
-        self._entries.append((get, key, name))
+        # Equal bound methods become one object, because the check's time goes on fetching objects from
+        # memory.
+        self._entries.append((self._functions.setdefault(get, get), key, name))
 
     def watch_fact(self, read: Callable[[], Any], name: str) -> None:
         """Watch a plain value that is computed anew for each check."""

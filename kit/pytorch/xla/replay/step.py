@@ -85,8 +85,9 @@ class CompiledStep:
                 break
         is_new_epoch, self._epoch = self._epoch != self._strategy.epoch, self._strategy.epoch
         if fitting and slots is not None and fitting.replays_left and not is_new_epoch:
-            with self._backend.tracing_nothing(), patches.bypassed():
+            with patches.bypassed():
                 result = fitting.replay(slots)
+            self._backend.note_synced()
             fitting.replays_left -= 1
             self._replays, self._misses = self._replays + 1, 0
             self._strategy.count_replayed(fitting.calls)
