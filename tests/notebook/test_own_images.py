@@ -63,7 +63,7 @@ def test_a_cnn_learns_the_classes_and_starts_afresh_only_after_a_change(name, ph
     first, longer, other = run(
         name,
         tmp_path,
-        "acc: train_classic(" if "pytorch" in name else "checkpoints=checkpoints",
+        "launch(train_classic" if "pytorch" in name else "checkpoints=checkpoints",
         changes,
         check,
         data=photos / "labelled",

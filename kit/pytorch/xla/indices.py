@@ -9,6 +9,7 @@ a bad index in one number on the device, and the host reads that number now and 
 from __future__ import annotations
 
 import functools
+import traceback
 
 import torch
 
@@ -17,6 +18,12 @@ from kit.pytorch.xla.programs import Programs
 
 # A fault is one int64. From its highest bits, it holds the size, whether it is a loss, and the index.
 _INDEX_RANGE = 2**32
+
+
+def _is_in_torch_compile(indices: torch.Tensor) -> bool:
+    """`torch.compile` runs a model on fake tensors, and then traces it once and discards what is pending."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return type(indices) is not torch.Tensor or "torch_xla._dynamo.dynamo_bridge" in modules
 
 
 class IndexCheck:
@@ -37,7 +44,7 @@ class IndexCheck:
 
     def note(self, indices: torch.Tensor, size: int, ignored: int | None = None) -> None:
         """Trace the check of an embedding's indices, or with `ignored`, of a loss's labels."""
-        if indices.device.type != "xla" or not indices.numel():
+        if indices.device.type != "xla" or not indices.numel() or _is_in_torch_compile(indices):
             return
         is_bad = (indices < 0) | (indices >= size)
         if ignored is not None:

@@ -181,3 +181,14 @@ def case_a_host_that_runs_far_ahead_does_not_block_the_cpus_cores():
     for _ in range(300):
         step(x)
     assert total.item() == pytest.approx(300)
+
+
+def case_torch_compile_works_beside_the_label_check():
+    acc, embedding = Accelerator(), torch.nn.Embedding(5, 5)
+    tokens = torch.arange(8) % 5
+    expected = torch.nn.functional.cross_entropy(embedding(tokens), tokens).item()
+    acc.prepare(embedding)
+    loss = torch.compile(lambda x: torch.nn.functional.cross_entropy(embedding(x), x), backend="openxla")
+    assert loss(acc.shard(tokens)).item() == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(IndexError, match="received the index 5"):
+        acc.predict(embedding, tokens + 1)
