@@ -43,6 +43,7 @@ native = torch_xla._XLAC
 _TILES = re.compile(r"\{devices=\[([\d,]+)\](.*)\}")
 # On a CPU, the new fusion emitters in torch_xla 2.9 double the time of a compile and of a step with dropout.
 _OLDER_CPU_LOOPS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
+_uploads = 0
 
 
 class Counters(NamedTuple):
@@ -62,7 +63,13 @@ def _seconds(name: str) -> float:
 
 
 def _tensors_made() -> int:
-    return metrics.counter_value("CreateXlaTensor") or 0
+    """Count the tensors that may have traced something, which an upload has not."""
+    return (metrics.counter_value("CreateXlaTensor") or 0) - _uploads
+
+
+def count_upload() -> None:
+    global _uploads
+    _uploads += 1
 
 
 def counters() -> Counters:

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from kit.errors import KitError
 from kit.pytorch import private
-from kit.pytorch.xla.backend import core_count, is_pending, keep_rows_split, split_axis, xm
+from kit.pytorch.xla.backend import core_count, count_upload, is_pending, keep_rows_split, split_axis, xm
 from kit.pytorch.xla.indices import index_check
 
 _NO_PACKING = (
@@ -85,6 +85,8 @@ def _separate_copies() -> None:
     def computed(source: Any, device: Any = None, dtype: Any = None, **options: Any) -> Any:
         is_plain = torch.is_tensor(source) and source.device.type == "xla" and dtype in (None, source.dtype)
         stays = device is None or device.type == "xla"
+        if device is not None and stays and source.is_cpu:
+            count_upload()
         if is_plain and stays and not any(is_pending([source])):
             return torch.stack([source]).select(0, 0)
         return source

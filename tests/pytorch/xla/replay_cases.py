@@ -216,6 +216,18 @@ def case_what_the_loop_traces_between_replays_does_not_pile_up():
     assert compiles[1] == compiles[2]
 
 
+def case_a_batch_that_is_moved_by_hand_costs_no_sync():
+    acc, model, optimizer = start("compile")
+    step = acc.compile(usual_step(acc, model, optimizer))
+    for _ in range(4):
+        step(*(part.to(acc.device) for part in DATA))
+    with mock.patch.object(acc._strategy.backend, "sync", wraps=acc._strategy.backend.sync) as sync:
+        step(*(part.to(acc.device) for part in DATA))
+        assert sync.call_count == 0
+        step(DATA[0].to(acc.device) * 2, DATA[1].to(acc.device))
+        assert sync.call_count == 1
+
+
 def case_an_object_that_hides_tensors_is_never_returned_stale():
     class Box:
         def __init__(self, value):
