@@ -1,7 +1,9 @@
 """Settings for every test and notebook. The platform checks run this file too, so it imports no pytest."""
 
+import gc
 import os
 import signal
+from pathlib import Path
 
 pytest_plugins = ["tests.environment", "tests.selection"]
 
@@ -18,3 +20,6 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each worker has one core. OpenMP threads that share a core would waste it while waiting for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    paths = [str(Path(__file__).parent / "tests" / "site"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    gc.set_threshold(100_000)
