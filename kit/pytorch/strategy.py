@@ -298,6 +298,9 @@ class Strategy:
     def finish(self) -> None:
         """Send all work to the device, and raise any deferred error. Call it before results leave."""
 
+    def end_epoch(self) -> None:
+        """Mark the end of an epoch in a loop that does not iterate over the dispatcher's batches."""
+
     def wait(self) -> None:
         self.finish()
         self.backend.wait()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from kit.pytorch import Accelerator
 from kit.trainer import iterators, report, training
@@ -68,16 +68,22 @@ def case_a_steady_iteration_is_one_execution_with_no_compile_and_no_wait():
         (new_epoch, tuple(b - a for a, b in zip(before, after, strict=True)))
         for (_, before), (new_epoch, after) in pairwise(counts[6:])
     ]
-    # At an epoch's end: two evaluation batches and unpacking the optimizer's state, and one read each for the
-    # evaluation, the log, the label check and the snapshot.
-    assert {change for new_epoch, change in changes if new_epoch} == {(0, 4, 4)}, counts
-    # The one other read is of the label check, when the step is traced again after eight replays.
-    assert sorted(change for new_epoch, change in changes if not new_epoch) == [
-        *[(0, 1, 0)] * 8,
-        (0, 1, 1),
-    ], counts
+    # At an epoch's end: two evaluation batches, and unpacking the gradients and the optimizer's state. There
+    # is one read each for the evaluation, the log and the snapshot, and the label check is read twice.
+    assert set(changes) == {(False, (0, 1, 0)), (True, (0, 5, 5))}, counts
     # Two for the step, two for the evaluation, and two that unpack the gradients and the optimizer's state.
     assert counts[-1][1].compiles - start.compiles <= 6, counts
+
+
+def case_a_label_out_of_range_in_the_last_iteration_is_an_error():
+    x, y = points(32).tensors
+    y[23] = 2
+    model = Classifier()
+    updater = training.StandardUpdater(
+        DataLoader(TensorDataset(x, y), 8), torch.optim.SGD(model.parameters(), 0.1), model, device="xla"
+    )
+    with tempfile.TemporaryDirectory() as out, pytest.raises(IndexError, match="A label is 2"):
+        training.Trainer(updater, (3, "iteration"), out).run()
 
 
 def case_results_equal_those_of_the_cpu():

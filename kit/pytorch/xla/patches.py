@@ -51,11 +51,6 @@ def apply() -> None:
     _keep_recomputation()
 
 
-def bypassed() -> Any:
-    """Skip the Python kernel of `Tensor.to`, which torch_xla would call once for each core."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()
-
-
 def _narrow_scatter_indices() -> None:
     """Convert a scatter's int64 indices to int32 if their length is not a multiple of the number of cores.
 

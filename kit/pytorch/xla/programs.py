@@ -23,6 +23,8 @@ _SEED_FACTOR, _SEED_TERM, _MOST_RANDOM_OPERATIONS = 214013, 2531011, 100_000
 # XLA's CPU client has one thread for each core, and blocks one of them once 32 programs are queued. The
 # running program then waits forever for that core, and the process aborts.
 _MOST_QUEUED_ON_A_CPU = 16
+# torch_xla calls `Tensor.to` once for each core when it uploads, and `patches` gives that a Python kernel.
+_without_python_kernels = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def is_supported() -> bool:
@@ -54,7 +56,12 @@ class Programs:
         return sum(counters()[1:])
 
     def next_tensor_id(self) -> int:
-        return int(native._xla_get_tensor_id(torch.empty(1, device=self.device)))
+        return self.tensor_id(torch.empty(1, device=self.device))
+
+    @staticmethod
+    def tensor_id(tensor: torch.Tensor) -> int:
+        """Return a number that grows with each value that is traced."""
+        return int(native._xla_get_tensor_id(tensor))
 
     @staticmethod
     def handles(tensors: Sequence[torch.Tensor]) -> list[int | None]:
@@ -97,7 +104,9 @@ class Programs:
     def seed_tensor(self, seed: int) -> torch.Tensor:
         """Set XLA's generator to `seed`, and return the seed as a tensor on the device."""
         xm.set_rng_state(seed)
-        return native._get_base_seed_as_tensor(str(self.device))
+        # torch_xla holds a lock here that freeing a tensor needs, so Python's garbage collector must not run.
+        with _without_python_kernels():
+            return native._get_base_seed_as_tensor(str(self.device))
 
     @staticmethod
     def set_seed(seed: int) -> None:
@@ -153,7 +162,8 @@ class Programs:
         self._runs += 1
         if not self._backend.accelerated and self._runs % _MOST_QUEUED_ON_A_CPU == 0:
             xm.wait_device_ops()
-        return native._run_cached_graph(program, inputs)
+        with _without_python_kernels():
+            return native._run_cached_graph(program, inputs)
 
     @staticmethod
     def operation(function: Callable[..., list[Any]], like: list[torch.Tensor]) -> Callable[..., Any]:

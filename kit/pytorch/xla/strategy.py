@@ -112,6 +112,10 @@ class XlaStrategy(Strategy):
         """The number of loops over batches that have begun."""
         return self.dispatcher.epoch
 
+    def end_epoch(self) -> None:
+        self.dispatcher.epoch += 1
+        self.indices.require_in_range()
+
     def finish(self) -> None:
         if not self.backend.is_tracing:
             self.backend.sync()

@@ -234,7 +234,10 @@ class Trainer:
                 break
             self.observation = self.reporter.observation = {}
             self.updater.update()
+            if self._strategy.backend.lazy and getattr(self.updater, "is_new_epoch", False):
+                self._strategy.end_epoch()
             self._manager.call_due(entries, self)
+        self._strategy.finish()
         self._done = True
 
     def _synchronize(self, signals: HeldSignals) -> int:

@@ -217,7 +217,7 @@ def case_generation_equals_the_cpus_and_compiles_nothing_for_more_tokens(acc):
             assert tokens.tolist() == plain.generate(**prompts, max_new_tokens=count, **options).tolist()
             compiles.append(acc._strategy.backend.compiles())
         assert len(set(tokens[0].tolist())) > 4
-        assert compiles[0] == compiles[1]
+        assert compiles[0] == compiles[1], (type(model), compiles)
     one = {name: part[:1] for name, part in prompts.items()}
     expected = gpt().eval().generate(**one, max_new_tokens=8, num_beams=2)
     assert acc.generate(gpt(), one, 8, num_beams=2).tolist() == expected.tolist()

@@ -216,6 +216,19 @@ def case_what_the_loop_traces_between_replays_does_not_pile_up():
     assert compiles[1] == compiles[2]
 
 
+def case_a_new_model_of_the_same_shape_compiles_nothing():
+    compiles, kept = [], []
+    for _ in range(3):
+        acc, model, optimizer = start("compile")
+        step = acc.compile(usual_step(acc, model, optimizer))
+        for _ in range(4):
+            step(*acc.shard(DATA))
+        acc.wait()
+        kept.append(step)  # The next model's tensors then have other addresses.
+        compiles.append(acc._strategy.backend.compiles())
+    assert compiles[0] == compiles[2]
+
+
 def case_a_batch_that_is_moved_by_hand_costs_no_sync():
     acc, model, optimizer = start("compile")
     step = acc.compile(usual_step(acc, model, optimizer))
@@ -260,7 +273,8 @@ def case_predict_and_the_trainer_replay_with_equal_results():
                     evaluated(out, Accelerator(), dropout=0.2, epochs=12, compile=replays, **options)
                 )
             results[replays] = linear.call_count, weights(trainer), log_of(trainer)
-        assert results[None][0] < results[False][0] / 2, (options, results[None][0], results[False][0])
+        # The epochs are only a few steps long, and each begins with a trace.
+        assert results[None][0] <= results[False][0] / 2, (options, results[None][0], results[False][0])
         torch.testing.assert_close(results[None][1:], results[False][1:], rtol=0, atol=1e-5)
 
 

@@ -192,3 +192,13 @@ def case_torch_compile_works_beside_the_label_check():
     assert loss(acc.shard(tokens)).item() == pytest.approx(expected, abs=1e-5)
     with pytest.raises(IndexError, match="received the index 5"):
         acc.predict(embedding, tokens + 1)
+
+
+def case_no_python_runs_while_torch_xla_holds_the_lock_for_the_seed():
+    programs, files = Accelerator()._strategy.programs, []
+    sys.setprofile(lambda frame, event, _: files.append(frame.f_code.co_filename))
+    try:
+        programs.seed_tensor(5)
+    finally:
+        sys.setprofile(None)
+    assert not [file for file in files if file.endswith("patches.py")]

@@ -89,6 +89,9 @@ class Recording:
             for pair, handle in zip(present, handles, strict=True)
             if old_gradients.get(id(pair[1]), 0) != handle
         ]
+        # The slots are in no fixed order, but the outputs must be, or an equal step would compile again.
+        self._changed.sort(key=lambda at: programs.tensor_id(before[at]))
+        renewed.sort(key=lambda pair: programs.tensor_id(pair[1]))
         gradients = self._outputs_for(renewed, old_gradients, may_pack)
         map_leaves(_require_replayable, result)
         returned = list(tensors_in(result))

@@ -12,7 +12,6 @@ import torch
 
 from kit._lines import Line, warn
 from kit.pytorch.nested import fields_of, split, tensors_in
-from kit.pytorch.xla import patches
 from kit.pytorch.xla.backend import is_pending
 from kit.pytorch.xla.programs import Programs
 from kit.pytorch.xla.replay.effects import Effects, Ran
@@ -85,8 +84,7 @@ class CompiledStep:
                 break
         is_new_epoch, self._epoch = self._epoch != self._strategy.epoch, self._strategy.epoch
         if fitting and slots is not None and fitting.replays_left and not is_new_epoch:
-            with patches.bypassed():
-                result = fitting.replay(slots)
+            result = fitting.replay(slots)
             self._backend.note_synced()
             fitting.replays_left -= 1
             self._replays, self._misses = self._replays + 1, 0
