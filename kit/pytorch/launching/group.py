@@ -38,6 +38,9 @@ class Group:
     def announce(self, operation: str) -> None:
         """Call this before every collective. It raises if another process has reached a different one."""
 
+    def close(self) -> None:
+        """Leave the group, before the process exits."""
+
     def broadcast(self, value: T) -> T:
         return value
 
@@ -66,6 +69,11 @@ class DistributedGroup(Group):
         # Send Python objects through a separate Gloo group on the CPU, so that the devices do not have to
         # wait.
         self._host = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def close(self) -> None:
+        """End Gloo's threads now. One that frees a tensor while Python exits would abort the process."""
+        dist.destroy_process_group()
+        del self._host
 
     def announce(self, operation: str) -> None:
         self._ledger.enter(operation)

@@ -14,13 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from kit import rehearsal
 from kit._atomic import write_text
 from kit.errors import KitError
 from kit.pytorch.launching import messages, outputs
-from kit.pytorch.launching.group import join_group
+from kit.pytorch.launching.group import current_group, join_group
 from kit.pytorch.launching.ledger import Ledger
 
 
@@ -95,7 +94,7 @@ def main(folder: Path) -> int:
         # A normal exit could block on the other workers, which may be waiting for this one.
         sys.stdout.flush()
         os._exit(1)
-    dist.destroy_process_group()
+    current_group().close()
     return 0
 
 

@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -114,8 +114,10 @@ class CompiledStep:
         except Unguardable as reason:
             self._give_up(str(reason))
             return self._function(*args, **kwargs)
-        # Asking brings the views among the gradients up to date, so that the wait computes them too.
-        is_pending([tensor.grad for tensor in guards.tensors if tensor.is_leaf and tensor.grad is not None])
+        # Asking brings the views among the gradients up to date, so that the wait computes them too. A fixed
+        # order keeps that one program.
+        owners = [tensor for tensor in guards.tensors if tensor.is_leaf and tensor.grad is not None]
+        is_pending([cast(torch.Tensor, each.grad) for each in sorted(owners, key=self._programs.tensor_id)])
         strategy.wait()
         recording, given = Recording(self._programs, guards, arguments), _leaves((args, kwargs))
         with strategy.tracing(recording), Effects(self._programs.waits, not is_check) as effects:
