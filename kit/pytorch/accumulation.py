@@ -13,7 +13,7 @@ from kit.errors import KitError
 from kit.pytorch.losses import CrossEntropies, fraction
 from kit.pytorch.moving import parameters_of
 from kit.pytorch.nested import to_cpu
-from kit.pytorch.randomness import set_source_state, source_state
+from kit.pytorch.randomness import host_state, set_host_state
 from kit.pytorch.strategy import Strategy
 
 
@@ -103,13 +103,13 @@ class Accumulator:
     def _save(self, model: object) -> Callable[[], None]:
         """Return a function that undoes what forward passes do to the generators and the model's buffers."""
         backend = self._strategy.backend
-        host, device = source_state(()), backend.get_rng_state()
+        host, device = host_state(), backend.get_rng_state()
         buffers = list(model.buffers()) if isinstance(model, torch.nn.Module) else []
         copies = [buffer.clone() for buffer in buffers]
 
         @torch.no_grad()
         def restore() -> None:
-            set_source_state((), host)
+            set_host_state(host)
             backend.set_rng_state(device)
             for buffer, copy in zip(buffers, copies, strict=True):
                 buffer.copy_(copy)

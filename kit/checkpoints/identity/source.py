@@ -116,16 +116,16 @@ def is_absolute_path(text: str) -> bool:
     return os.path.isabs(text) and text.count(os.sep) > 1 and "\n" not in text  # noqa: PTH117
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> set[str]:
-    steps = (step for each in _nested(code) for step in dis.get_instructions(each))
+    steps = (step for each in nested_code(code) for step in dis.get_instructions(each))
     return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
 
 
@@ -134,13 +134,13 @@ def bytecode_digest(code: CodeType) -> str:
         plain = [each for each in code.co_consts if not isinstance(each, CodeType)]
         return [repr(sorted(map(repr, each)) if isinstance(each, frozenset) else each) for each in plain]
 
-    return digest(repr([(each.co_code, each.co_names, constants(each)) for each in _nested(code)]))
+    return digest(repr([(each.co_code, each.co_names, constants(each)) for each in nested_code(code)]))
 
 
 @functools.lru_cache(maxsize=128)
 def _parsed(text: str, is_file: bool) -> tuple[list[ast.AST], set[CodeType]]:
     try:
-        compiled = set(_nested(compile(text, "", "exec", dont_inherit=True))) if is_file else set()
+        compiled = set(nested_code(compile(text, "", "exec", dont_inherit=True))) if is_file else set()
         return list(ast.walk(ast.parse(text))), compiled
     except SyntaxError:
         return [], set()
@@ -159,7 +159,7 @@ def nodes_around(code: CodeType, file: str) -> list[ast.AST]:
 
 
 def _has_constants(node: ast.Lambda, code: CodeType) -> bool:
-    _, own, *_ = _nested(compile(ast.Expression(node), "", "eval"))
+    _, own, *_ = nested_code(compile(ast.Expression(node), "", "eval"))
     return (own.co_consts, own.co_code) == (code.co_consts, code.co_code)
 
 

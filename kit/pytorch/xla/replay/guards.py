@@ -38,6 +38,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from kit._lines import is_kit, is_library
+from kit.checkpoints.identity.source import nested_code
 from kit.pytorch.xla.optimizers import SENT_AT_EVERY_STEP, rule_for
 from kit.pytorch.xla.packing import is_packed
 from kit.pytorch.xla.replay.effects import Ran
@@ -84,16 +85,6 @@ def _reads(code: CodeType) -> Reads:
         frozenset([*code.co_names, *(each for each in code.co_consts if isinstance(each, str))]),
         frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
     )
-
-
-def _with_inner(code: CodeType) -> list[CodeType]:
-    inner = (
-        each
-        for constant in code.co_consts
-        if isinstance(constant, CodeType)
-        for each in _with_inner(constant)
-    )
-    return [code, *inner]
 
 
 def _is_users_code(code: CodeType, variables: Mapping[str, Any]) -> bool:
@@ -320,8 +311,8 @@ class Guards(Snapshot):
         code, is_users = function.__code__, _is_users(function)
         if is_users and self._ran and code not in self._ran:
             return
-        self._reached.update(_with_inner(code))
-        for each in _with_inner(code) if is_users and not self._ran else ():
+        self._reached.update(nested_code(code))
+        for each in nested_code(code) if is_users and not self._ran else ():
             self._visit_code(each, function.__globals__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.watch_items(cell, _always(name))
