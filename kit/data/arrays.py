@@ -8,30 +8,38 @@ from typing import Any
 
 import numpy as np
 
+from kit.data.targets import as_labels, is_binary, is_whole, mask_classes, strata
 from kit.errors import KitError
 
 Split = tuple[np.ndarray, np.ndarray]
-MAX_LABEL = 999_999
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ImageData:
     """An image dataset as NumPy arrays, as `load` returns it.
 
-    Images are uint8 arrays of shape (examples, height, width, channels). Labels are int64 indices into
-    `class_names`. Anything that the source lacks, such as test labels, is an array of length 0. Images that
-    come from image files are read-only and mapped from a cache on disk, so they can be larger than memory.
+    Images are uint8 arrays of shape (examples, height, width, channels). Anything that the source lacks,
+    such as test labels, is an array of length 0. Images and masks that come from image files are read-only
+    and mapped from a cache on disk, so they can be larger than memory. The labels depend on `target`:
+
+    - "class": int64 indices into `class_names`, of shape (examples,).
+    - "multilabel": float32 rows of 0 and 1, of shape (examples, classes).
+    - "regression": float32 rows of shape (examples, columns).
+    - "mask": uint8 class numbers, of shape (examples, height, width). The value 255 marks pixels to ignore.
 
     Attributes:
         x_train, y_train: The training images and their labels.
         x_test, y_test: The test images and their labels.
         source: A description of where the data came from.
-        class_names: The name of each class.
+        class_names: The name of each class, or the title of each column of numbers.
+        target: The kind of the labels: "class", "multilabel", "regression" or "mask".
         x_val, y_val: The validation images and their labels. They are empty unless the source has a
             validation split, or you have called `split`. If image files have a validation split but no test
             split, it becomes the test split.
         train_ids, val_ids, test_ids: The id of each image, if the data came from image files, and otherwise
             None. An id is the image's name as written in the CSV file, or else its path inside the dataset.
+        test_sizes: The height and width of each test image's file if the target is "mask", and otherwise
+            None.
         sample_submission: The path of the sample submission that was found with the data, or None.
         skipped: A dict with the name of each file that was left out, and the reason.
 
@@ -52,13 +60,17 @@ class ImageData:
     source: str
     class_names: tuple[str, ...]
     _: KW_ONLY
+    target: str = "class"
     x_val: np.ndarray = field(default_factory=lambda: np.empty((0, 0, 0, 0), np.uint8))
     y_val: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     train_ids: np.ndarray | None = None
     val_ids: np.ndarray | None = None
     test_ids: np.ndarray | None = None
+    test_sizes: np.ndarray | None = None
     sample_submission: Path | None = None
     skipped: dict[str, str] = field(default_factory=dict)
+    _separator: str = " "  # This stood between an image's labels in the CSV file.
+    _encoding: str | None = None  # The CSV files were read with this.
     _is_stratified: bool = False  # True if the training images are already in `stratified_order`.
 
     def __repr__(self) -> str:
@@ -66,17 +78,20 @@ class ImageData:
         validation = f", {len(self.x_val):,} validation" if len(self.x_val) else ""
         counts = f"{len(self.x_train):,} training{validation} and {len(self.x_test):,} test images"
         skipped = f" ({len(self.skipped):,} left out: see .skipped)" if self.skipped else ""
-        return f"{self.source}: {counts} of {size}{skipped}"
+        names = ", ".join(self.class_names[:8]) + (", …" if len(self.class_names) > 8 else "")
+        target = "" if self.target == "class" else f", with {self.target} targets ({names})"
+        return f"{self.source}: {counts} of {size}{target}{skipped}"
 
-    def split(self, share: float = 0.1) -> ImageData:
+    def split(self, share: float = 0.1, *, labelled_test: bool = False) -> ImageData:
         """Fill a missing validation or test split with images from the training split.
 
-        The same images are chosen every time, and each class keeps its proportion. If the training images
-        have labels and the test images do not, the test split counts as missing and is replaced. Keep the
-        original object if you need those test images for a submission.
+        The same images are chosen every time, and each class keeps its proportion. Test images are kept even
+        if they have no labels, as in a competition.
 
         Args:
             share: The fraction of the training images to move to each missing split.
+            labelled_test: If True, test images without labels are replaced by training images, so that the
+                test split can be scored.
 
         Returns:
             A new `ImageData` with training, validation and test images.
@@ -93,7 +108,8 @@ class ImageData:
             data = with_rows(data, "test", data.x_test[:0], data.y_test[:0], None)
         count = max(1, round(share * len(data.x_train)))
         for name in ("test", "val"):
-            if not len(getattr(data, f"y_{name}" if len(data.y_train) else f"x_{name}")):
+            needs_labels = len(data.y_train) and (labelled_test or name == "val")
+            if not len(getattr(data, f"y_{name}" if needs_labels else f"x_{name}")):
                 data = hold_out_rows(data, name, count)
         return data if len(data.y_train) else replace(data, y_val=data.y_train, y_test=data.y_train)
 
@@ -134,13 +150,13 @@ def hold_out_rows(data: ImageData, split: str, count: int) -> ImageData:
     parts: list[Any] = [slice(rows - count), slice(rows - count, rows)]
     if not data._is_stratified:
         order = stratified_order(
-            data.y_train if len(data.y_train) else np.zeros(rows), fixed_permutation(rows)
+            strata(data.y_train) if len(data.y_train) else np.zeros(rows), fixed_permutation(rows)
         )
         parts = [order[part] for part in parts]
     x, y, ids = data.x_train, data.y_train, data.train_ids
     for name, part in zip(("train", split), parts, strict=True):
         data = with_rows(data, name, x[part], y[part] if len(y) else y, None if ids is None else ids[part])
-    return replace(data, _is_stratified=True)
+    return replace(data, _is_stratified=True, test_sizes=None if split == "test" else data.test_sizes)
 
 
 def as_images(array: np.ndarray, where: str) -> np.ndarray:
@@ -150,7 +166,7 @@ def as_images(array: np.ndarray, where: str) -> np.ndarray:
     if array.dtype.kind in "bf" and 0 <= array.min(initial=0) <= array.max(initial=0) <= 1:
         array = np.rint(np.multiply(array, 255, dtype=np.float32)).astype(np.uint8)
     elif array.dtype != np.uint8:
-        if not _is_whole(array, 255):
+        if not is_whole(array, 255):
             raise KitError(
                 f"{where} should hold whole pixel values from 0 to 255, or floats from 0 to 1. "
                 "Save it before it is normalised."
@@ -163,25 +179,18 @@ def as_images(array: np.ndarray, where: str) -> np.ndarray:
     return np.require(array, requirements=["C", "W"])
 
 
-def as_labels(array: np.ndarray, where: str) -> np.ndarray:
-    """Return `array` as one int64 class number per row."""
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    if array.ndim != 1:
-        raise KitError(f"{where} should hold one label for each image, but its shape is {array.shape}.")
-    if not _is_whole(array, MAX_LABEL):
-        raise KitError(f"{where} should hold class numbers: whole numbers from 0 to {MAX_LABEL:,}.")
-    return array.astype(np.int64)
-
-
-def labelled(images: np.ndarray, images_in: str, labels: np.ndarray, labels_in: str) -> Split:
+def labelled(
+    images: np.ndarray, images_in: str, labels: np.ndarray, labels_in: str, target: str = "class"
+) -> Split:
     """Check that images and labels match, and pair them. The two strings name their sources in errors."""
-    images, labels = as_images(images, images_in), as_labels(labels, labels_in)
+    images, labels = as_images(images, images_in), as_labels(labels, labels_in, target)
     if len(images) != len(labels):
         raise KitError(
             f"{images_in} has {len(images):,} images but {labels_in} has {len(labels):,} labels. Each image "
             "needs one label. Check that both come from the same dataset, or fetch them again."
         )
+    if target == "mask" and labels.shape[1:] != images.shape[1:3]:
+        raise KitError(f"{labels_in} has the shape {labels.shape}. Give each mask the size of its image.")
     return images, labels
 
 
@@ -189,7 +198,9 @@ def unlabelled(images: np.ndarray) -> Split:
     return images, np.empty(0, np.int64)
 
 
-def from_splits(train: Split | None, test: Split | None, source: str, val: Split | None = None) -> ImageData:
+def from_splits(
+    train: Split | None, test: Split | None, source: str, val: Split | None = None, target: str = "class"
+) -> ImageData:
     """Join the splits, any of which may be absent. Classes are named by their numbers."""
     present = train or test
     if present is None:
@@ -207,12 +218,19 @@ def from_splits(train: Split | None, test: Split | None, source: str, val: Split
             f"{source} has only the pixel values 0 and 1, which are both black on the scale from 0 to 255. "
             "If 1 means white, multiply them by 255."
         )
-    classes = tuple(map(str, range(max(y.max(initial=-1) for y in (y_train, y_val, y_test)) + 1)))
-    return ImageData(x_train, y_train, x_test, y_test, source, classes, x_val=x_val, y_val=y_val)
-
-
-def _is_whole(array: np.ndarray, largest: int) -> bool:
-    if array.dtype.kind not in "buif":
-        return False
-    in_range = array.min(initial=0) >= 0 and array.max(initial=0) <= largest
-    return bool(in_range and (array.dtype.kind != "f" or (array == np.rint(array)).all()))
+    labels = [y_train, y_val, y_test]
+    if target == "mask":
+        values = [np.unique(mask).tolist() for y in labels for mask in y]
+        classes = mask_classes(values, source)
+        y_train, y_val, y_test = (y.clip(0, 1) if is_binary(values) else y for y in labels)
+    elif target == "class":
+        classes = tuple(map(str, range(max(y.max(initial=-1) for y in labels) + 1)))
+    elif len(widths := {y.shape[1] for y in labels if len(y)}) == 1:
+        classes = tuple(map(str, range(widths.pop())))
+    else:
+        raise KitError(
+            f"{source} needs labels with the same number of columns in every split. Save it again."
+        )
+    return ImageData(
+        x_train, y_train, x_test, y_test, source, classes, target=target, x_val=x_val, y_val=y_val
+    )

@@ -25,6 +25,7 @@ from kit.checkpoints.record import Progress, Record
 from kit.checkpoints.store import carry
 from kit.data.archives import read_arrays
 from kit.data.arrays import fixed_permutation
+from kit.data.targets import strata
 from kit.errors import KitError
 
 Predictions = dict[str, np.ndarray]
@@ -107,7 +108,8 @@ def cross_validate(
             returns the predictions for the examples `fold.validation`, or a tuple of those and the
             predictions for the test set. Test predictions are averaged, so return probabilities or other
             floats, not class numbers.
-        labels: The label of each training example.
+        labels: The label of each training example. It may be a row of 0 and 1, a row of numbers or a mask.
+            The folds are then stratified by the rarest label, the first number, or the highest class.
         splitter: The number of stratified folds, a scikit-learn splitter, or a list of `(train, validation)`
             pairs of indices. A splitter that shuffles needs a fixed `random_state`.
         folder: The folder for the results. You can pass a `kit.Checkpoints` instead, and each
@@ -187,13 +189,10 @@ def _pairs(splitter: Any, labels: np.ndarray, groups: Any) -> Any:
 
 
 def _stratified(labels: np.ndarray, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    if labels.ndim != 1 or not 2 <= count <= len(labels):
-        raise ValueError(
-            f"{count} stratified folds cannot be made. Give one label per row, and from 2 to {len(labels)} "
-            "folds."
-        )
+    if not 2 <= count <= len(labels):
+        raise ValueError(f"{count} stratified folds cannot be made. Give from 2 to {len(labels)} folds.")
     shuffled = fixed_permutation(len(labels))
-    by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    by_label = shuffled[np.argsort(strata(labels)[shuffled], kind="stable")]
     fold_of = np.empty(len(labels), np.int64)
     fold_of[by_label] = np.arange(len(labels)) % count
     return [(np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)) for fold in range(count)]
@@ -220,12 +219,14 @@ def _check_pair(pair: Any, rows: int, number: int) -> tuple[np.ndarray, np.ndarr
 
 def _fingerprint(pairs: list[tuple[np.ndarray, np.ndarray]], labels: np.ndarray) -> str:
     """Hash the folds' indices and the labels, regardless of dtype. Saved folds contain this hash."""
-    parts = [rows.astype("<i8").tobytes() for pair in pairs for rows in pair]
+    parts = [hashlib.sha256(rows.astype("<i8").tobytes()) for pair in pairs for rows in pair]
     if labels.dtype.kind in "buif":
-        parts.append(labels.astype("<f8").tobytes())
+        parts.append(hashlib.sha256())
+        for start in range(0, len(labels), 64):  # Masks may be too large to convert at once.
+            parts[-1].update(labels[start : start + 64].astype("<f8").tobytes())
     else:
-        parts.append("\0".join(map(str, labels.flat)).encode())
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+        parts.append(hashlib.sha256("\0".join(map(str, labels.flat)).encode()))
+    return hashlib.sha256(b"".join(part.digest() for part in parts)).hexdigest()
 
 
 def _check_predictions(returned: Any, fold: Fold, earlier: Predictions | None) -> Predictions:
@@ -270,7 +271,9 @@ def _shapes(result: Predictions) -> dict[str, tuple[int, ...]]:
 
 def _join(folds: tuple[Fold, ...], results: list[Predictions], rows: int) -> CrossValidation:
     first = results[0]["validation"]
-    total = np.zeros((rows, *first.shape[1:]))
+    total = np.zeros(
+        (rows, *first.shape[1:]), np.float32 if first.ndim > 2 else np.float64
+    )  # Masks are large.
     count = np.zeros((rows, *[1] * (first.ndim - 1)))
     for fold, result in zip(folds, results, strict=False):
         np.add.at(total, fold.validation, result["validation"])

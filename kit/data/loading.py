@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from kit.data import search
 from kit.data.arrays import ImageData
@@ -18,6 +20,7 @@ from kit.data.names import canonical
 from kit.data.tables.pixels import has_tables, holds_pixels, read_pixel_tables
 from kit.data.tables.reader import TABLE_ENDINGS
 from kit.data.tables.submission import find_sample
+from kit.data.targets import TARGETS
 from kit.errors import KitError
 
 _FORMATS = (
@@ -29,11 +32,14 @@ _FORMATS = (
 def load(
     source: str | os.PathLike[str],
     *,
+    target: str | None = None,
     sample: bool = False,
     image_size: int | tuple[int, int] | str | None = None,
     channels: int | None = None,
     hold_out: float = 0.1,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    max_value: float | None = None,
 ) -> ImageData:
     """Load an image dataset by name, or from a file or folder.
 
@@ -43,8 +49,8 @@ def load(
 
     A path can point to any of these:
 
-    - A folder or zip archive of image files. The labels come from one subfolder per class, or from a CSV file
-    that lists the images. A file that cannot be read is left out with a warning.
+    - A folder or zip archive of image files. The labels come from one subfolder per class, from a CSV file
+    that lists the images, or from mask files. A file that cannot be read is left out with a warning.
     - An `.npz` file with the arrays `x_train` and `y_train`, and optionally `x_val`, `y_val`, `x_test` and
     `y_test`.
     - A CSV file with one column per pixel, or a folder with such a `train.csv` and `test.csv`.
@@ -52,6 +58,9 @@ def load(
 
     Args:
         source: "mnist", "fashion-mnist", "cifar10", or a path.
+        target: What to predict: "class", "multilabel" for any number of classes, "regression" for numbers, or
+            "mask" for a class at each pixel. The last three need image files or an `.npz` file. With None or
+            "auto", the target is a class, and files that plainly hold another target raise an error.
         sample: If True, load a sample of 5,000 training and 1,000 test images of "mnist". The sample comes
             with the kit and needs no network. A notebook made by `kit bundle` has no room for it, so there
             the sample is taken from the full dataset.
@@ -61,8 +70,12 @@ def load(
         channels: 1 for greyscale or 3 for colour. The default is 1 if all images are greyscale.
         hold_out: The fraction of the image files to use as the test split, if the source has no test or
             validation split. It has no effect on the other formats.
-        label_column: The column with the labels, in a CSV file that lists image files. It is needed only if
-            the column cannot be recognised from the header.
+        label_column: The column of a CSV file that has the labels, or a list of columns. It is needed only if
+            the header does not settle it.
+        encoding: The encoding of the CSV files, such as "cp1252" or "cp932". The default is UTF-8. A
+            byte-order mark takes precedence.
+        max_value: The value that stands for white in image files of more than 8 bits, such as 4095 for 12
+            bits. Larger values are clipped. The default is 65535, or 1 for floats.
 
     Returns:
         An `ImageData`.
@@ -71,7 +84,8 @@ def load(
         ValueError: An argument is invalid, or `sample=True` is given for a dataset other than "mnist".
         FileNotFoundError: `source` is neither a known name nor an existing path.
         KitError: The data cannot be downloaded, is damaged, is in an unsupported format, or does not fit in
-            memory or on disk. It is also raised if the images differ in size and `image_size` is None.
+            memory or on disk. It is also raised if the files need one of the arguments above, which the
+            message names.
 
     Example:
         >>> import kit
@@ -82,7 +96,11 @@ def load(
         >>> kit.data.load("own.npz", image_size=16, channels=1).x_train.shape
         (4, 16, 16, 1)
     """
-    request = ShapeRequest.of(image_size, channels)
+    request = ShapeRequest.of(image_size, channels, max_value)
+    if (target := None if target == "auto" else target) not in (None, *TARGETS):
+        raise ValueError(f'target is {target!r}. Give "class", "multilabel", "regression" or "mask".')
+    if target == "mask" and label_column:
+        raise ValueError("Masks are paired with their images by name. Leave out label_column.")
     if not 0 <= hold_out < 1:
         raise ValueError(f"hold_out is {hold_out!r}. Give a fraction from 0 to below 1, such as 0.1.")
     if source == "":
@@ -95,10 +113,13 @@ def load(
     try:
         if known:
             data = _load_sample() if sample else _load_named(known)
-        elif _may_hold_image_files(path) and (listing := list_files(path)).images:
-            return read_image_files(path, listing, request, hold_out, label_column)
+        elif _may_hold_image_files(path, encoding) and (listing := list_files(path, encoding)).images:
+            data = read_image_files(path, listing, request, hold_out, target, label_column)
+            return replace(data, _encoding=encoding)
         else:
-            data = _load_path(path)
+            data = _load_path(path, target or "class", label_column, encoding)
+        if target not in (None, data.target):
+            raise ValueError(f'{source} has one class for each image. Load it without target="{target}".')
         x_train, x_val, x_test = (
             resize_array(images, request, data.source) for images in (data.x_train, data.x_val, data.x_test)
         )
@@ -107,14 +128,34 @@ def load(
             f"{source} is too large for the memory that is free. Load a part of it, or save the images as "
             "files in folders, which the kit reads from disk as needed."
         ) from None
+    if target == "mask" and x_train.shape != data.x_train.shape:
+        data = _with_masks_at(data, *x_train.shape[1:3])
     return replace(data, x_train=x_train, x_val=x_val, x_test=x_test)
 
 
-def _may_hold_image_files(path: Path) -> bool:
+def _with_masks_at(data: ImageData, height: int, width: int) -> ImageData:
+    """Resize the masks of a dataset of arrays, by taking the nearest pixel."""
+    size = data.x_train.shape[1:3]
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new) for new, old in ((height, size[0]), (width, size[1]))
+    )
+    train, val, test = (
+        y[:, rows][:, :, columns] if len(y) else y for y in (data.y_train, data.y_val, data.y_test)
+    )
+    return replace(
+        data,
+        y_train=train,
+        y_val=val,
+        y_test=test,
+        test_sizes=np.tile(size, (len(data.x_test), 1)) if len(data.x_test) else None,
+    )
+
+
+def _may_hold_image_files(path: Path, encoding: str | None) -> bool:
     if not path.is_dir() and not (path.is_file() and path.suffix.lower() == ".zip"):
         return False
     reader = _reader_for(path)
-    return reader is None or (reader is read_pixel_tables and not holds_pixels(path))
+    return reader is None or (reader is read_pixel_tables and not holds_pixels(path, encoding))
 
 
 def _load_sample() -> ImageData:
@@ -126,18 +167,30 @@ def _load_sample() -> ImageData:
         raise KitError(f"This copy of the kit has no MNIST sample, so it needs MNIST.\n{error}") from None
 
 
-def _load_path(path: Path) -> ImageData:
+def _load_path(
+    path: Path,
+    target: str = "class",
+    label_column: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+) -> ImageData:
     if not path.exists():
         names = ", ".join(f'"{known.name}"' for known in DATASETS.values())
         raise FileNotFoundError(f'"{path}" is neither a file or folder, nor one of {names}.')
     reader = _reader_for(path)
     if reader is None:
         raise KitError(f"{path} holds no data that the kit reads. Give {_FORMATS}.")
-    data = reader(path)
-    if reader is read_pixel_tables and (sample := find_sample(path)):
-        # Keep the numeric class names, because a submission must use the labels of the competition's files.
-        return replace(data, sample_submission=sample.path)
-    known = recognise(data)
+    if reader is read_pixel_tables:
+        title = (
+            label_column if label_column is None or isinstance(label_column, str) else ",".join(label_column)
+        )
+        data = read_pixel_tables(path, title, encoding)
+        if sample := find_sample(path):
+            # Keep the numeric class names, because a submission must use the labels of the competition's
+            # files.
+            return replace(data, sample_submission=sample.path, _encoding=encoding)
+    else:
+        data = read_npz(path, target) if reader is read_npz else reader(path)
+    known = recognise(data) if data.target == "class" else None
     return replace(data, class_names=known.class_names) if known else data
 
 

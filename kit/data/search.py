@@ -48,17 +48,19 @@ def find_attached(slug: str) -> Path | None:
     """Find the folder of a Kaggle competition or dataset that is attached to the notebook.
 
     The function first looks in the folder that the environment variable `KIT_DATA` names, so the same code
-    can run on your own machine. It then looks in each place where Kaggle mounts inputs.
+    can run on your own machine. It then looks in each place where Kaggle mounts inputs, and last in the
+    working folder, where it also finds the zip archive that Kaggle's command line downloads.
 
     Args:
         slug: The last part of the competition's or dataset's address, such as "digit-recognizer".
 
     Returns:
-        The path of the folder, or None if there is none.
+        The path of the folder or archive, or None if there is none.
     """
     own = kit_data_folder()
-    places = [*([own, *_children(own)] if own else []), *kaggle_inputs()]
-    return next((path for path in places if path.name == slug and path.is_dir()), None)
+    places = [*([own, *_children(own)] if own else []), *kaggle_inputs(), Path(slug)]
+    found = next((path for path in places if slug and path.name == slug and path.is_dir()), None)
+    return found or (archive if (archive := Path(f"{slug}.zip")).is_file() else None)
 
 
 def _walk(path: Path, depth: int) -> Iterator[Path]:

@@ -32,6 +32,12 @@ def wrap_rows(pixels: np.ndarray, captions: Sequence[Sequence[str]], columns: in
     return [Row(pixels[i : i + columns], captions=captions[i : i + columns]) for i in starts]
 
 
+def wrap_together(rows: Sequence[Row], columns: int) -> list[Row]:
+    """Wrap rows of equal length, so that the pictures of one example stay below each other."""
+    starts = range(0, len(rows[0].pixels), columns)
+    return [Row(r.pixels[i : i + columns], r.name, r.captions[i : i + columns]) for i in starts for r in rows]
+
+
 def images_figure(rows: Sequence[Row], title: str = "", *, side: float = 0.8) -> Figure:
     """Draw rows of images. They share one Axes, because one Axes per image is ten times slower."""
     names = [shorten(row.name, 24) for row in rows]
@@ -63,19 +69,12 @@ def images_figure(rows: Sequence[Row], title: str = "", *, side: float = 0.8) ->
     return figure
 
 
-def class_name(label: Any, class_names: Sequence[str] | None) -> str:
-    if class_names is None:
-        return str(label)
-    if isinstance(label, str) or label != int(label) or not 0 <= label < len(class_names):
-        raise ValueError(f"Label {label!r} has no name: class_names covers 0 to {len(class_names) - 1}.")
-    return str(class_names[int(label)])
-
-
 def show_images(
     images: Any,
     labels: Any = None,
     *,
     class_names: Sequence[str] | None = None,
+    target: str | None = None,
     title: str = "",
     limit: int = 10,
     columns: int = 10,
@@ -89,8 +88,10 @@ def show_images(
         images: A batch as an array or tensor of shape (N, H, W), (N, H, W, C) or (N, C, H, W), or a list of
             images. Normalised images are rescaled for display. A dict of batches gives one named row per
             batch.
-        labels: A label to show above each image. An empty array counts as no labels.
-        class_names: The names to show in place of integer labels.
+        labels: A class, a row of 0 and 1, or a row of numbers to show above each image, or a mask to show
+            below it. An empty array counts as no labels.
+        class_names: The names to show in place of integer labels, or the names of the columns.
+        target: The kind of the labels, as in `ImageData.target`. By default, their shape and values tell.
         title: The title of the figure.
         limit: The number of images to show from each batch. A figure holds at most 400 images.
         columns: The number of images per row. It has no effect on a dict of batches.
@@ -108,6 +109,7 @@ def show_images(
         [picture] Digits: saved as digits.png
     """
     from kit.display.arrays import first_images, to_numpy
+    from kit.display.targets import describe, overlay, target_of
 
     batches = images if isinstance(images, Mapping) else {"": images}
     if not batches:
@@ -118,14 +120,19 @@ def show_images(
         )
     pixels = {str(name): first_images(batch, limit) for name, batch in batches.items()}
     first = next(iter(pixels.values()))
-    captions = []
+    captions, masks = [], []
     if labels is not None and len(labels):
-        shown = to_numpy(labels[: len(first)]).tolist()
+        shown = to_numpy(labels[: len(first)])
         if len(shown) < len(first):
             raise ValueError(f"There are {len(shown)} labels for {len(first)} images. Pass one for each.")
-        captions = [[class_name(label, class_names)] for label in shown]
-    if isinstance(images, Mapping):
+        if (target := target_of(shown, class_names, target)) == "mask":
+            masks = [overlay(first, shown)]
+        else:
+            captions = [describe(label, class_names, target) for label in shown]
+    if isinstance(images, Mapping) or masks:
         rows = [Row(batch, name, captions if batch is first else ()) for name, batch in pixels.items()]
+        rows[1:1] = [Row(batch, "mask") for batch in masks]
+        rows = rows if isinstance(images, Mapping) else wrap_together(rows, columns)
     else:
         rows = wrap_rows(first, captions, columns)
     show_figure(lambda: images_figure(rows, title), title or ", ".join(pixels) or "images", path)

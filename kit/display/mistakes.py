@@ -1,4 +1,4 @@
-"""What a classifier gets wrong, class by class."""
+"""What a model gets wrong, class by class."""
 
 from __future__ import annotations
 
@@ -9,85 +9,66 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kit.display import frontend
-from kit.display.images import class_name, images_figure, wrap_rows
+from kit.display.images import Row, images_figure, wrap_together
 from kit.display.pictures import new_figure, show_explorer, show_figure
 from kit.display.text import shorten
 
 if TYPE_CHECKING:
-    import numpy as np
     from matplotlib.figure import Figure
 
 PAGE = 16
 _COLUMNS = 8
-
-
-def _true_classes(labels: np.ndarray) -> np.ndarray:
-    if labels.ndim == 2:  # The labels are one-hot rows or a single column.
-        return labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
-    if labels.ndim != 1:
-        raise ValueError(f"labels must hold a class for each image, not have the shape {labels.shape}.")
-    return labels
-
-
-def _guesses(predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """The predicted classes, and the probability of each if scores were given."""
-    import numpy as np
-
-    if predictions.ndim == 2 and predictions.shape[1] == 1:
-        predictions = predictions[:, 0]
-    if predictions.dtype.kind == "f" and np.isnan(predictions).any():
-        raise ValueError("The predictions hold NaN, so training has diverged. Try a lower learning rate.")
-    if predictions.ndim == 1 and not (predictions.dtype.kind == "f" and (predictions % 1).any()):
-        return predictions, None
-    if predictions.ndim != 2:
-        raise ValueError(
-            "predictions must be classes of shape (N,) or scores of shape (N, classes). If you have one "
-            "score per image, compare it with a threshold first, as in scores > 0.5."
-        )
-    scores = np.nan_to_num(predictions.astype(np.float32)).astype(np.float64)
-    # Scores that are not probabilities are logits. The tolerance allows for bf16 rounding.
-    if scores.min() < 0 or not np.allclose(scores.sum(1), 1, atol=0.02):
-        scores = np.exp(scores - scores.max(1, keepdims=True))
-    return scores.argmax(1), scores.max(1) / scores.sum(1)
+_WORST = 10 * PAGE  # Nearly every number or mask is a little wrong, so only this many are kept.
 
 
 class Mistakes:
-    """The wrongly classified images, the most confident first."""
+    """The wrongly predicted images, the worst first."""
 
-    def __init__(self, images: Any, labels: Any, predictions: Any, class_names: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        images: Any,
+        labels: Any,
+        predictions: Any,
+        class_names: Sequence[str] | None,
+        target: str | None = None,
+    ) -> None:
         from kit.display.arrays import to_numpy
+        from kit.display.targets import class_name, compare
 
-        truth, predictions = _true_classes(to_numpy(labels)), to_numpy(predictions)
-        if not len(images) == len(truth) == len(predictions) > 0:
+        labels, predictions = to_numpy(labels), to_numpy(predictions)
+        if not len(images) == len(labels) == len(predictions) > 0:
             raise ValueError(
-                f"There are {len(images)} images, {len(truth)} labels and {len(predictions)} predictions. "
+                f"There are {len(images)} images, {len(labels)} labels and {len(predictions)} predictions. "
                 "Pass the same number of each, and at least one."
             )
-        guesses, self._confidence = _guesses(predictions)
-        if (truth.dtype.kind in "OSU") != (guesses.dtype.kind in "OSU"):
-            raise ValueError(
-                "Labels and predictions must both be numbers or both be names. To show names for class "
-                "numbers, pass class_names."
-            )
-        if truth.dtype.kind not in "OSU":
-            truth, guesses = truth.astype(int), guesses.astype(int)
-        self._truth, self._guesses = truth.tolist(), guesses.tolist()
-        self._names = {label: class_name(label, class_names) for label in {*self._truth, *self._guesses}}
-        wrong = (truth != guesses).nonzero()[0]
-        if self._confidence is not None:
-            wrong = wrong[(-self._confidence[wrong]).argsort(kind="stable")]
-        self.rows: list[int] = wrong.tolist()
-        # Copy only the misclassified images, so that the widgets neither keep the dataset in memory nor
-        # access a device.
-        self._images = dict(zip(self.rows, to_numpy(images)[wrong], strict=True))
+        found = compare(labels, predictions, class_names, target)
+        wrong = found.is_wrong.nonzero()[0]
+        if found.severity is not None:
+            wrong = wrong[(-found.severity[wrong]).argsort(kind="stable")]
+        self.rows: list[int] = wrong[: _WORST if found.summary else None].tolist()
+        self._classes, self._is_ranked, self._summary = (
+            found.classes,
+            found.severity is not None,
+            found.summary,
+        )
+        self._names = {label: class_name(label, class_names) for each in found.classes for label in each}
+        self._captions = {row: found.caption(row) for row in self.rows}
+        # Copy only the wrong images, so that the widgets neither keep the dataset in memory nor access a
+        # device.
+        arrays = (to_numpy(images), *found.masks)
+        self._images, *self._masks = (dict(zip(self.rows, each[self.rows], strict=True)) for each in arrays)
 
     def of_class(self, label: Any) -> list[int]:
-        return self.rows if label is None else [row for row in self.rows if self._truth[row] == label]
+        return self.rows if label is None else [row for row in self.rows if label in self._classes[row]]
 
     def choices(self) -> list[tuple[str, Any]]:
-        sizes, wrong = Counter(self._truth), Counter(self._truth[row] for row in self.rows)
-        return [(f"all ({len(self.rows):,} of {len(self._truth):,} wrong)", None)] + [
-            (f"{shorten(self._names[label], 40)} ({wrong[label]:,} of {sizes[label]:,} wrong)", label)
+        def counts(wrong: int, size: int) -> str:
+            return f"(the worst {wrong:,} of {size:,})" if self._summary else f"({wrong:,} of {size:,} wrong)"
+
+        sizes = Counter(label for each in self._classes for label in each)
+        wrong = Counter(label for row in self.rows for label in self._classes[row])
+        return [(f"all {counts(len(self.rows), len(self._classes))}", None)] + [
+            (f"{shorten(self._names[label], 40)} {counts(wrong[label], sizes[label])}", label)
             for label in sorted(wrong)
         ]
 
@@ -97,27 +78,29 @@ class Mistakes:
 
     def overview_figure(self) -> Figure:
         """Draw one page of mistakes, taking each class's most confident mistake before any second one."""
+        count = len(self._classes)
+        if self._summary:
+            shown = self.rows[: _COLUMNS if self._masks else PAGE]
+            return self._figure(shown, f"The worst of {count:,} images: {self._summary}")
         seen: Counter[Any] = Counter()
         rank = {}
         for row in self.rows:
-            rank[row] = seen[self._truth[row]]
-            seen[self._truth[row]] += 1
-        rows = sorted(sorted(self.rows, key=rank.__getitem__)[:PAGE], key=self._truth.__getitem__)
-        share = len(self.rows) / len(self._truth)
-        which = "some" if self._confidence is None else "the most confident"
-        title = f"{len(self.rows):,} of {len(self._truth):,} wrong ({share:.1%}): {which} by class"
+            rank[row] = seen[key := tuple(self._classes[row])]
+            seen[key] += 1
+        rows = sorted(sorted(self.rows, key=rank.__getitem__)[:PAGE], key=self._classes.__getitem__)
+        which = "the most confident" if self._is_ranked else "some"
+        title = f"{len(self.rows):,} of {count:,} wrong ({len(self.rows) / count:.1%}): {which} by class"
         return self._figure(rows, title)
 
     def _figure(self, rows: list[int], title: str) -> Figure:
-        from kit.display.arrays import to_pixels
+        from kit.display.arrays import to_numpy, to_pixels
+        from kit.display.targets import overlay
 
-        captions = []
-        for row in rows:
-            truth, guess = self._names[self._truth[row]], self._names[self._guesses[row]]
-            sure = [] if self._confidence is None else [f"{self._confidence[row]:.0%} sure"]
-            captions.append([f"true: {truth}", f"said: {guess}", *sure])
         pixels = to_pixels([self._images[row] for row in rows])
-        return images_figure(wrap_rows(pixels, captions, _COLUMNS), title, side=1.0)
+        lines = [Row(pixels, "", [self._captions[row] for row in rows])]
+        for name, masks in zip(("true", "said"), self._masks, strict=False):
+            lines.append(Row(overlay(pixels, to_numpy([masks[row] for row in rows])), name))
+        return images_figure(wrap_together(lines, _COLUMNS), title, side=1.0)
 
 
 def browse_mistakes(
@@ -126,19 +109,23 @@ def browse_mistakes(
     predictions: Any,
     *,
     class_names: Sequence[str] | None = None,
+    target: str | None = None,
     path: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Show the images that a classifier gets wrong, with their true and predicted classes.
+    """Show the images that a model gets wrong, with their true and predicted labels.
 
     The figure shows up to 16 mistakes, spread over the classes. An interactive notebook also gets controls to
-    page through all the mistakes of each true class.
+    page through all the mistakes of each true class. For numbers and masks, these are the 160 largest errors.
 
     Args:
         images: The images, as an array or tensor of shape (N, H, W), (N, H, W, C) or (N, C, H, W).
-        labels: The true class of each image, or one-hot rows.
+        labels: The true class of each image, or one-hot rows. They may also be rows of 0 and 1 for several
+            classes, numbers, or masks.
         predictions: The predicted class of each image, or a row of logits or probabilities for each. With
-            logits or probabilities, the most confident mistakes come first.
+            logits or probabilities, the most confident mistakes come first. For numbers, pass predictions in
+            the labels' units. For masks, pass a class or scores for each pixel.
         class_names: The names to show in place of class numbers.
+        target: The kind of the labels, as in `ImageData.target`. By default, their shape and values tell.
         path: An image file to save the figure to. Nothing is saved if there are no mistakes.
 
     Raises:
@@ -154,7 +141,7 @@ def browse_mistakes(
         >>> kit.display.browse_mistakes(images, labels, labels)
         No mistakes among 4 images.
     """
-    mistakes = Mistakes(images, labels, predictions, class_names)
+    mistakes = Mistakes(images, labels, predictions, class_names, target)
     if not mistakes.rows:
         frontend.print_line(f"No mistakes among {len(images):,} images.")
         return
@@ -172,4 +159,5 @@ def browse_mistakes(
 
     count_pages()
     true_class.observe(count_pages, "value")
+    true_class.layout.display = "none" if len(true_class.options) == 1 else None
     show_explorer([true_class, page], mistakes.page_figure)

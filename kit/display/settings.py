@@ -21,11 +21,13 @@ _CHOICES = {
     "precision": ("auto", "fp32", "bf16", "fp16"),
 }
 _POSITIVE = ("epochs", "batch_size", "learning_rate")
-_HINT = "A change applies to the cells that you run next."
+_HINT = "A change applies to the cells that you run next, once the running ones have ended."
 
 # "Run all" creates the form again, so changes are kept here. The key includes the default, so that editing
 # the default in the code overrides an earlier change in the form.
 _changed: dict[tuple[str, str], Any] = {}
+# The controls of each form that is on the screen, by its fields.
+_shown: dict[tuple[tuple[str, str], ...], dict[str, Any]] = {}
 
 
 class Settings(SimpleNamespace):
@@ -78,8 +80,12 @@ class _Field:
         self._require(self.default)
 
     def problem(self, value: Any) -> str:
-        if self.name in _POSITIVE and isinstance(value, int | float) and not 0 < value < math.inf:
+        if not isinstance(value, int | float) or isinstance(self.default, str):
+            return ""
+        if self.name in _POSITIVE and not 0 < value < math.inf:
             return f"{self.name} must be above 0, not {value}."
+        if not self.choices and self.default > 0 and not value >= 0:
+            return f"{self.name} must be 0 or more, not {value}."
         return ""
 
     def _require(self, value: Any) -> Any:
@@ -122,9 +128,10 @@ class _Form:
         self._values, self._fields, self._remembered = _values(settings), fields, remembered
         self._used, self._is_kept = dict(self._values), True
         self._note, self._record = widgets.HTML(self._hint()), frontend.Slot()
-        boxes = []
+        self._key, boxes = tuple(field.key for field in fields), []
+        _shown[self._key] = {field.name: field.control(self._values[field.name]) for field in fields}
         for field in fields:
-            control = field.control(self._values[field.name])
+            control = _shown[self._key][field.name]
             control.observe(partial(self._change, field), "value")
             label = widgets.HTML(f"<b>{escape(field.name.replace('_', ' '))}</b>")
             boxes.append(widgets.VBox([label, control], layout={"margin": "0 10px 0 0"}))
@@ -143,6 +150,8 @@ class _Form:
         return {name: value for name, value in now.items() if value is not self._used[name]}
 
     def _change(self, field: _Field, change: Any) -> None:
+        # A change during training arrives after the queued cells, which may have created this form again.
+        _shown[self._key][field.name].value = change.new
         if problem := field.problem(change.new):
             self._note.value = f"<b>{escape(problem)} It stays {self._values[field.name]}.</b>"
             return
@@ -179,7 +188,7 @@ def settings_form(**defaults: Any) -> Settings:
         **defaults: The name and default value of each field. A value is a number, a bool, a string, or a list
             of choices whose first item is the default. The fields `accelerator` and `precision` get their
             choices automatically. With no arguments, the form has those two fields, `epochs` and
-            `batch_size`.
+            `batch_size`. A number whose default is positive cannot be made negative.
 
     Returns:
         A `Settings` object with one attribute per field.

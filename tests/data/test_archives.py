@@ -116,15 +116,10 @@ def test_images_that_the_disk_cannot_hold_are_refused(tmp_path):
         load(write(tmp_path / "data", {"a.png": 1}), image_size=10**8)
 
 
-def test_a_table_in_bzip2_is_read_within_the_same_limits(tmp_path, monkeypatch):
-    rows = "label,pixel0,pixel1,pixel2,pixel3\n" + "7,1,2,3,4\n" * 20_000
-    path = zipped(write(tmp_path / "data", {"train.csv": rows}), tmp_path / "a.zip", zipfile.ZIP_BZIP2)
-    assert len(load(path).x_train) == 20_000
-    monkeypatch.setattr(reader, "ANY_RATIO_BYTES", 1000)
-    content = path.read_bytes()
-    path.write_bytes(content.replace(struct.pack("<I", len(rows)), struct.pack("<I", 99)))  # it lies
-    with pytest.raises(KitError, match="unpacks to more than"):
-        load(path)
+def test_a_table_in_bzip2_is_refused_because_its_size_cannot_be_limited(tmp_path):
+    rows = "label,pixel0,pixel1,pixel2,pixel3\n7,1,2,3,4\n"
+    with pytest.raises(KitError, match="Unpack it yourself"):
+        load(zipped(write(tmp_path / "data", {"train.csv": rows}), tmp_path / "a.zip", zipfile.ZIP_BZIP2))
 
 
 def test_endless_blank_lines_are_refused(tmp_path, monkeypatch):

@@ -241,6 +241,15 @@ def test_find_attached(tmp_path, monkeypatch, place):
     assert find_attached("digit-recognizer") == tmp_path / place / "digit-recognizer"
 
 
+def test_find_attached_looks_in_the_working_folder_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "digits.zip").touch()
+    assert find_attached("digits").resolve() == tmp_path / "digits.zip"
+    (tmp_path / "digits").mkdir()
+    assert find_attached("digits").resolve() == tmp_path / "digits"
+    assert find_attached("") is None
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, bool])
 def test_npz_pixels_from_0_to_1_are_scaled(tmp_path, dtype):
     fractions, masks = (IMAGES / 255).astype(dtype), (IMAGES > 99).astype(dtype)

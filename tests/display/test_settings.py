@@ -45,6 +45,22 @@ def test_impossible_settings_are_refused(cell):
         settings_form(model=None)
 
 
+def test_a_positive_number_cannot_be_made_negative(cell):
+    settings = settings_form(noise=0.4, offset=0.0)
+    noise, offset = cell.widgets("FloatText")
+    offset.value = noise.value = -1
+    assert vars(settings) == {"noise": 0.4, "offset": -1}
+    assert "noise must be 0 or more, not -1.0. It stays 0.4." in cell.widgets("HTML")[-1].value
+
+
+def test_a_change_that_arrives_after_the_form_was_made_again_reaches_the_new_form(cell):
+    settings_form(epochs=3)
+    (replaced,) = cell.widgets("IntText")
+    settings = settings_form(epochs=3)
+    replaced.value = 7
+    assert (cell.widgets("IntText")[-1].value, settings.epochs) == (7, 7)
+
+
 def test_the_line_shows_what_the_code_has_read(cell):
     settings = settings_form(epochs=3, rate=0.5)
     assert (settings.epochs, settings.rate) == (3, 0.5)

@@ -162,7 +162,7 @@ def _read_cifar_batch(content: bytes, where: str) -> Split:
     return labelled(images, where, labels, where)
 
 
-def read_npz(path: Path) -> ImageData:
+def read_npz(path: Path, target: str = "class") -> ImageData:
     arrays = {name.lower(): array for name, array in read_arrays(path).items()}
     if "x_train" not in arrays or (
         "y_train" not in arrays and not all(name.startswith("x_") for name in arrays)
@@ -177,7 +177,7 @@ def read_npz(path: Path) -> ImageData:
             return None
         if y not in arrays:
             return unlabelled(as_images(arrays[x], f"{x} in {path}"))
-        return labelled(arrays[x], f"{x} in {path}", arrays[y], f"{y} in {path}")
+        return labelled(arrays[x], f"{x} in {path}", arrays[y], f"{y} in {path}", target)
 
     train, test = split("x_train", "y_train"), split("x_test", "y_test")
-    return from_splits(train, test, str(path), split("x_val", "y_val") or split("x_valid", "y_valid"))
+    return from_splits(train, test, str(path), split("x_val", "y_val") or split("x_valid", "y_valid"), target)

@@ -13,6 +13,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,20 +22,27 @@ from tqdm import tqdm
 
 from kit._atomic import PARTIAL_PREFIX, atomic_path
 from kit.data.archives import in_units
-from kit.data.images.decode import Decoded, Decoder, Shape, ShapeRequest, ShapesSeen, decode_all
+from kit.data.images.decode import Decoded, Original, Shape, ShapeRequest, ShapesSeen
 from kit.data.images.listing import ImageFile
+from kit.data.images.workers import Decoder, decode_all
 from kit.data.search import cache_folder
 from kit.errors import KitError
 
 # The version is part of the cache key, so a change to the decoding or the format starts a new cache.
-_VERSION = 1
+_VERSION = 2
 _LENGTH_BYTES = 8
 _QUIET_SECONDS = 1.0
 
 
+class Pixels(NamedTuple):
+    array: np.ndarray  # This has a row for each readable file, in order.
+    originals: dict[str, Original]  # These are the readable files, by name.
+    broken: dict[str, str]  # This has the error for each other file.
+
+
 class _Stored(NamedTuple):
     pixels: np.ndarray
-    rows: dict[str, tuple[int, Shape]]  # Maps each file's `_entry_key` to its row and its original shape.
+    rows: dict[str, tuple[int, Original]]  # Maps each file's `_entry_key` to its row and what it held.
 
 
 _NOTHING = _Stored(np.empty(0, np.uint8), {})
@@ -44,11 +52,8 @@ class _ShapeChanged(Exception):
     """An image's size or colour changed the shape of the dataset, so the cache must be written again."""
 
 
-def load_pixels(
-    files: list[ImageFile], request: ShapeRequest, source: Path
-) -> tuple[np.ndarray, dict[str, str]]:
-    """Return the pixels of each readable file, in order, and the error for each unreadable file."""
-    key = json.dumps([_VERSION, str(source.resolve()), request.size, request.channels])
+def load_pixels(files: list[ImageFile], request: ShapeRequest, source: Path) -> Pixels:
+    key = json.dumps([_VERSION, str(source.resolve()), *astuple(request)])
     path = cache_folder() / "images" / hashlib.sha256(key.encode()).hexdigest()[:20] / "pixels"
     with _locked(path.parent):
         stored = _read(path)
@@ -56,16 +61,17 @@ def load_pixels(
         seen = ShapesSeen()
         for file in known:
             seen.add(stored.rows[_entry_key(file)][1], file.name)
-        broken, has_new = _try_new(files, stored, seen)
+        broken, has_new = _try_new(files, stored, request, seen)
         if not seen.sizes:
             name, fault = next(iter(broken.items()))
             raise KitError(f"None of the {len(files):,} images in {source} can be read. {name}: {fault}.")
-        if not has_new and list(map(_entry_key, known)) == list(stored.rows):
-            return stored.pixels, broken
-        while True:
+        is_current = not has_new and list(map(_entry_key, known)) == list(stored.rows)
+        while not is_current:
             with suppress(_ShapeChanged):
                 _write(path, files, stored, request, seen, broken)
-                return _read(path).pixels, broken
+                stored, is_current = _read(path), True
+    originals = {file.name: stored.rows[_entry_key(file)][1] for file in files if file.name not in broken}
+    return Pixels(stored.pixels, originals, broken)
 
 
 def _entry_key(file: ImageFile) -> str:
@@ -102,7 +108,7 @@ def _read(path: Path) -> _Stored:
             length = int.from_bytes(file.read(), "little")
             start = file.seek(end - length)
             shape, index = json.loads(file.read(length))
-        rows = {entry: (row, tuple(own)) for row, (entry, own) in enumerate(index)}
+        rows = {entry: (row, Original(*own)) for row, (entry, own) in enumerate(index)}
         if start != len(rows) * math.prod(shape):
             return _NOTHING
     except (OSError, ValueError, TypeError, OverflowError):
@@ -110,7 +116,9 @@ def _read(path: Path) -> _Stored:
     return _Stored(np.memmap(path, np.uint8, "r", shape=(len(rows), *shape)), rows)
 
 
-def _try_new(files: list[ImageFile], stored: _Stored, seen: ShapesSeen) -> tuple[dict[str, str], bool]:
+def _try_new(
+    files: list[ImageFile], stored: _Stored, request: ShapeRequest, seen: ShapesSeen
+) -> tuple[dict[str, str], bool]:
     """Decode uncached files until one succeeds. Return the errors, and whether one succeeded.
 
     Errors are never cached, because they may be temporary.
@@ -118,9 +126,9 @@ def _try_new(files: list[ImageFile], stored: _Stored, seen: ShapesSeen) -> tuple
     broken: dict[str, str] = {}
     with Decoder() as decoder:
         for file in (file for file in files if _entry_key(file) not in stored.rows):
-            (result,) = decoder.decode([file], (1, 1, 1))
+            (result,) = decoder.decode([file], (1, 1, 1), request)
             if isinstance(result, Decoded):
-                seen.add(result.original_shape, file.name)
+                seen.add(result.original, file.name)
                 return broken, True
             broken[file.name] = result
     return broken, False
@@ -144,7 +152,7 @@ def _write(
     with (
         atomic_path(path) as partial,
         partial.open("wb") as output,
-        closing(decode_all(new, shape)) as results,
+        closing(decode_all(new, shape, request)) as results,
         # This is tqdm's text bar, for the reason given in `kit.data.datasets.catalogue`.
         tqdm(files, "Decoding", unit=" images", delay=_QUIET_SECONDS) as progress,
     ):
@@ -154,10 +162,10 @@ def _write(
             if isinstance(result, str):
                 broken[file.name] = result
                 continue
-            if request.shape_for(seen.add(result.original_shape, file.name)) != shape:
+            if request.shape_for(seen.add(result.original, file.name)) != shape:
                 raise _ShapeChanged
             output.write(result.pixels)
-            index.append((entry, result.original_shape))
+            index.append((entry, result.original))
         length = output.write(json.dumps([shape, index]).encode())
         output.write(length.to_bytes(_LENGTH_BYTES, "little"))
 

@@ -1,36 +1,20 @@
-"""Decode images of any supported format and size into pixels of a given shape, on every core."""
+"""Decode images and masks of any size into pixels of a given shape."""
 
 from __future__ import annotations
 
 import math
-import os
-import pickle
-import subprocess
-import sys
-import warnings
-import zipfile
-from collections import deque
-from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from queue import SimpleQueue
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
-from kit.data.archives import check_memory, check_method
-from kit.data.images.listing import ImageFile
+from kit.data.archives import check_memory
 from kit.errors import KitError
 
-MAX_PIXELS = 120_000_000
-MAX_FILE_BYTES = 512 << 20
 AUTO_SIDE = 64
-# Other formats are excluded because Pillow runs an external program for some of them. See `Ghostscript` in
-# https://github.com/python-pillow/Pillow/blob/13.0.0/src/PIL/EpsImagePlugin.py
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
 _METADATA = {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}
 _ORIENTATION = 0x0112
 # Pillow's exif_transpose is not used, because it also rewrites the EXIF data, which raises for some cameras.
@@ -47,19 +31,20 @@ _UPRIGHT = {
 
 Shape = tuple[int, int, int]  # height, width, channels
 
-_MOST_WORKERS = 32
-# Work is counted in bytes read and written. Opening a file takes about as long as this many.
-_WORK_OF_A_FILE = 8 << 10
-_WORK_OF_A_CHUNK = 2 << 20
-_CHUNKS_WORTH_A_WORKER = 8
-_PROGRAM = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer);"
-    "from kit.data.images.decode import serve; serve()"
-)
+
+class Original(NamedTuple):
+    """What a file held before it was resized."""
+
+    height: int
+    width: int
+    channels: int
+    peak: float | None = None  # The largest value, if the image has more than 8 bits.
+    white: float | None = None  # The value that stood for white in such an image.
+    values: Sequence[int] = ()  # The different values in a mask.
 
 
 class Decoded(NamedTuple):
-    original_shape: Shape
+    original: Original
     pixels: bytes
 
 
@@ -70,10 +55,10 @@ class ShapesSeen:
         self.channels = 0
         self.sizes: dict[tuple[int, int], str] = {}
 
-    def add(self, original_shape: Shape, name: str) -> ShapesSeen:
-        self.channels = max(self.channels, original_shape[2])
+    def add(self, original: Original, name: str) -> ShapesSeen:
+        self.channels = max(self.channels, original.channels)
         if len(self.sizes) < 2:
-            self.sizes.setdefault(original_shape[:2], name)
+            self.sizes.setdefault(original[:2], name)
         return self
 
 
@@ -83,19 +68,25 @@ class ShapeRequest:
 
     size: tuple[int, int] | str | None
     channels: int | None
+    max_value: float | None = None
+    mask_white: int | None = None  # This is set for masks. It is the class number that the value 255 becomes.
 
     @classmethod
-    def of(cls, image_size: Any, channels: Any) -> ShapeRequest:
+    def of(cls, image_size: Any, channels: Any, max_value: Any) -> ShapeRequest:
+        if max_value is not None and not 0 < max_value < math.inf:
+            raise ValueError(
+                f"max_value is {max_value!r}. Give the value that stands for white, such as 4095."
+            )
         if channels not in (None, 1, 3):
             raise ValueError(f"channels is {channels!r}. Give 1 for grey or 3 for colour.")
         if image_size is None or (isinstance(image_size, str) and image_size == "auto"):
-            return cls(image_size, channels)
+            return cls(image_size, channels, max_value and float(max_value))
         sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
         if len(sides) != 2 or not all(np.issubdtype(type(side), np.integer) and side > 0 for side in sides):
             raise ValueError(
                 f'image_size is {image_size!r}. Give a number of pixels, a (height, width) or "auto".'
             )
-        return cls((int(sides[0]), int(sides[1])), channels)
+        return cls((int(sides[0]), int(sides[1])), channels, max_value and float(max_value))
 
     def shape_for(self, seen: ShapesSeen) -> Shape:
         channels = self.channels or seen.channels
@@ -112,56 +103,32 @@ class ShapeRequest:
             )
         return (*first, channels)
 
-
-class Decoder(ExitStack):
-    """Keeps archives open from one image to the next."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._archives: dict[str, zipfile.ZipFile] = {}
-
-    def decode(self, files: list[ImageFile], shape: Shape) -> list[Decoded | str]:
-        """Return each file's pixels, or a string that says why the file cannot be decoded."""
-        with warnings.catch_warnings():
-            # Pillow warns about bad EXIF data, which is harmless, and about large images, which are checked
-            # below.
-            warnings.simplefilter("ignore")
-            return [self._decode(file, shape) for file in files]
-
-    def _decode(self, file: ImageFile, shape: Shape) -> Decoded | str:
-        if not file.size:
-            return "it is empty"
-        if file.size > MAX_FILE_BYTES:
-            return f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB for an image"
-        too_large = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
-        try:
-            with self._open(file) as stream, Image.open(stream, formats=_FORMATS) as image:
-                return too_large if image.width * image.height > MAX_PIXELS else _decode(image, shape)
-        except Image.DecompressionBombError:
-            return too_large
-        except UnidentifiedImageError:
-            return "it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PPM image"
-        except MemoryError:
-            return "there is not enough memory to decode it"
-        except Exception as error:  # A damaged image can raise almost any exception.
-            return str(error).rstrip(".") or type(error).__name__
-
-    def _open(self, file: ImageFile) -> IO[bytes]:
-        if file.member is None:
-            return Path(file.path).open("rb")
-        if file.path not in self._archives:
-            self._archives[file.path] = self.enter_context(zipfile.ZipFile(file.path))
-        member = self._archives[file.path].getinfo(file.member)
-        check_method(member, "it")
-        if member.flag_bits & 1:
-            raise KitError("it has a password; unpack the archive yourself")
-        return self._archives[file.path].open(member)
+    def check_depth(self, originals: dict[str, Original]) -> None:
+        """Refuse images of more than 8 bits if their format does not tell which value is white."""
+        peaks = [
+            (each.peak / each.white, each.peak, name)
+            for name, each in originals.items()
+            if each.peak and each.white
+        ]
+        # A camera with 12 bits uses only a sixteenth of the values that a file with 16 bits can hold.
+        if (
+            peaks
+            and not self.max_value
+            and (max(peaks)[0] > 1 or sorted(peaks)[len(peaks) // 2][0] <= 1 / 16)
+        ):
+            share, peak, name = max(peaks)
+            raise KitError(
+                f"The images have over 8 bits, and would come out too {'bright' if share > 1 else 'dark'}. "
+                f"The largest value is {peak:g}, in {name}. Pass the value that stands for white, such as "
+                "max_value=4095 for 12 bits."
+            )
 
 
-def _decode(image: Image.Image, shape: Shape) -> Decoded:
+def decode_image(image: Image.Image, shape: Shape, request: ShapeRequest) -> Decoded:
     width, height = image.size
+    is_deep_colour = image.mode in ("RGB", "RGBA") and re.search(";16[BLN]", str(getattr(image, "tile", "")))
     # A JPEG decodes faster at 1/2 to 1/8 of its size. Twice the target size leaves enough detail to resize.
-    is_reduced = image.draft(None, (2 * max(shape[:2]),) * 2)
+    is_reduced = not request.mask_white and image.draft(None, (2 * max(shape[:2]),) * 2)
     # Load before reading the orientation. A PNG may store its EXIF data after the pixels, and Pillow rotates
     # a TIFF while loading it. See `TiffImageFile.load_end` in
     # https://github.com/python-pillow/Pillow/blob/13.0.0/src/PIL/TiffImagePlugin.py
@@ -169,11 +136,51 @@ def _decode(image: Image.Image, shape: Shape) -> Decoded:
     if not is_reduced:
         width, height = image.size
     orientation = _orientation(image)
+    facts: dict[str, Any] = {}
+    if request.mask_white:
+        numbers = _class_numbers(image)
+        facts["values"] = np.unique(numbers)[-257:].tolist()
+        image = Image.fromarray(np.where(numbers == 255, request.mask_white, numbers).astype(np.uint8))
+    elif is_deep_colour:
+        if request.max_value not in (None, 65535):
+            raise ValueError("only the top 8 of its 16 bits of colour can be read; save it with 8 bits")
+        facts.update(peak=256 * int(np.asarray(image)[..., :3].max()) or 255, white=65535)
+    elif image.mode.startswith(("I", "F")):
+        # Pillow's `convert` clips values above 255 instead of scaling them. See
+        # https://github.com/python-pillow/Pillow/issues/3159
+        values, white = np.asarray(image), request.max_value or (1 if image.mode == "F" else 65535)
+        if not values.min() >= 0:
+            raise ValueError("it has negative or missing values")
+        facts.update(peak=float(values.max()), white=white)
+        image = Image.fromarray(np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8))
     image = _as_grey_or_colour(image)
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
         width, height = (height, width) if orientation > 4 else (width, height)
-    return Decoded((height, width, len(image.mode)), _resized(image, shape).tobytes())
+    if request.mask_white:  # Blending would invent classes along the edges.
+        image = image.resize((shape[1], shape[0]), Image.Resampling.NEAREST)
+    return Decoded(Original(height, width, len(image.mode), **facts), _resized(image, shape).tobytes())
+
+
+def _class_numbers(image: Image.Image) -> np.ndarray:
+    """Return the class number of each pixel of a mask. A colour, or any other value, becomes 256."""
+    if image.mode == "P" and not (image.format == "GIF" and _is_grey(image)):  # GIF renumbers its greys.
+        return np.asarray(image)
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        values = values // 257 if np.isin(values, (0, 65535)).all() else values
+        return np.where(np.isin(values, range(256)), values, 256).astype(np.int16)
+    if image.format == "JPEG":  # Its compression blurs the values, so only black and white can be restored.
+        values = np.asarray(image.convert("L"))
+        is_clear = np.mean((values > 63) & (values < 192)) < 0.02 and not 0 < values.max() < 192
+        return (values > 127) * 255 if is_clear else np.full(values.shape, 256)
+    if image.mode == "L":
+        return np.asarray(image)
+    red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA"), np.int16), 2, 0)
+    if alpha.min() < 255:  # The mask was painted on a transparent layer.
+        shown = (red[alpha > 0], green[alpha > 0], blue[alpha > 0])
+        return alpha if all(len(np.unique(each)) < 2 for each in shown) else np.full(alpha.shape, 256)
+    return np.where((red == green) & (green == blue), red, 256)
 
 
 def _orientation(image: Image.Image) -> Any:
@@ -185,17 +192,13 @@ def _orientation(image: Image.Image) -> Any:
         return None
 
 
-def _as_grey_or_colour(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        # Pillow's `convert` clips values above 255 instead of scaling them. See
-        # https://github.com/python-pillow/Pillow/issues/3159
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values are not from 0 to {white:,}")
-        return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+def _is_grey(image: Image.Image) -> bool:
     palette = image.getpalette() if image.mode in ("P", "PA") else None
-    is_grey = palette[::3] == palette[1::3] == palette[2::3] if palette else image.mode in ("1", "L", "LA")
-    mode = "L" if is_grey else "RGB"
+    return palette[::3] == palette[1::3] == palette[2::3] if palette else image.mode in ("1", "L", "LA")
+
+
+def _as_grey_or_colour(image: Image.Image) -> Image.Image:
+    mode = "L" if _is_grey(image) else "RGB"
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         # Transparent pixels become white. Their stored colour is arbitrary, and often equals the foreground.
         image, paper = image.convert("RGBA"), Image.new(mode, image.size, "white")
@@ -214,7 +217,7 @@ def _resized(image: Image.Image, shape: Shape) -> Image.Image:
 def resize_array(images: np.ndarray, request: ShapeRequest, source: str) -> np.ndarray:
     """Convert images that were loaded as an array to the requested size and channels."""
     rows, height, width, channels = images.shape
-    shape = request.shape_for(ShapesSeen().add((height, width, channels), source))
+    shape = request.shape_for(ShapesSeen().add(Original(height, width, channels), source))
     if shape == (height, width, channels):
         return images
     if channels not in (1, 3, 4):
@@ -227,92 +230,3 @@ def resize_array(images: np.ndarray, request: ShapeRequest, source: str) -> np.n
         image = _as_grey_or_colour(Image.fromarray(pixels[..., 0] if channels == 1 else pixels))
         result[row] = np.asarray(_resized(image, shape)).reshape(shape)
     return result
-
-
-def decode_all(files: list[ImageFile], shape: Shape) -> Generator[Decoded | str, None, None]:
-    """Yield each file's result. Only a few chunks are in progress at a time, which bounds the memory use.
-
-    The workers are plain subprocesses that receive lists of files. Threads would be limited by the GIL for
-    small images, and `multiprocessing` would either fork a running kernel or run the user's script again.
-    """
-    chunks = _chunks(files, shape)
-    count = min(_cores(), _MOST_WORKERS, len(chunks) // _CHUNKS_WORTH_A_WORKER)
-    with ExitStack() as stack:
-        if count < 2:
-            decoder = stack.enter_context(Decoder())
-            for chunk in chunks:
-                yield from decoder.decode(chunk, shape)
-            return
-        threads = stack.enter_context(ThreadPoolExecutor(count))
-        idle: SimpleQueue[Any] = SimpleQueue()
-        for _ in range(count):
-            idle.put(_start(stack))
-        pending: deque[Future[list[Decoded | str]]] = deque()
-        for chunk in chunks:
-            pending.append(threads.submit(_ask, idle, chunk, shape))
-            if len(pending) > 2 * count:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _chunks(files: list[ImageFile], shape: Shape) -> list[list[ImageFile]]:
-    chunks: list[list[ImageFile]] = []
-    work, each = _WORK_OF_A_CHUNK, _WORK_OF_A_FILE + math.prod(shape)
-    for file in files:
-        if work >= _WORK_OF_A_CHUNK:
-            chunks.append([])
-            work = 0
-        chunks[-1].append(file)
-        work += each + file.size
-    return chunks
-
-
-def _start(stack: ExitStack) -> Any:
-    worker: Any = subprocess.Popen(
-        [sys.executable, "-c", _PROGRAM],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        # Otherwise NumPy starts a thread for each core in each worker.
-        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-        start_new_session=True,  # Only the parent receives an interrupt, and it then stops its workers.
-    )
-    stack.callback(_stop, worker)
-    pickle.dump(sys.path, worker.stdin)
-    worker.stdin.flush()
-    return worker
-
-
-def _stop(worker: Any) -> None:
-    worker.kill()
-    worker.wait()
-    worker.stdout.close()
-    with suppress(OSError):
-        worker.stdin.close()
-
-
-def _ask(idle: SimpleQueue[Any], files: list[ImageFile], shape: Shape) -> list[Decoded | str]:
-    worker = idle.get()
-    try:
-        pickle.dump((files, shape), worker.stdin)
-        worker.stdin.flush()
-        return list(pickle.load(worker.stdout))
-    except (OSError, EOFError, pickle.UnpicklingError):
-        raise KitError(
-            f"A process ended while decoding {files[0].name} or one of {len(files) - 1} other images. The "
-            "usual cause is that the machine ran out of memory. Free some memory, and load the data again."
-        ) from None
-    finally:
-        idle.put(worker)
-
-
-def serve() -> None:
-    """Run a worker: decode the files that the parent sends, until the parent closes the pipe or exits."""
-    with Decoder() as decoder, suppress(EOFError, BrokenPipeError):
-        while True:
-            pickle.dump(decoder.decode(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-            sys.stdout.buffer.flush()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from operator import itemgetter
@@ -14,15 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from kit.data.arrays import ImageData, Split, from_splits, unlabelled
-from kit.data.names import canonical
+from kit.data.names import as_number, canonical, is_id_title, is_index_title, listed
+from kit.data.tables.labels import columns_named, only_column
 from kit.data.tables.reader import TABLE_ENDINGS, NoHeader, Table, TableFile, open_table, table_files
 from kit.errors import KitError
 
 _HEADER = "label,pixel0,pixel1,…,pixel783, with or without the label"
 _PIXEL = re.compile(r"pixel(\d{1,7})|(\d{1,4})x(\d{1,4})")
 _LABELS = ("label", "labels", "class", "target", "digit", "y")
-_ROW_NUMBERS = re.compile(r"|unnamed\d*|index|level0|id|imageid")
-_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _MNIST_PIXELS = 28 * 28
 
 
@@ -30,7 +28,7 @@ def has_tables(folder: Path) -> bool:
     return bool(_split_files(folder))
 
 
-def holds_pixels(path: Path) -> bool:
+def holds_pixels(path: Path, encoding: str | None) -> bool:
     """Return whether the tables in a folder or zip contain pixels, as opposed to names of image files."""
 
     def is_of_pixels(cells: list[str]) -> bool:
@@ -38,29 +36,29 @@ def holds_pixels(path: Path) -> bool:
 
     for each in _split_files(path):
         with suppress(NoHeader):
-            for file in (file for file in table_files(each) if not file.is_sample):
-                with suppress(NoHeader), open_table(file, is_of_pixels, _HEADER):
+            for file in (file for file in table_files(each, encoding) if not file.is_sample):
+                with suppress(NoHeader), open_table(file, is_of_pixels, _HEADER, has_text=False):
                     return True
     return False
 
 
-def read_pixel_tables(path: Path) -> ImageData:
+def read_pixel_tables(path: Path, label_column: str | None = None, encoding: str | None = None) -> ImageData:
     """Read a CSV file of pixels, or a folder or zip archive with a training and a test file.
 
     A single file becomes the training split if it has labels, and otherwise the test split.
     """
-    files = [file for each in _split_files(path) for file in table_files(each)]
+    files = [file for each in _split_files(path) for file in table_files(each, encoding)]
     if len(files) == 1:
-        split = _read(files[0])
+        split = _read(files[0], label_column)
         train, test = (split, None) if len(split[1]) else (None, split)
         return from_splits(train, test, str(path))
     named = [[file for file in files if _is_for(word, file.name)] for word in ("train", "test")]
     if len(named[0]) != 1 or len(named[1]) > 1:
         raise KitError(f"{path} holds {', '.join(file.name for file in files)}. Load one of them by itself.")
-    train = _read(named[0][0])
+    train = _read(named[0][0], label_column)
     if not len(train[1]):
         raise KitError(f'{named[0][0]} has no column named "label". Add it, or load that file by itself.')
-    return from_splits(train, _read(named[1][0]) if named[1] else None, str(path))
+    return from_splits(train, _read(named[1][0], label_column) if named[1] else None, str(path))
 
 
 def _is_for(word: str, name: str) -> bool:
@@ -92,9 +90,9 @@ class _Values(dict[str, int]):
             raise ValueError("the cell is empty")
         if self._decimal_comma and not re.search(r",\d{3}$", text):  # "1,000" may mean a thousand.
             text = text.replace(",", ".")
-        if not _NUMBER.fullmatch(text):
+        if (value := as_number(text)) is None:
             raise ValueError(f"{text[:30]!r} is not a number")
-        if not 0 <= (value := float(text)) <= 255:
+        if not 0 <= value <= 255:
             raise ValueError(f"{text[:30]} is outside 0–255")
         if not value.is_integer():
             raise ValueError(f"{text[:30]} is not a whole number (pixels run from 0 to 255, not to 1)")
@@ -113,18 +111,19 @@ def _is_bare_row(cells: list[str]) -> bool:
 
     The test is lenient, so that a row with some bad cells is not mistaken for a caption.
     """
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > _MNIST_PIXELS // 10
+    return sum(as_number(cell) is not None for cell in cells) > _MNIST_PIXELS // 10
 
 
 def _is_header(cells: list[str]) -> bool:
     return len(_pixel_columns(cells)) > 3 or _is_bare_row(cells)
 
 
-def _read(file: TableFile) -> Split:
-    with open_table(file, _is_header, f"{_HEADER}. If it names image files, load their folder") as table:
+def _read(file: TableFile, label_column: str | None) -> Split:
+    expected = f"{_HEADER}. If it names image files, load their folder"
+    with open_table(file, _is_header, expected, has_text=False) as table:
         if _is_bare_row(table.header):
             return _read_bare(table, file)
-        pixels, label = _check_pixels(table.header, file), _label_column(table.header, file)
+        pixels, label = _check_pixels(table.header, file), _label_column(table.header, label_column, file)
         values = _read_values(table, table.rows, table.header, pixels + label, file)
     side = math.isqrt(len(pixels))
     images = np.ascontiguousarray(values[:, : len(pixels)]).reshape(-1, side, side, 1)
@@ -146,18 +145,18 @@ def _check_pixels(header: list[str], file: TableFile) -> list[int]:
     return list(columns)
 
 
-def _label_column(header: list[str], file: TableFile) -> list[int]:
-    names = [canonical(name) for name in header]
-    label = next((name for name in _LABELS if name in names), None)
-    if label is None:
-        for name, written in zip(names, header, strict=True):
-            if not _PIXEL.fullmatch(name) and not (_ROW_NUMBERS.fullmatch(name) and written.isascii()):
-                advice = 'If it holds the labels, name it "label".'
-                warnings.warn(f"{file}: the column {written[:30]!r} is left out. {advice}", stacklevel=6)
-        return []
-    if names.count(label) > 1:
-        raise KitError(f"{file} has the column {label} twice. Remove one.")
-    return [names.index(label)]
+def _label_column(header: list[str], given: str | None, file: TableFile) -> list[int]:
+    if found := columns_named(header, given, _LABELS):
+        return [only_column(found, header, "label", file)]
+    others = [
+        t for t in header if not (_PIXEL.fullmatch(canonical(t)) or is_id_title(t) or is_index_title(t))
+    ]
+    if (others or given) and not _is_for("test", file.name):
+        raise KitError(
+            f"{file} has no column {given or 'label'!r}. Beside the pixels it has {listed(others) or 'none'}."
+            " Name the column of labels with label_column=."
+        )
+    return []
 
 
 def _read_bare(table: Table, file: TableFile) -> Split:

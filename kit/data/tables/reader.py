@@ -1,23 +1,22 @@
-"""Stream the rows of a CSV file, whatever its encoding, separator and compression."""
+"""Stream the rows of a CSV file, whatever its separator and compression."""
 
 from __future__ import annotations
 
-import copy
+import codecs
 import csv
 import gzip
 import io
 import itertools
-import json
 import re
-import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kit.data.archives import check_expansion, check_stream, reporting_damage
+from kit.data.archives import check_expansion, check_method, check_stream, reporting_damage
+from kit.data.names import listed
 from kit.errors import KitError
 
 MAX_BYTES = 4 << 30
@@ -26,9 +25,16 @@ MAX_BLANK_LINES = 1 << 21  # This is twice the number of rows in a spreadsheet.
 ANY_RATIO_BYTES = 128 << 20
 HEADER_WITHIN = 100  # The header must be among this many non-blank lines.
 TABLE_ENDINGS = tuple(f".{kind}{packed}" for kind in ("csv", "tsv", "txt") for packed in ("", ".gz", ".zip"))
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_MARKS = {
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    codecs.BOM_UTF8: "utf-8",
+}
+_STRAY = re.compile(r'"(?!(?:[^"]|"")*"$)')  # A cell that starts with a quote, but is not a quoted cell.
 _BLANK = ",;\t\r\n "
 _DELIMITERS = ",;\t| "
+
+Rows = list[tuple[int, list[str]]]  # Each non-blank row, with its line number.
 
 
 class NoHeader(KitError):
@@ -41,6 +47,7 @@ class TableFile:
 
     path: Path
     member: str | None = None
+    encoding: str | None = None
 
     @property
     def name(self) -> str:
@@ -60,17 +67,17 @@ class Table:
     header: list[str]
     header_line: int
     delimiter: str
-    rows: Iterator[tuple[int, list[str]]]  # Each non-blank row, with its line number.
-    above: list[tuple[int, list[str]]]  # The non-blank lines before the header.
+    rows: Iterator[tuple[int, list[str]]]
+    above: Rows  # The non-blank lines before the header.
 
 
-def table_files(path: Path) -> list[TableFile]:
+def table_files(path: Path, encoding: str | None = None) -> list[TableFile]:
     """The file itself, or the tables in it if it is a zip archive."""
     with path.open("rb") as file:
         if file.read(2) != b"PK":
-            return [TableFile(path)]
+            return [TableFile(path, None, encoding)]
     with reporting_damage(path), zipfile.ZipFile(path) as archive:
-        files = [TableFile(path, name) for name in archive.namelist()]
+        files = [TableFile(path, name, encoding) for name in archive.namelist()]
     # macOS adds a hidden metadata file for each file in an archive.
     files = [file for file in files if file.name.endswith((".csv", ".tsv", ".txt")) and file.name[0] != "."]
     if not files:
@@ -80,72 +87,104 @@ def table_files(path: Path) -> list[TableFile]:
 
 @contextmanager
 def open_table(
-    file: TableFile, is_header: Callable[[list[str]], bool], expected: str, has_text: bool = False
+    file: TableFile, is_header: Callable[[list[str]], bool], expected: str, has_text: bool = True
 ) -> Iterator[Table]:
     """Open a table whose header is the first line that `is_header` accepts.
 
-    `expected` describes that header in the error if there is none. Pass `has_text=True` if the cells contain
-    text and not only numbers. Their spaces are then kept, and a guessed encoding gives a warning.
+    `expected` describes that header in the error if there is none. If the cells hold only numbers, pass
+    `has_text=False`, and spaces may then separate them.
     """
-    guessed: list[str] = []
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    delimiters = _DELIMITERS if ".txt" in file.name or not has_text else _DELIMITERS.rstrip(" ")
     above: list[tuple[int, str]] = []
-    with reporting_damage(file), ExitStack() as stack:
-        lines = _lines(_open_text(file, stack), file, guessed)
+    with open_lines(file) as lines:
         with_text = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_BLANK))
         for number, line in itertools.islice(with_text, HEADER_WITHIN):
-            for delimiter in sorted(_DELIMITERS, key=lambda mark: (mark == " ", -line.count(mark))):
-                # Text can contain spaces, so a space counts as a separator only in a .txt file.
-                if has_text and delimiter == " " and ".txt" not in file.name:
-                    continue
-                header = _split_line(line, delimiter)
-                if is_header(header):
+            for delimiter in sorted(delimiters, key=lambda mark: (mark == " ", -line.count(mark))):
+                if is_header(_split_line(line, delimiter)):
                     is_padded = not has_text or delimiter == " " or f"{delimiter} " in line
-                    rows = _rows(lines, delimiter, is_padded, number, file)
-                    if has_text:  # A quoted cell may continue on the next line.
-                        rows = _rows(itertools.chain([line], lines), delimiter, is_padded, number - 1, file)
-                        header = [cell.strip() for cell in next(rows)[1]]
+                    is_literal = has_text and delimiter == "\t" and _has_no_quoting(file, number, line)
+                    quoting: Any = csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL
+                    options = {"delimiter": delimiter, "skipinitialspace": is_padded, "quoting": quoting}
+                    rows = _rows(itertools.chain([line], lines), number, file, options)
                     before = [(at, _split_line(text, delimiter)) for at, text in above]
-                    yield Table(header, number, delimiter, rows, before)
-                    if has_text and guessed:
-                        warnings.warn(
-                            f"{file} is not UTF-8, and was read as Windows-1252: {guessed[0][:60]!r}. "
-                            "If that looks wrong, save it as UTF-8.",
-                            stacklevel=5,
-                        )
+                    yield Table([cell.strip() for cell in next(rows)[1]], number, delimiter, rows, before)
                     return
             above.append((number, line))
-            guessed.clear()  # The encoding of a caption above the header does not matter.
-        raise NoHeader(f"{file} has no header row near its top. It should have {expected}.")
+    # The titles are the first line that has as many cells as most lines have. A caption has fewer.
+    delimiter = max(_DELIMITERS.rstrip(" "), key=lambda mark: sum(mark in line for _, line in above))
+    split = [_split_line(line, delimiter) for _, line in above]
+    titles = max(
+        split, key=lambda row: (len(row) > 1, sum(len(each) == len(row) for each in split)), default=[]
+    )
+    found = f"has the columns {listed(titles)}" if titles else "is empty"
+    raise NoHeader(f"{file} {found}. It should have {expected}.")
 
 
 @contextmanager
 def open_lines(file: TableFile) -> Iterator[Iterator[str]]:
-    """Yield the lines of a text file, with the same encodings and compression as `open_table` accepts."""
+    """Yield the lines of a text file, which may be compressed."""
     with reporting_damage(file), ExitStack() as stack:
-        yield _lines(_open_text(file, stack), file, [])
+        try:
+            yield _lines(_open_text(file, stack), file)
+        except UnicodeError as error:
+            raise KitError(
+                f"{file} is not {file.encoding or 'UTF-8'} text ({error}). Save it as UTF-8, or name its "
+                'encoding, such as encoding="cp1252" for Western European Windows or "cp932" for Japanese.'
+            ) from None
+
+
+def fitted(
+    rows: Iterable[tuple[int, list[str]]], header: list[str], file: TableFile
+) -> Iterator[tuple[int, list[str]]]:
+    """Give each row as many cells as the header. Leave out copies of the header, which joined files have."""
+    width = len(header)
+    for number, row in rows:
+        if any(map(str.strip, row[width:])):
+            raise KitError(
+                f"{file}, row {number}: {len(row)} cells under a header of {width}. Remove the extra cells, "
+                "or put double quotes around a cell that contains the separator."
+            )
+        if [cell.strip() for cell in row[:width]] != header:
+            yield number, (row + [""] * width)[:width]
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    except csv.Error:  # With the wrong separator, a line can be one cell that exceeds the size limit.
-        return []
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
-def _rows(
-    lines: Iterator[str], delimiter: str, is_padded: bool, skipped: int, file: TableFile
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded)
-    number = skipped + 1
+def _has_no_quoting(file: TableFile, start: int, header: str) -> bool:
+    """Return whether each line of a tab-separated file is a whole row, and some have stray quotes."""
+    has_stray = False
+    with open_lines(file) as lines:
+        for line in itertools.islice(lines, start - 1, None):
+            if line.strip(_BLANK) and line.count("\t") != header.count("\t"):
+                return False
+            has_stray = has_stray or ('"' in line and any(map(_STRAY.match, line.rstrip("\r\n").split("\t"))))
+    return has_stray
+
+
+def _rows(lines: Iterator[str], start: int, file: TableFile, options: Any) -> Iterator[tuple[int, list[str]]]:
+    reader, number = csv.reader(lines, strict=True, **options), start
     try:
         for row in reader:
+            if start + reader.line_num > number + 1 and _holds_rows(row, options["delimiter"]):
+                raise csv.Error(f"the next quotation mark is in row {start + reader.line_num - 1}")
             if any(map(str.strip, row)):
                 yield number, row
-            number = skipped + reader.line_num + 1
+            number = start + reader.line_num
     except csv.Error as error:
         raise KitError(
-            f"{file}, row {number}: {error}. Look for a quotation mark that is not closed."
+            f"{file}, row {number}: a cell starts with a quotation mark but does not end with one ({error}). "
+            'Remove the mark, or put the whole cell in quotes and write each mark inside it as "".'
         ) from None
+
+
+def _holds_rows(row: list[str], delimiter: str) -> bool:
+    """Return whether each line of a row looks like a whole row. In prose, a space follows a comma."""
+    lines = delimiter.join(row).splitlines()
+    is_prose = delimiter != "\t" and (len(lines) < 3 or any(f"{delimiter} " in f"{line} " for line in lines))
+    return not is_prose and all(line.count(delimiter) == len(row) - 1 > 0 for line in lines)
 
 
 def _open_text(file: TableFile, stack: ExitStack) -> io.TextIOWrapper:
@@ -154,11 +193,12 @@ def _open_text(file: TableFile, stack: ExitStack) -> io.TextIOWrapper:
         archive = stack.enter_context(zipfile.ZipFile(file.path))
         member = archive.getinfo(file.member)
         packed = member.compress_size
+        check_method(member, file)
         _check_size(member.file_size, file)
         check_expansion(packed, member.file_size, file, ANY_RATIO_BYTES)
         try:
-            stream = stack.enter_context(_open_member(archive, member))
-        except RuntimeError as error:  # The member is encrypted, or Python lacks its compression method.
+            stream = stack.enter_context(archive.open(member))
+        except RuntimeError as error:  # The member is encrypted.
             raise KitError(f"{file} cannot be unpacked ({error}). Unpack it yourself.") from None
     else:
         _check_size(packed := file.path.stat().st_size, file)
@@ -167,31 +207,15 @@ def _open_text(file: TableFile, stack: ExitStack) -> io.TextIOWrapper:
         check_stream(stream, packed, file, ANY_RATIO_BYTES)
         stream.seek(0)
         stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-    # json.detect_encoding looks at the byte-order mark, or else at the zero bytes of the first characters.
-    encoding = json.detect_encoding(stream.peek(4)[:4])
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-    return stack.enter_context(io.TextIOWrapper(stream, encoding, errors, newline=""))
+    marked = next((name for mark, name in _MARKS.items() if stream.peek(4).startswith(mark)), None)
+    try:
+        return stack.enter_context(io.TextIOWrapper(stream, marked or file.encoding or "utf-8", newline=""))
+    except LookupError:
+        raise ValueError(f'encoding is {file.encoding!r}. Give a name such as "utf-8" or "cp1252".') from None
 
 
-def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
-    if member.compress_type != zipfile.ZIP_BZIP2:
-        return archive.open(member)
-    # zipfile decompresses bzip2 without a limit, which can take gigabytes, so check the compressed bytes
-    # first. See https://github.com/python/cpython/issues/156002
-    packed = copy.copy(member)
-    packed.compress_type, packed.file_size = zipfile.ZIP_STORED, member.compress_size
-    del packed.CRC
-    with archive.open(packed) as stream:
-        check_stream(stream, member.compress_size, archive.filename, ANY_RATIO_BYTES)
-    return archive.open(member)
-
-
-def _lines(text: io.TextIOWrapper, file: TableFile, guessed: list[str]) -> Iterator[str]:
-    """Yield the lines of a file, within the size limits.
-
-    A line that is not UTF-8 is read as Windows-1252, which spreadsheets use. The first such line is stored in
-    `guessed`.
-    """
+def _lines(text: io.TextIOWrapper, file: TableFile) -> Iterator[str]:
+    """Yield the lines of a file, within the size limits."""
     size = blank = 0
     while line := text.readline(MAX_LINE):
         if len(line) == MAX_LINE:
@@ -204,9 +228,8 @@ def _lines(text: io.TextIOWrapper, file: TableFile, guessed: list[str]) -> Itera
             blank += 1
         if blank > MAX_BLANK_LINES:
             raise KitError(f"{file} is over the limit of {MAX_BLANK_LINES:,} blank lines. Remove them.")
-        if not line.isascii() and _UNDECODED.search(line):
-            line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
-            guessed[:] = guessed or [line.strip()]
+        if line.count("\0") > 1:
+            raise UnicodeError("it has zero bytes, as UTF-16 does")
         # Concatenated files each start with a byte-order mark, and DOS files end with Ctrl-Z.
         yield line.strip("\ufeff\x1a")
 

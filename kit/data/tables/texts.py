@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
-import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,24 @@ from typing import Any
 import numpy as np
 
 from kit.data.arrays import fixed_permutation, stratified_order
-from kit.data.names import LABEL_TITLES, canonical
-from kit.data.tables.reader import TableFile, open_lines, open_table, table_files
+from kit.data.names import (
+    LABEL_TITLES,
+    as_number,
+    class_name,
+    is_missing,
+    listed,
+    similar_classes,
+    sorted_classes,
+)
+from kit.data.tables.labels import columns_named, only_column
+from kit.data.tables.reader import TableFile, fitted, open_lines, open_table, table_files
 from kit.errors import KitError
 
 _TEXT_TITLES = ("text", "sentence", "review", "comment", "commenttext", "message", "tweet", "content", "body")
 _LABEL_TITLES = (*LABEL_TITLES, "sentiment", "topic", "intent", "rating")
 _MOST_CLASSES = 10_000
 
-Row = tuple[int, Any, Any]  # A line's number, its text and its label.
+Row = tuple[int, str, str]  # A line's number, its text and its label.
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,96 +77,63 @@ class TextData:
         return replace(self, texts=[self.texts[row] for row in chosen], labels=self.labels[chosen])
 
 
-class _Columns:
-    def __init__(self, text: str | None, label: str | None) -> None:
-        self._wanted = [
-            (canonical(text),) if text else _TEXT_TITLES,
-            (canonical(label),) if label else _LABEL_TITLES,
-        ]
-        self._given = text, label
+def _rows(file: TableFile, text: str | None, label: str | None) -> Iterator[Row]:
+    expected = (
+        f"the columns {text or 'text'!r} and {label or 'label'!r}, or name others with text_column= and "
+        "label_column="
+    )
 
-    def find(self, titles: Sequence[str]) -> tuple[int, int] | None:
-        canonical_titles = list(map(canonical, titles))
-        text, label = (
-            titles.index(given)
-            if given in titles
-            else next((canonical_titles.index(w) for w in usual if w and w in canonical_titles), None)
-            for given, usual in zip(self._given, self._wanted, strict=True)
-        )
-        return None if text is None or label is None or text == label else (text, label)
+    @functools.lru_cache(64)
+    def find(*titles: str) -> tuple[int, int] | None:
+        texts, labels = columns_named(titles, text, _TEXT_TITLES), columns_named(titles, label, _LABEL_TITLES)
+        texts = [at for at in texts if not (label and at in labels)]
+        if not texts or not (labels := [at for at in labels if at not in texts]):
+            return None
+        return only_column(texts, titles, "text", file), only_column(labels, titles, "label", file)
 
-    def __str__(self) -> str:
-        text, label = (
-            repr(given or usual[0]) for given, usual in zip(self._given, self._wanted, strict=True)
-        )
-        return f"the columns {text} and {label}. Name others with `text_column` and `label_column`"
-
-
-def _csv_rows(file: TableFile, columns: _Columns) -> Iterator[Row]:
-    with open_table(file, lambda titles: bool(columns.find(titles)), str(columns), has_text=True) as table:
-        text, label = columns.find(table.header) or (0, 0)
-        width = len(table.header)
-        for number, cells in table.rows:
-            if any(map(str.strip, cells[width:])):
-                raise KitError(
-                    f"{file}, line {number}, has {len(cells)} cells under {width} titles. Put a text that "
-                    f"contains {table.delimiter!r} between double quotes."
-                )
-            if [cell.strip() for cell in cells] != table.header:  # Concatenated files repeat it.
-                cells += [""] * (width - len(cells))
-                yield number, cells[text], cells[label]
-
-
-def _json_rows(file: TableFile, columns: _Columns) -> Iterator[Row]:
+    if not re.search(r"\.(nd)?jsonl?(\.gz)?$", file.name):
+        with open_table(file, lambda titles: bool(find(*titles)), expected) as table:
+            first, second = find(*table.header) or (0, 0)
+            yield from ((at, row[first], row[second]) for at, row in fitted(table.rows, table.header, file))
+        return
     with open_lines(file) as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
+        for number, line in ((number, line) for number, line in enumerate(lines, 1) if line.strip()):
+            record = _json_object(line, f"{file}, line {number},")
+            if (found := find(*record)) is None:
                 raise KitError(
-                    f"{file}, line {number}, is not a JSON object. A JSON Lines file has one complete "
-                    'object on each line, as pandas writes with `to_json(path, orient="records", '
-                    "lines=True)`."
+                    f"{file}, line {number}, has the keys {listed([*record])}. It should have {expected}."
                 )
-            if (found := columns.find(list(record))) is None:
+            cells = [list(record.values())[at] for at in found]
+            if any(isinstance(cell, list | dict) for cell in cells):
                 raise KitError(
-                    f"{file}, line {number}, has the keys {list(record)[:20]}. It should have {columns}."
+                    f"{file}, line {number}, has a list or object. Give it one text and one class."
                 )
-            values = list(record.values())
-            yield number, values[found[0]], values[found[1]]
+            # pandas writes None or NaN for a missing value.
+            cells = ["" if cell is None or cell != cell else str(cell) for cell in cells]
+            yield number, cells[0], cells[1]
 
 
-def _as_text(value: Any) -> str:
-    """Return a value as text. None and NaN, which pandas writes for a missing value, give ""."""
-    return "" if value is None or value != value else str(value)
-
-
-def _class_name(label: Any) -> str:
-    """Normalise a label. "1.0" becomes "1", because pandas writes floats if a column has a missing value."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", _as_text(label)).strip())
-
-
-def _warn_of_similar_classes(classes: list[str], file: TableFile) -> None:
-    first: dict[str, str] = {}
-    for name in classes:
-        if (similar := first.setdefault(name.casefold().rstrip(".!"), name)) != name:
-            warnings.warn(
-                f"{file}: {similar!r} and {name!r} are two classes. If they mean the same class, spell them "
-                "the same way.",
-                stacklevel=3,
-            )
+def _json_object(line: str, where: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    raise KitError(
+        f"{where} is not a JSON object. A JSON Lines file has one complete object on each line, as pandas "
+        'writes with `to_json(path, orient="records", lines=True)`.'
+    )
 
 
 def load_texts(
-    path: str | os.PathLike[str], *, text_column: str | None = None, label_column: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    encoding: str | None = None,
 ) -> TextData:
     """Load a text classification dataset from a CSV or JSON Lines file.
 
-    Each row must have one text and one class. Rows that lack either are left out with a warning.
+    Each row must have one text and one class. Rows that lack either are left out with a warning. A label
+    such as "NA", "NaN" or "NULL" counts as missing.
 
     Args:
         path: The file to read. A name that ends in `.jsonl`, `.ndjson` or `.json` is read as JSON Lines, and
@@ -165,14 +142,17 @@ def load_texts(
             "review" is used.
         label_column: The column with the classes. By default, a common name such as "label", "target" or
             "sentiment" is used.
+        encoding: The file's encoding, such as "cp1252" or "cp932". The default is UTF-8. A byte-order mark
+            takes precedence.
 
     Returns:
         A `TextData`.
 
     Raises:
         FileNotFoundError: `path` is not a file.
-        KitError: The columns are not found, a row is malformed, or the number of classes is not between 2 and
-            10,000.
+        ValueError: `encoding` is unknown.
+        KitError: The file has another encoding, no column or several could be the text or the label, a row is
+            malformed, or the labels are not 2 to 10,000 classes.
 
     Example:
         >>> import csv, kit
@@ -185,34 +165,25 @@ def load_texts(
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file. Give the path of a CSV or JSON Lines file.")
-    file, *others = table_files(path)
+    file, *others = table_files(path, encoding)
     if others:
         raise KitError(f"{path} holds several tables. Unpack it, and name the one to train on.")
-    read = _json_rows if re.search(r"\.(nd)?jsonl?(\.gz)?$", file.name) else _csv_rows
     texts, names, gaps = [], [], []
-    for number, text, label in read(file, _Columns(text_column, label_column)):
-        if isinstance(text, list | dict) or isinstance(label, list | dict):
-            raise KitError(
-                f"{file}, line {number}, has a list or object as its text or label. Give each line one text "
-                "and one class."
-            )
-        if not _as_text(text).strip() or not _class_name(label):
+    for number, text, label in _rows(file, text_column, label_column):
+        if not text.strip() or is_missing(label):
             gaps.append(number)
         else:
-            texts.append(str(text))
-            names.append(_class_name(label))
-    if gaps:
-        warnings.warn(
-            f"{file}: {len(gaps):,} rows lack a text or a label and are left out, from line {gaps[0]} on.",
-            stacklevel=2,
-        )
-    are_numbers = all(re.fullmatch(r"-?\d{1,18}", name) for name in set(names))
-    classes = sorted(set(names), key=lambda name: (int(name) if are_numbers else 0, name))
-    if not 2 <= len(classes) <= _MOST_CLASSES:
+            texts.append(text)
+            names.append(class_name(label))
+    classes = sorted_classes(names)
+    are_scores = sum(bool((as_number(name) or 0) % 1) for name in classes) > 20
+    if are_scores or not 2 <= len(classes) <= _MOST_CLASSES:
         raise KitError(
-            f"{file} has {len(classes):,} different labels, and a classifier takes 2 to {_MOST_CLASSES:,}. "
-            "Name the column of classes with `label_column`."
+            f"{file} has {len(classes):,} different labels ({listed(classes, 3)}), and a classifier takes "
+            f"2 to {_MOST_CLASSES:,} classes. Name the column of classes with label_column=."
         )
-    _warn_of_similar_classes(classes, file)
+    lack = f"{file}: {len(gaps):,} rows lack a text or a label, or have one such as NA, and are left out"
+    for message in (*(f"{lack}, from line {at} on." for at in gaps[:1]), *similar_classes(classes, file)):
+        warnings.warn(message, stacklevel=2)
     numbers = {name: number for number, name in enumerate(classes)}
-    return TextData(texts, np.array([numbers[name] for name in names], np.int64), tuple(classes), path.name)
+    return TextData(texts, np.array([numbers[name] for name in names], np.int64), classes, path.name)

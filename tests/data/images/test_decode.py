@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from kit.data import load
-from kit.data.images import cache, decode
+from kit.data.images import cache, workers
 from kit.errors import KitError
 from tests.data.photos import encoded, numbers, photo, write, zipped
 
@@ -49,6 +49,19 @@ def test_every_kind_of_image_has_its_colour(tmp_path, kind):
     images = load(write(tmp_path / "data", {"a.jpg": content}), image_size=8).x_train
     assert (images.shape, images.dtype) == ((1, 8, 8, len(colour)), np.uint8)
     np.testing.assert_allclose(images, np.broadcast_to(colour, images.shape), atol=3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "white"),
+    [(np.uint16, "PNG", 4095), (np.uint16, "TIFF", 255), (np.int32, "TIFF", 1020), (np.float32, "TIFF", 255)],
+)
+def test_deep_images_that_do_not_fill_their_range_need_its_end(tmp_path, dtype, kind, white):
+    image = Image.fromarray(np.array([[0, white // 5, white]], dtype))
+    folder = write(tmp_path / "data", {"a.tif": encoded(image, kind)})
+    for _ in range(2):  # The second time, the image comes from the cache.
+        with pytest.raises(KitError, match=f"largest value is {white}, in a.tif.*max_value="):
+            load(folder)
+    assert load(folder, max_value=white).x_train.ravel().tolist() == [0, 51, 255]
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -100,9 +113,9 @@ def test_a_senseless_option_is_refused(options):
 def decodes(monkeypatch):
     names = []
 
-    def watched(files, shape):
+    def watched(files, *options):
         names.extend(file.name for file in files)
-        return decode.decode_all(files, shape)
+        return workers.decode_all(files, *options)
 
     monkeypatch.setattr(cache, "decode_all", watched)
     return names
@@ -150,8 +163,8 @@ def test_a_changed_zip_and_a_change_of_colour_are_noticed(tmp_path):
 def started(monkeypatch):
     """Two workers, for however little there is to do."""
     processes, start = [], subprocess.Popen
-    monkeypatch.setattr(decode, "_cores", lambda: 2)
-    monkeypatch.setattr(decode, "_WORK_OF_A_CHUNK", 1)
+    monkeypatch.setattr(workers, "_cores", lambda: 2)
+    monkeypatch.setattr(workers, "_WORK_OF_A_CHUNK", 1)
     monkeypatch.setattr(
         subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1]
     )
@@ -169,8 +182,8 @@ def test_workers_keep_each_image_with_its_label_and_end(tmp_path, started):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, KitError])
 def test_an_interruption_or_a_dead_worker_leaves_nothing_behind(tmp_path, started, monkeypatch, error):
-    def cut_short(files, shape):
-        results = decode.decode_all(files, shape)
+    def cut_short(files, *options):
+        results = workers.decode_all(files, *options)
         yield next(results)
         if error is KeyboardInterrupt:
             results.throw(error())
@@ -187,7 +200,7 @@ def test_an_interruption_or_a_dead_worker_leaves_nothing_behind(tmp_path, starte
 def test_memory_stays_flat_from_the_files_to_the_batches(tmp_path, monkeypatch):
     accelerator = pytest.importorskip("kit.pytorch").Accelerator("cpu")
     folder = write(tmp_path / "data", {f"{n % 2}/{n}.png": n for n in range(200)})
-    monkeypatch.setattr(decode, "_cores", lambda: 1)
+    monkeypatch.setattr(workers, "_cores", lambda: 1)
     tracemalloc.start()
     try:
         data = load(folder, image_size=300).split(0.3)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from kit.data import ImageData, load, write_submission
+from kit.data.images.folders import Example
 from kit.errors import KitError
 from tests.data.photos import contents, numbers, photo, write, zipped
 
@@ -81,12 +82,36 @@ LAYOUTS = {
         {"train": {1: "2", 2: "1"}, "test": {3: None, 4: None}},
     ),
     "labels from savetxt, and a note of two lines": (
-        {**FLAT, "x.csv": 'id,y,note\na,1.0e+00,"old,\nshy"\nb,2E+00,\n'},
+        {**FLAT, "x.csv": 'id,y,note\na,1.0e+00,"old,\nshy"\nb,2.000E+00,\n'},
         {"train": {1: "1", 2: "2"}},
     ),
     "zeros that a spreadsheet dropped": (
         {"007.png": 1, "010.png": 2, "x.csv": "id,label\n7,cat\n10,dog\n"},
         {"train": PETS},
+    ),
+    "a class that starts with a dot": (
+        {".22 rifle/a.png": 1, "bow/a.png": 2},
+        {"train": {1: ".22 rifle", 2: "bow"}},
+    ),
+    "labels that look alike": (
+        {**FLAT, "c.png": 3, "d.png": 4, "x.csv": "id,y\na,cat\nb,dog\nc,1E+1\nd,10\n"},
+        {"train": {**PETS, 3: "1E+1", 4: "10"}},
+    ),
+    "names that look alike": (
+        {"7.png": 1, "07.png": 2, "x.csv": "id,y\n7,cat\n07,dog\n", "README.txt": "é 7".encode("cp1252")},
+        {"train": PETS},
+    ),
+    "a second copy inside": (
+        {"cat/a.png": 1, "dog/b.png": 2, "pets/cat/a.png": 1, "pets/dog/b.png": 2},
+        {"train": PETS},
+    ),
+    "one name in deep folders": (
+        {"p1/scan/0.png": 1, "p2/scan/0.png": 2, "x.csv": "path,y\n/old/p1/scan/0.png,cat\np2/scan/0,dog\n"},
+        {"train": PETS},
+    ),
+    "numbers as the titles of classes": (
+        {"1.png": 1, "2.png": 2, "x.csv": "id,1,2\n1,0,1\n2,1,0\n"},
+        {"train": {1: "2", 2: "1"}},
     ),
     "class folders, and a CSV for the test": (
         {"Train/0/a.png": 1, "Train/1/b.png": 2, "Test/c.png": 3, "Test.csv": "ClassId,Path\n1,Test/c.png"},
@@ -112,6 +137,11 @@ LEFT_OUT = {
     "gone": ({**FLAT, "x.csv": "id,y\ngone,bird\na,cat\nb,dog\n"}, "row 2 of x.csv names it"),
     "gone.png": ({**FLAT, "x.csv": "gone.png,bird\na,cat\nb,dog\n"}, "row 1 of x.csv names it"),
     "dog/c.jpg": ({"cat/a.png": 1, "dog/b.png": 2, "dog/c.jpg": "<html>"}, "not a JPEG"),
+    ".old/c.png": ({"cat/a.png": 1, "dog/b.png": 2, ".old/c.png": 3}, "hidden"),
+    "p3/s/0.png": (
+        {"p1/s/0.png": 1, "p2/s/0.png": 2, "x.csv": "id,y\np1/s/0.png,cat\np2/s/0.png,dog\np3/s/0.png,cat\n"},
+        "no such image",
+    ),
     "dog/c.heic": ({"cat/a.png": 1, "dog/b.png": 2, "dog/c.heic": "ftyp"}, "not a JPEG"),
     "cat/cut.png": ({"cat/a.png": 1, "dog/b.png": 2, "cat/cut.png": photo(3, (99, 99))[:90]}, "truncated"),
     "cat/empty.png": ({"cat/a.png": 1, "dog/b.png": 2, "cat/empty.png": ""}, "empty"),
@@ -134,9 +164,15 @@ def test_what_is_left_out_is_named_every_time(tmp_path, name):
     ("files", "message"),
     [
         ({**FLAT, "x.csv": "id,y\na,cat\nb,dog\na,dog\n"}, "row 4 gives images/a.png the label 'dog'.*row 2"),
-        ({**FLAT, "x.csv": "id,y\na,0.5\nb,1\n"}, "row 2: the label 0.5 is not a class"),
+        ({**FLAT, "x.csv": "id,y\na,0.5\nb,1\n"}, 'such as .0.5.*target="regression"'),
         ({**FLAT, "x.csv": "id,y\na,cat\nb,dog,old\n"}, "row 3: 3 cells under a header of 2"),
         ({**FLAT, "images/a.jpg": 3, "x.csv": "id,y\na,cat\n"}, "may be images/a.jpg or images/a.png"),
+        ({**FLAT, "x.csv": "id,label,species\na,x,cat\nb,y,dog\n"}, "'label', 'species'.*label_column="),
+        ({"cat/a.png": 1, "old/cat/a.png": 1, "old/cat/b.png": 2}, "1 of the 2 images in old are also"),
+        (
+            {**FLAT, "x.csv": "id,split,y\na,train,p\nb,holdout,q\na,train,p\n"},
+            "row 3: 'holdout' is no split",
+        ),
         ({"a.png": "x", "b.png": "y"}, "None of the 2 images"),
         ({"a.png": 1, "b.png": photo(2, (5, 6))}, r"b.png is 6×5.*image_size=64"),
     ],
@@ -148,16 +184,16 @@ def test_what_cannot_be_told_is_refused(tmp_path, files, message):
 
 def test_a_label_column_that_cannot_be_told_is_asked_for(tmp_path):
     folder = write(tmp_path / "data", {**FLAT, "x.csv": "id,dx,age\na,cat,3\nb,dog,4\n"})
-    with pytest.warns(UserWarning, match="'dx', 'age'.*label_column="):
-        assert load(folder).class_names == ()
+    with pytest.raises(KitError, match=r"'dx', 'age'.*label_column="):
+        load(folder)
     assert contents(load(folder, label_column="DX")) == {"train": PETS}
     with pytest.raises(KitError, match="the column 'kind'"):
         load(folder, label_column="kind")
 
 
 def test_an_empty_label_column_does_not_pass_its_role_on(tmp_path):
-    with pytest.warns(UserWarning, match="not used for labels"):
-        assert not load(write(tmp_path / "data", {**FLAT, "x.csv": "id,label,age\na,,3\nb,,4\n"})).class_names
+    with pytest.raises(KitError, match=r"'label', 'age'.*label_column="):
+        load(write(tmp_path / "data", {**FLAT, "x.csv": "id,label,age\na,,3\nb,,4\n"}))
 
 
 def test_names_in_windows_1252_and_in_a_zip_from_macos(tmp_path):
@@ -165,8 +201,29 @@ def test_names_in_windows_1252_and_in_a_zip_from_macos(tmp_path):
         archive.writestr("cafXX.png", photo(1))
         archive.writestr("x.csv", "id,label\ncafé,thé\n".encode("cp1252"))
     (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"cafXX", "café".encode()))
-    with pytest.warns(UserWarning, match="read as Windows-1252: 'café,thé'"):
-        assert contents(load(tmp_path / "a.zip")) == {"train": {1: "thé"}}
+    with pytest.raises(KitError, match=r"x\.csv.*encoding="):
+        load(tmp_path / "a.zip")
+    assert contents(load(tmp_path / "a.zip", encoding="cp1252")) == {"train": {1: "thé"}}
+
+
+@pytest.mark.parametrize("inside", ["", "pets/"])
+def test_a_zip_that_was_unpacked_beside_itself_is_read_once(tmp_path, inside):
+    folder = write(tmp_path / "data", {f"{inside}cat/a.png": 1, f"{inside}dog/b.png": 2})
+    zipped(folder, tmp_path / "archive.zip").rename(folder / "archive.zip")
+    data = load(folder, hold_out=0)
+    assert (contents(data), len(data.x_train)) == ({"train": PETS}, 2)
+
+
+def test_a_path_is_found_without_comparing_it_with_its_namesakes(tmp_path, monkeypatch):
+    rows = "".join(f"case{n}/scan/0.png,c{n % 2}\n" for n in range(50))
+    files = {f"case{n}/scan/0.png": n for n in range(50)}
+    folder, reads = write(tmp_path / "data", {**files, "x.csv": f"path,label\n{rows}"}), []
+    read = property(
+        lambda self: reads.append(None) or self.__dict__["file"], lambda s, v: vars(s).update(file=v)
+    )
+    monkeypatch.setattr(Example, "file", read, raising=False)
+    assert contents(load(folder, hold_out=0)) == {"train": {n: f"c{n % 2}" for n in range(50)}}
+    assert len(reads) < 50 * 25
 
 
 def test_links_and_files_without_an_ending(tmp_path):
@@ -220,7 +277,16 @@ def test_split_completes_arrays_too(has):
     x, y = np.arange(100, dtype=np.uint8).reshape(-1, 1, 1, 1), np.repeat([0, 1], [80, 20])
     x_train, x_test = x[: 0 if has == "test" else 100], x[: 100 if "test" in has or has == "all" else 0]
     y_train, y_test = y[: 0 if has in ("train", "test") else 100], y[: 100 if has == "all" else 0]
-    data = ImageData(x_train, y_train, x_test, y_test, "rows", ("a", "b")).split()
+    data = ImageData(x_train, y_train, x_test, y_test, "rows", ("a", "b"))
+    if has == "labels and bare test":
+        kept = data.split()
+        assert (kept.x_test is x_test, len(kept.y_test), len(kept.y_val), len(kept.y_train)) == (
+            True,
+            0,
+            10,
+            90,
+        )
+    data = data.split(labelled_test=True)
     parts = [data.x_train, data.x_val] + [data.x_test] * (has != "all")
     assert sorted(np.concatenate(parts).ravel()) == list(range(100))
     assert (len(data.x_val), len(data.x_test)) == (10, 100 if has == "all" else 10)

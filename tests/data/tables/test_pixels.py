@@ -33,9 +33,9 @@ def changed(row, column, *cells, rows=ROWS):
 
 @pytest.fixture
 def read(tmp_path):
-    def write_and_load(content, name="train.csv"):
+    def write_and_load(content, name="train.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load(tmp_path / name)
+        return load(tmp_path / name, **options)
 
     return write_and_load
 
@@ -52,10 +52,10 @@ FORMS = {
     "spaces after commas": text(delimiter=", "),
     "byte-order mark": text().encode("utf-8-sig"),
     "UTF-16": text(delimiter="\t", end="\r\n").encode("utf-16"),
-    "UTF-16 unmarked": text().encode("utf-16-be"),
+    "UTF-32": text().encode("utf-32"),
     "CR": text(end="\r"),
     "blank rows": "\n" + text(end="\r\n\r\n,,, ,\r\n"),
-    "title": ('"Digits, a 5" séries\nsep=;\n\n' + text(delimiter=";")).encode("cp1252"),
+    "title": ('"Digits, a 5" séries\nsep=;\n\n' + text(delimiter=";")),
     "capitals": text().upper(),
     "quoted": text([[f'"{cell}"' for cell in row] for row in ROWS]),
     "label last": text([[*row[1:], row[0]] for row in ROWS]),
@@ -85,8 +85,9 @@ def test_images_without_labels_are_test_images(read):
 
 
 def test_labels_under_an_unknown_name_are_not_dropped_in_silence(read):
-    with pytest.warns(UserWarning, match="'Ziffer' is left out"):
+    with pytest.raises(KitError, match=r"'Ziffer'.*label_column="):
         read(changed(0, 0, "Ziffer"))
+    assert_digits(read(changed(0, 0, "Größe").encode("cp1252"), label_column="größe", encoding="cp1252"))
 
 
 @pytest.mark.parametrize("with_test", [False, True])
@@ -123,7 +124,9 @@ FAULTS = {
     "lacks the column after pixel3": text([row[:5] + row[6:] for row in ROWS]),
     "783 pixel columns": text([row[:-1] for row in ROWS]),
     "header but no rows": text(ROWS[:1]),
-    "no header row": "ImageId,Label\n1,0\n",
+    "is not UTF-8.*encoding=": text().encode("utf-16-be"),
+    "'label', 'class' could be the label": text([["label", "class", *ROWS[0][1:]], ["1", *ROWS[1]]]),
+    "has the columns 'ImageId', 'Label'": "ImageId,Label\n1,0\n",
     "truncated": gzip.compress(text().encode())[:-30],
     "row 2: .*quotation mark": changed(1, 5, '"1') + text(ROWS[1:]) * 20,
 }
