@@ -10,6 +10,7 @@ EXTRAS = {
     "torch": ("torch",),
     "keras": ("keras", "jax"),
     "pretrained": ("transformers", "timm", "peft"),
+    "kaggle": ("kagglesdk",),
     "port": ("libcst", "nbformat", "ruff"),
     "run": ("nbclient", "nbconvert", "nbformat", "ipykernel"),
 }

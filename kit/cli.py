@@ -19,6 +19,7 @@ COMMANDS = {
     "port": ("kit.port.commands", "rewrite a GPU or old TPU notebook so that it runs today"),
     "run": ("kit.notebook.commands", "execute a notebook or script"),
     "bundle": ("kit.notebook.commands", "make a notebook self-contained"),
+    "kaggle": ("kit.kaggle.commands", "run a notebook on Kaggle, for as many sessions as it needs"),
 }
 
 

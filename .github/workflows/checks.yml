@@ -36,6 +36,25 @@ jobs:
         run: ./setup_env.sh test --all
       - run: ./setup_env.sh run
 
+  # This job installs nothing, so it also shows that a fresh checkout can make a bundle.
+  bundles:
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: |
+          for notebook in notebooks/*.ipynb; do
+            python3 -m kit bundle "$notebook" -o "upload/$(basename "$notebook")"
+          done
+      - uses: actions/upload-artifact@v4
+        with:
+          name: bundles
+          path: upload/
+          if-no-files-found: error
+
   oldest-keras:
     runs-on: ubuntu-latest
     timeout-minutes: 45

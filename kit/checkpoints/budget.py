@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from kit._atomic import write_text
+from kit.checkpoints import status
 from kit.runtime.platforms import detect_platform
 
 _MARGIN_SHARE, _LONGEST_MARGIN_MINUTES = 0.05, 15.0
@@ -52,6 +53,8 @@ class Budget:
         used = _session_age(self.hours) if hours is None and self.hours < math.inf else 0.0
         # This uses the wall clock, which keeps running while training is paused or the machine sleeps.
         self._ends_at = time.time() + self.hours * 3600 - margin_minutes * 60 - used
+        if session := status.session():
+            self._ends_at = min(self._ends_at, session.ends_at)
         self._deadline, self._last_asked, self._slowest = math.inf, 0.0, 0.0
 
     def seconds_left(self) -> float:
@@ -83,11 +86,19 @@ def watching_for_stops() -> Iterator[Callable[[], bool]]:
                 del os.environ[_STOP_FILE]
 
 
-def note_stop(path: Path) -> str:
-    """Record that the time budget has stopped training, and return the message that says so."""
+def note_stop(path: Path | None) -> str:
+    """Record that the time budget has stopped training, and return the message that says so.
+
+    `path` is the last checkpoint, or None for a run that began after its session was out of time.
+    """
     if mark := os.environ.get(_STOP_FILE):
         Path(mark).touch()
-    return f"The time budget is used up. Saved {path}. Run the same program again to continue."
+    if path is None:
+        return "This session is out of time, so this run saves nothing and starts in the next one."
+    if not status.is_over():  # A Trainer without a snapshot extension has no life cycle to say this.
+        status.note(path.parent, state=status.OUT_OF_TIME)
+    then = "The next session continues it" if status.session() else "Run the same program again to continue"
+    return f"The time budget is used up. Saved {path}. {then}."
 
 
 def _session_age(limit_hours: float) -> float:

@@ -22,6 +22,17 @@ from kit.errors import KitError
 _trained_by: dict[int, tuple[Path, str]] = {}
 
 
+def trained_by(part: Any) -> tuple[Path, str] | None:
+    return _trained_by.get(id(part))
+
+
+def note_trained(part: Any, run: tuple[Path, str] | None) -> None:
+    if run and hasattr(part, "__weakref__"):
+        if id(part) not in _trained_by:
+            weakref.finalize(part, _trained_by.pop, id(part), None)
+        _trained_by[id(part)] = run
+
+
 class Comparison:
     def __init__(self, checkpoints: Checkpoints, driver: Driver) -> None:
         self._checkpoints, self._driver, self._known = checkpoints, driver, driver.known()
@@ -54,10 +65,7 @@ class Comparison:
         """Remember that the program's objects now hold the run with this record."""
         self.identity.note_drift()
         for part in self._parts().values():
-            if record and hasattr(part, "__weakref__"):
-                if id(part) not in _trained_by:
-                    weakref.finalize(part, _trained_by.pop, id(part), None)
-                _trained_by[id(part)] = self._place, digest(record)
+            note_trained(part, (self._place, digest(record)) if record else None)
 
     def require_untrained(self) -> None:
         """Raise if a new experiment would start from the weights of another one of the same name."""

@@ -22,8 +22,8 @@ class OneProcess:
     def broadcast(self, value: T) -> T:
         return value
 
-    def gather_objects(self, value: T) -> list[T]:
-        return [value]
+    def maximum(self, values: list[int]) -> list[int]:
+        return values
 
 
 class Driver:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kit.checkpoints import lock, places, record
+from kit.checkpoints import lock, places, record, status
 from kit.checkpoints.identity import Difference
 from kit.checkpoints.record import Record
 from kit.errors import KitError
@@ -32,9 +32,10 @@ def listed(items: Sequence[object], most: int = 4) -> str:
 
 
 def unfinished_error(folder: Path, changes: Sequence[Difference]) -> KitError:
+    anew = "give `kit kaggle run` another folder with -o" if status.session() else "detach that input"
     return KitError(
         f"The attached run in {folder} is unfinished, and differs from this program: {listed(changes)}. To "
-        "continue it, undo the change or pass accept_changes=True. To start afresh, detach that input."
+        f"continue it, undo the change or pass accept_changes=True. To start afresh, {anew}."
     )
 
 

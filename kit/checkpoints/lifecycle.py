@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kit import rehearsal
 from kit._signals import HeldSignals
-from kit.checkpoints import experiments, files, places, record
+from kit.checkpoints import experiments, files, places, record, status
 from kit.checkpoints.budget import Schedule, note_stop
 from kit.checkpoints.comparison import Comparison
 from kit.checkpoints.driver import Driver
@@ -21,7 +20,7 @@ from kit.checkpoints.identity import Difference
 from kit.checkpoints.identity.comparing import steady_part, unknowns
 from kit.checkpoints.policy import Checkpoints
 from kit.checkpoints.record import Progress, Record
-from kit.checkpoints.store import Store, expand
+from kit.checkpoints.store import Store, expand, nothing_to_resume
 from kit.errors import KitError
 
 KEY = "run"  # The key under which a checkpoint holds its record.
@@ -39,7 +38,7 @@ class LifeCycle:
     """One run under its `Checkpoints`. Under `launch`, every process makes the same calls.
 
     Only the main process describes the run and touches the folder. A rehearsal (`kit run --max-steps`)
-    neither reads nor writes checkpoints.
+    neither reads nor writes checkpoints. On Kaggle, the run keeps its entry in the status file up to date.
     """
 
     def __init__(self, checkpoints: Checkpoints, driver: Driver) -> None:
@@ -56,17 +55,19 @@ class LifeCycle:
         self.out_of_time = False
         self.record = Record()
         self.is_active = self._group.rank == 0 and not self.is_rehearsal
+        # This run may build on one that is out of time, so the next session must not find its checkpoints.
+        self._is_postponed = self.is_active and status.is_over()
         self._schedule, self._frozen = Schedule(checkpoints.every), FrozenWeights(driver.ending)
         self.comparison = Comparison(checkpoints, driver)
         self._found: _Found | None = None
         self._store: Store | None = None
         self._news: list[str] = []
         self._received, self._newest_record = 0, ""
-        self._is_announced = self._is_last = self._has_saved = False
+        self._is_announced = self._is_last = self._has_saved = self._could_resume = False
 
     def open(self, length: float | None = None, unit: str = "epoch", *, resume: bool = True) -> None:
         """Lock the run's folder, and restore its newest checkpoint if that is of the same experiment."""
-        self.comparison.length, self.comparison.unit = length, unit
+        self.comparison.length, self.comparison.unit, self._could_resume = length, unit, resume
         if self.is_active:
             self.comparison.describe_program()
         self._load(resume)
@@ -170,11 +171,6 @@ class LifeCycle:
             return state, self.accept(changes, path)
         if refusal:
             raise refusal
-        if resume and self.checkpoints._resume_from and not (self.is_named or self.checkpoints._is_child):
-            asked = ", ".join(map(str, self.checkpoints._resume_from))
-            warnings.warn(
-                f"There is no snapshot in {asked}, so training starts from the beginning.", stacklevel=2
-            )
         return None, []
 
     def _as_found(self, path: Path, folder: Path, state: Mapping[str, Any]) -> _Found:
@@ -242,6 +238,7 @@ class LifeCycle:
         if self._store:
             self._store.hold()
             if not self._is_announced:
+                self._note_start()
                 places.warn_if_not_kept(self.folder, self.is_named or self.checkpoints._is_child)
                 self._announce(at, is_finished, unknown, is_quiet)
                 if self.is_named and not self._found:
@@ -251,6 +248,26 @@ class LifeCycle:
                     (self.folder / record.FILE).touch()  # The next change is described against this run.
             self._tell()
         self._is_announced = True
+
+    def _note_start(self) -> None:
+        """Refuse to start from step 0 where a resume was asked for. Only now is the run's folder settled."""
+        if self._is_postponed:
+            return
+        if not self._found:
+            try:
+                if self._could_resume and self.checkpoints._resume_from and not self.checkpoints._is_child:
+                    raise nothing_to_resume(self.checkpoints._resume_from)
+                status.require_may_start(self.folder, could_resume=self._could_resume)
+            except KitError:
+                self._release()
+                raise
+        self._note_status(status.TRAINING, resumed=bool(self._found))
+
+    def _note_status(self, state: str, **more: Any) -> None:
+        if not self._is_postponed:
+            progress = {"iteration": self.record.iteration, "epoch": self.record.epoch}
+            length = {"length": self.comparison.length, "unit": self.comparison.unit}
+            status.note(self.folder, state=state, **progress, **length, **more)
 
     def _announce(self, at: Progress, is_finished: bool, unknown: str, is_quiet: bool) -> None:
         if not (found := self._found):
@@ -273,13 +290,16 @@ class LifeCycle:
 
     def is_due(self, at: Progress, signals: HeldSignals | None = None, is_last: bool = False) -> bool:
         """Between two steps, return whether to call `pause`: by the schedule, the time budget or a signal."""
-        is_late = self.checkpoints._budget.is_spent(time.time())
-        mine = self._schedule.is_due(at.iteration, int(at.epoch)), is_late, signals.received if signals else 0
-        verdicts = self._group.gather_objects(mine)
-        (is_scheduled, is_late, _), self._received = verdicts[0], max(verdict[2] for verdict in verdicts)
+        is_main = self._group.rank == 0  # Its clock decides for all processes.
+        mine = (
+            is_main and self._schedule.is_due(at.iteration, int(at.epoch)),
+            is_main and (self.checkpoints._budget.is_spent(time.time()) or self._is_postponed),
+            signals.received if signals else 0,
+        )
+        is_scheduled, is_late, self._received = self._group.maximum(list(map(int, mine)))
         if signals and self._received:
             signals.received = self._received
-        self.out_of_time, self._is_last = is_late and not is_last, is_last
+        self.out_of_time, self._is_last = bool(is_late) and not is_last, is_last
         return bool(is_scheduled or is_late or self._received or is_last)
 
     def pause(self, at: Progress) -> bool:
@@ -288,7 +308,9 @@ class LifeCycle:
         return self.report_stop(at)
 
     def report_stop(self, at: Progress) -> bool:
-        if self.newest and self.is_active and self._received:
+        if self._is_postponed:
+            self._driver.say(note_stop(None))
+        elif self.newest and self.is_active and self._received:
             self._driver.say(f"Stopped at iteration {at.iteration:,}. Saved {self.newest}.")
         elif self.newest and self.is_active and self.out_of_time:
             self._driver.say(note_stop(self.newest))
@@ -308,7 +330,7 @@ class LifeCycle:
         path = self.folder / driver.file_name(at)
         with self._schedule.saving(at.iteration, int(at.epoch)):
             state = driver.capture()
-            if store:
+            if store and not self._is_postponed:
                 if is_alone:
                     store.require_alone(path)
                 self.record.iteration, self.record.epoch, self.record.finished = *at, self._is_last
@@ -324,6 +346,7 @@ class LifeCycle:
                     self._write_record(saved)
 
                 driver.write(state, path, finish)
+                self._note_status(status.OUT_OF_TIME if self.out_of_time else status.TRAINING)
         # The other processes wait here. If one of them exited first, `launch` would stop the writing one.
         self.newest, self._has_saved = self._group.broadcast(path), True
         return path
@@ -338,7 +361,7 @@ class LifeCycle:
         """Unlock the folder. If the run has finished or is out of time, the session may end next."""
         if not self._store:
             return
-        has_saved, self._has_saved = self._has_saved, False
+        has_saved, self._has_saved = self._has_saved and not self._is_postponed, False
         try:
             if has_saved and (newest := record.read(self.folder)):
                 self._write_record(replace(newest, finished=is_finished or newest.finished))
@@ -346,6 +369,9 @@ class LifeCycle:
             if is_finished and self.checkpoints._is_child and self.newest:
                 self._store.prune(self.newest, 1)
             self.comparison.note_training(self._newest_record)
+            if self._is_announced:
+                ending = status.OUT_OF_TIME if self.out_of_time else status.STOPPED
+                self._note_status(status.FINISHED if is_finished else ending)
         finally:
             self._release()
         if has_saved and (is_finished or self.out_of_time):

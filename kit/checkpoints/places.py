@@ -47,7 +47,7 @@ def warn_if_not_kept(folder: Path, is_named: bool) -> None:
     elif platform.name == "kaggle" and not platform.batch:
         advice = (
             "An interactive session keeps its files only if Persistence is turned on. For a long run, use "
-            "Save Version, and attach that version's output as an input of the next version."
+            "`kit kaggle run`, or use Save Version and attach its output to a copy of this notebook."
         )
     else:
         return

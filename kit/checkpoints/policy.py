@@ -34,8 +34,8 @@ class Checkpoints:
             The default is the session limit of Colab or Kaggle, counted from the start of the session, and no
             limit on other machines.
         resume_from: One or more other folders to look for checkpoints in. They are only read, and their names
-            may contain wildcards. Attached outputs of earlier Kaggle versions are found without this
-            argument.
+            may contain wildcards. If there is nothing to resume, the run raises `KitError`. Attached
+            outputs of Kaggle notebooks are found without this argument.
         settings: Further values that must stay the same when the run resumes, as a dict, a Namespace, a
             dataclass or a class. They may be numbers, data, functions or other objects. The kit compares the
             model, the optimizer, the data, the seed and the precision without this argument.

@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from kit._atomic import write_text
+from kit.checkpoints import status
 from kit.checkpoints.identity import Difference, Tree
 from kit.errors import KitError
 
@@ -88,11 +89,14 @@ def read(folder: Path) -> Record | None:
 
 
 def listing(folder: Path) -> dict[str, tuple[int, int]]:
-    """Return the size and the time of each file that is not hidden, by its path inside the folder."""
+    """Return the size and the time of each file that is not hidden, by its path inside the folder.
+
+    The status file belongs to the session, even if a run has the working folder as its own.
+    """
     found = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+        for path in (Path(parent, name) for name in names if name[0] != "." and name != status.FILE):
             try:
                 stat = path.stat()
             except OSError:  # It has just been deleted, or is a broken link.

@@ -41,6 +41,13 @@ def expand(given: Iterable[Folder]) -> list[Path]:
     return folders
 
 
+def nothing_to_resume(given: Iterable[Folder]) -> KitError:
+    return KitError(
+        f"There is no checkpoint of this run in {', '.join(map(str, given))}. Correct resume_from, or leave "
+        "it out to start from the beginning."
+    )
+
+
 def carry(earlier: Path, folder: Path, paths: Iterable[Path]) -> None:
     """Copy files from an earlier output into `folder`, in order. Existing files are not overwritten."""
     for path in paths:

@@ -6,23 +6,28 @@ import base64
 import copy
 import hashlib
 import io
+import json
 import lzma
 import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
-
-from nbformat import NotebookNode, v4
 
 import kit
 from kit.notebook import catalog, first_cell
-from kit.notebook.files import KAGGLE_LIMIT_BYTES, KERNELSPEC, code_cells, notebook_size
+from kit.notebook.files import KAGGLE_LIMIT_BYTES, KERNELSPEC, Document, code_cells
+from kit.notebook.metadata import preselect
+from kit.notebook.modules import own_modules
 from kit.notebook.outputs import WIDGET_VIEW
 
 MAKE_AGAIN = "Make the bundle again with `kit bundle`, which also takes a bundle as its input."
 
 _SAMPLE = "kit/data/mnist_sample.npz"
+# A bundle has these packages only if its code names them. Otherwise a module of that name says so.
+_OPTIONAL = ("kaggle", "port")
+_LEFT_OUT = 'raise ImportError("This bundle leaves out kit.{}. Import it in a cell, and bundle that again.")'
 _TITLE = "# @title The kit, bundled"
 _CELL = '''\
 {title} (version {version}, format 1): run this cell first
@@ -32,7 +37,7 @@ def get_kit():
     prefix = "kit-{digest}-"
     if prefix in (getattr(sys.modules.get("kit"), "__file__", None) or ""):
         return
-    # The package's files: a zip archive, compressed with xz.
+    # The kit and the notebook's own modules: a zip archive, compressed with xz.
     archive = """
 {archive}"""
     folder = tempfile.mkdtemp(prefix=prefix)
@@ -44,6 +49,8 @@ def get_kit():
 
 
 get_kit()
+import kit.notebook.session
+kit.notebook.session.begin({arguments})
 import kit'''
 _REPOSITORY = re.compile(
     r"(?:git\+)?(?:(?:https?|ssh)://)?(?:[^/@]+@)?(?:www\.)?github\.com[:/]([\w-]+/[\w.-]+?)(?:\.git)?/?"
@@ -53,8 +60,43 @@ _BADGES = re.compile(r"\A\[!\[Open in Colab\].* \[!\[Open in Kaggle\].*\n*")
 
 @dataclass(frozen=True)
 class Bundle:
-    notebook: NotebookNode
-    outputs_cleared: bool
+    """A notebook without its first cell, and the files that go into the cell that replaces it."""
+
+    notebook: Document
+    accelerator: str | None
+    modules: dict[str, bytes]
+    archive: str
+    is_limited: bool
+
+    @property
+    def code(self) -> list[str]:
+        """The source of each code cell and of each of the user's modules."""
+        return _code(self.notebook, self.modules)
+
+    def render(self, *, outputs: bool = True, **session: Any) -> tuple[str, bool]:
+        """Return the file's text, and whether it has the outputs. `session` goes to `session.begin`."""
+        notebook, arguments = copy.deepcopy(self.notebook), {"accelerator": self.accelerator, **session}
+        source = _CELL.format(
+            title=_TITLE,
+            version=kit.__version__,
+            digest=hashlib.sha256(self.archive.encode()).hexdigest()[:12],
+            archive=self.archive,
+            arguments=", ".join(f"{name}={value!a}" for name, value in arguments.items()),
+        )
+        # The cell goes right after the title, where it separates no code from the text that introduces it.
+        has_title = notebook["cells"] and notebook["cells"][0]["cell_type"] != "code"
+        insert_cell(notebook, 1 if has_title else 0, "code", source, **first_cell.FOLDED)
+        for cell in () if outputs else code_cells(notebook):
+            cell.update(outputs=[], execution_count=None)
+        text = json.dumps(notebook, indent=1, sort_keys=True, ensure_ascii=False) + "\n"
+        if (size := len(text.encode())) < KAGGLE_LIMIT_BYTES or not self.is_limited:
+            return text, outputs
+        if outputs:
+            return self.render(outputs=False, **session)
+        raise ValueError(
+            f"Without outputs the bundle still has {size:,} bytes; Kaggle's limit is 1 MB. Move pasted "
+            "pictures and data out of the cells and modules, or add --keep-sample if it is only for Colab."
+        )
 
 
 def is_bundle_cell(code: str) -> bool:
@@ -66,14 +108,9 @@ def gets_the_kit(code: str) -> bool:
     return first_cell.is_first_cell(code) or is_bundle_cell(code)
 
 
-def own_code(notebook: NotebookNode) -> list[str]:
-    """The source of each code cell, except the cell that holds the kit."""
-    return [cell.source for cell in code_cells(notebook) if not is_bundle_cell(cell.source)]
-
-
-def bundled_files(notebook: NotebookNode) -> dict[str, bytes] | None:
-    """Return the content of each file of the kit that a notebook contains, or None if it is no bundle."""
-    code = next((cell.source for cell in code_cells(notebook) if is_bundle_cell(cell.source)), None)
+def bundled_files(notebook: Document) -> dict[str, bytes] | None:
+    """Return the content of each file that a notebook contains, or None if it is no bundle."""
+    code = next(filter(is_bundle_cell, _code(notebook, {})), None)
     if code is None:
         return None
     try:
@@ -95,73 +132,76 @@ def package_files() -> dict[str, bytes]:
     return files
 
 
-def bundle_notebook(notebook: NotebookNode, *, keep_sample: bool = False) -> Bundle:
-    """Return a copy of the notebook that contains the kit and is small enough for Kaggle.
+def make_bundle(
+    original: Document, folder: Path, *, accelerator: str | None, keep_sample: bool = False
+) -> Bundle:
+    """Pack the kit, and the modules in `folder` that the notebook imports.
 
     `keep_sample` adds the MNIST sample and lifts the size limit, which the sample alone exceeds.
     """
-    files = package_files()
+    notebook = _without_first_cell(original)
+    preselect(notebook["metadata"], accelerator)
+    try:
+        earlier = bundled_files(original) or {}
+    except ValueError:  # Bundling again is how a damaged bundle is repaired.
+        earlier = {}
+    modules = own_modules(_code(notebook, {}), folder, earlier)
+    files, code = package_files(), "\n".join(_code(notebook, modules))
     if not keep_sample:
         files.pop(_SAMPLE, None)
     elif _SAMPLE not in files:
         raise FileNotFoundError(
             "This copy of the kit has no MNIST sample to keep. Run `kit bundle` from a checkout or a wheel."
         )
-    bundled = _with_cell(notebook, _bundle_cell(files))
-    if keep_sample or notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
-        return Bundle(bundled, outputs_cleared=False)
-    for cell in code_cells(bundled):
-        cell.outputs, cell.execution_count = [], None
-    if notebook_size(bundled) < KAGGLE_LIMIT_BYTES:
-        return Bundle(bundled, outputs_cleared=True)
-    raise ValueError(
-        f"Without outputs the bundle still has {notebook_size(bundled):,} bytes; Kaggle's limit is 1 MB. "
-        "Move pasted pictures and data out of the cells, or add --keep-sample if it is only for Colab."
-    )
+    for part in _OPTIONAL:
+        if not re.search(rf"\bkit(?:\W{{1,9}}|\s+import\s[\w\s,(]{{0,200}}\b){part}\b", code):
+            files = {name: content for name, content in files.items() if not name.startswith(f"kit/{part}/")}
+            files[f"kit/{part}.py"] = _LEFT_OUT.format(part).encode()
+    return Bundle(notebook, accelerator, modules, _archive(files | modules), is_limited=not keep_sample)
 
 
-def _insert_cell(notebook: NotebookNode, index: int, cell: NotebookNode) -> None:
+def _code(notebook: Document, modules: dict[str, bytes]) -> list[str]:
+    cells = [cell["source"] for cell in code_cells(notebook)]
+    return [*cells, *(content.decode(errors="replace") for content in modules.values())]
+
+
+def insert_cell(notebook: Document, index: int, kind: str, source: str, **metadata: Any) -> None:
     """Give the cell an id that depends only on its content, or none where the format has no ids."""
-    cell.id = hashlib.sha256(f"{index}{cell.source}".encode()).hexdigest()[:12]
-    if notebook.nbformat_minor < 5:
-        del cell["id"]
-    notebook.cells.insert(index, cell)
+    cell: dict[str, Any] = {"cell_type": kind, "source": source, "metadata": metadata}
+    if kind == "code":
+        cell.update(outputs=[], execution_count=None)
+    if notebook["nbformat_minor"] >= 5:
+        cell["id"] = hashlib.sha256(f"{index}{source}".encode()).hexdigest()[:12]
+    notebook["cells"].insert(index, cell)
 
 
-def _with_cell(original: NotebookNode, source: str) -> NotebookNode:
+def _without_first_cell(original: Document) -> Document:
     notebook = copy.deepcopy(original)
-    notebook.metadata.setdefault("kernelspec", KERNELSPEC)
+    # Kaggle fails to start a notebook that names a kernel of the user's own machine.
+    notebook["metadata"]["kernelspec"] = KERNELSPEC
     # Saved widgets are large, and Colab writes them in a form that other viewers refuse.
-    notebook.metadata.pop("widgets", None)
+    notebook["metadata"].pop("widgets", None)
     for cell in code_cells(notebook):
-        for output in cell.outputs:
+        for output in cell["outputs"]:
             output.get("data", {}).pop(WIDGET_VIEW, None)
-        if gets_the_kit(cell.source):
-            cell.source, cell.metadata = first_cell.added_code(cell.source), NotebookNode()
-            if not cell.source:
-                notebook.cells.remove(cell)
-    # The cell goes right after the title, where it separates no code from the text that introduces it.
-    has_title = notebook.cells and notebook.cells[0].cell_type != "code"
-    _insert_cell(notebook, 1 if has_title else 0, v4.new_code_cell(source, metadata=first_cell.FOLDED))
+        if gets_the_kit(cell["source"]):
+            cell.update(source=first_cell.added_code(cell["source"]), metadata={})
+            if not cell["source"]:
+                notebook["cells"].remove(cell)
     return notebook
 
 
-def _bundle_cell(files: dict[str, bytes]) -> str:
+def _archive(files: dict[str, bytes]) -> str:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for name, content in files.items():
             # A ZipInfo has a fixed date, so the same kit gives the same bundle.
             archive.writestr(zipfile.ZipInfo(name), content)
     text = base64.b64encode(lzma.compress(packed.getvalue())).decode()
-    return _CELL.format(
-        title=_TITLE,
-        version=kit.__version__,
-        digest=hashlib.sha256(text.encode()).hexdigest()[:12],
-        archive="\n".join(text[start : start + 1000] for start in range(0, len(text), 1000)),
-    )
+    return "\n".join(text[start : start + 1000] for start in range(0, len(text), 1000))
 
 
-def add_badges(notebook: NotebookNode, *, repository: str, ref: str, saved_as: Path) -> None:
+def add_badges(notebook: Document, *, repository: str, ref: str, saved_as: Path) -> None:
     """Put "Open in Colab" and "Open in Kaggle" links above the title, replacing any earlier ones."""
     found = _REPOSITORY.fullmatch(repository.strip())
     if not found:
@@ -175,11 +215,10 @@ def add_badges(notebook: NotebookNode, *, repository: str, ref: str, saved_as: P
         "[![Open in Kaggle](https://kaggle.com/static/images/open-in-kaggle.svg)]"
         f"(https://kaggle.com/kernels/welcome?src=https://github.com/{blob})"
     )
-    if notebook.cells and notebook.cells[0].cell_type == "markdown":
-        title = notebook.cells[0]
-        title.source = f"{badges}\n\n{_BADGES.sub('', title.source)}".rstrip("\n")
+    if notebook["cells"] and (title := notebook["cells"][0])["cell_type"] == "markdown":
+        title["source"] = f"{badges}\n\n{_BADGES.sub('', title['source'])}".rstrip("\n")
     else:
-        _insert_cell(notebook, 0, v4.new_markdown_cell(badges))
+        insert_cell(notebook, 0, "markdown", badges)
 
 
 def _path_in_repository(file: Path) -> str:

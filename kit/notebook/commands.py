@@ -1,4 +1,4 @@
-"""`kit run` and `kit bundle`. Their libraries load after the arguments are read, so --help always works."""
+"""`kit run` and `kit bundle`. Only running a file needs more than the standard library."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from pathlib import Path
 from kit._atomic import write_text
 from kit._extras import require_extra
 from kit.notebook import catalog, kaggle
-from kit.notebook.metadata import ACCELERATORS, preselect, preselected
+from kit.notebook.bundle import Bundle, add_badges, make_bundle
+from kit.notebook.files import Document, read_document
+from kit.notebook.metadata import ACCELERATORS, preselected
 from kit.runtime.choice import DEVICES, asked_device
 
 
@@ -26,26 +28,26 @@ def run(argv: list[str]) -> int:
         metavar="|".join(DEVICES),
         help="the device that device='auto' chooses; without a TPU, xla runs XLA on the CPU",
     )
-    parser.add_argument("--cores", type=_count, metavar="N", help="simulate N TPU cores with XLA on the CPU")
+    parser.add_argument(
+        "--cores", type=count_argument, metavar="N", help="simulate N TPU cores with XLA on the CPU"
+    )
     parser.add_argument("--full", action="store_true", help="train in full even without an accelerator")
     parser.add_argument(
         "--max-steps",
-        type=_count,
+        type=count_argument,
         metavar="N",
         help="rehearse: shorten each loop to about N steps and run to the end",
     )
     parser.add_argument(
-        "--report", type=_path, metavar="FILE", help="where to write the report (default: reports/NAME.html)"
+        "--report",
+        type=path_argument,
+        metavar="FILE",
+        help="where to write the report (default: reports/NAME.html)",
     )
+    add_set_option(parser)
     parser.add_argument(
-        "--set",
-        type=_setting,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="fill in a field of the settings forms; may be repeated",
+        "--then", type=path_argument, metavar="FILE", help="run this Python file as a last cell"
     )
-    parser.add_argument("--then", type=_path, metavar="FILE", help="run this Python file as a last cell")
     end = argv.index("--") if "--" in argv else len(argv)
     given = parser.parse_args(argv[:end])
     path = catalog.locate(given.target)
@@ -69,31 +71,25 @@ def bundle(argv: list[str]) -> int:
         raise ValueError(f"-o takes the name of a file that ends in .ipynb, not {target}.")
     if target.exists() and target.samefile(path):
         raise ValueError(f"{target} is the notebook itself. Give the bundle another name or folder.")
-    require_extra("run", "nbformat")
-    from kit.notebook.bundle import add_badges, bundle_notebook, own_code
-    from kit.notebook.files import read_notebook, write_notebook
-
-    notebook = read_notebook(path)
-    accelerator = given.accelerator or preselected(notebook.metadata)
-    accelerator = None if accelerator == "none" else accelerator
-    preselect(notebook.metadata, accelerator)
+    notebook = read_document(path)
     if given.repo:
         add_badges(notebook, repository=given.repo, ref=given.ref, saved_as=target)
-    result = bundle_notebook(notebook, keep_sample=given.keep_sample)
-    uses = kaggle.find_internet_uses(own_code(result.notebook))
+    made = bundle_for(notebook, path, given.accelerator, keep_sample=given.keep_sample)
+    text, has_outputs = made.render()
+    accelerator, uses = made.accelerator, kaggle.find_internet_uses(made.code)
     settings = given.kaggle and kaggle.kernel_metadata(
         target,
         accelerator=accelerator,
         kernel_id=given.id,
-        internet=given.internet if given.internet or given.no_internet else None,
+        internet=kaggle.given_internet(given),
         uses=uses,
-        datasets=given.dataset,
-        competitions=given.competition,
+        sources=kaggle.given_sources(given),
     )
 
-    write_notebook(result.notebook, target)
+    write_text(target, text)
     print(f"Wrote {target} ({target.stat().st_size // 1000:,} kB, accelerator: {accelerator or 'none'}).")
-    if result.outputs_cleared:
+    print_modules(made)
+    if not has_outputs:
         print("Its outputs were cleared to stay under Kaggle's limit of 1 MB.")
     if not given.keep_sample:
         print(
@@ -114,13 +110,35 @@ def bundle(argv: list[str]) -> int:
     return 0
 
 
+def bundle_for(notebook: Document, path: Path, accelerator: str | None, keep_sample: bool = False) -> Bundle:
+    """Bundle the notebook that was read from `path`, for the value of `--accelerator`."""
+    chosen = None if accelerator == "none" else accelerator or preselected(notebook["metadata"])
+    return make_bundle(notebook, path.parent, accelerator=chosen, keep_sample=keep_sample)
+
+
+def print_modules(made: Bundle) -> None:
+    if made.modules:
+        print(f"The bundle includes these modules of yours: {', '.join(made.modules)}.")
+
+
+def add_set_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="fill in a field of the settings forms; may be repeated",
+    )
+
+
 def _bundle_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="kit bundle", description="Write a copy of a notebook with the kit in one collapsed cell."
     )
     add = parser.add_argument
     add("target", metavar="NOTEBOOK", help="an .ipynb file, or the name of one of the kit's notebooks")
-    add("-o", "--output", type=_path, required=True, metavar="OUT", help="the .ipynb file to write")
+    add("-o", "--output", type=path_argument, required=True, metavar="OUT", help="the .ipynb file to write")
     add(
         "--accelerator",
         choices=(*ACCELERATORS, "none"),
@@ -133,30 +151,23 @@ def _bundle_arguments(argv: list[str]) -> argparse.Namespace:
         "--keep-sample", action="store_true", help="keep the MNIST sample and all outputs (Colab only)"
     )
     size.add_argument("--kaggle", action="store_true", help=f"also write {kaggle.FILE_NAME} beside OUT")
-    for_kaggle = parser.add_argument_group(
-        "with --kaggle",
-        "The internet is turned on if the notebook installs or downloads something, unless a competition "
-        "is attached.",
-    )
-    internet = for_kaggle.add_mutually_exclusive_group()
-    internet.add_argument("--internet", action="store_true", help="turn the internet on in any case")
-    internet.add_argument("--no-internet", action="store_true", help="turn the internet off in any case")
+    for_kaggle = parser.add_argument_group("with --kaggle")
     add = for_kaggle.add_argument
     add(
         "--id",
         metavar="USER[/SLUG]",
         help="the notebook's id on Kaggle (default: $KAGGLE_USERNAME and the name of OUT)",
     )
-    add("--dataset", action="append", default=[], metavar="OWNER/SLUG", help="attach a data set")
-    add("--competition", action="append", default=[], metavar="SLUG", help="attach a competition's data")
+    kaggle.add_options(for_kaggle)
     given = parser.parse_args(argv)
-    kaggle_options = (given.id, given.internet, given.no_internet, given.dataset, given.competition)
-    if not given.kaggle and any(kaggle_options):
-        parser.error("--id, --internet, --no-internet, --dataset and --competition need --kaggle")
+    if not given.kaggle and (
+        given.id or given.internet or given.no_internet or any(kaggle.given_sources(given).values())
+    ):
+        parser.error("--id, the options for the internet and those that attach something need --kaggle")
     return given
 
 
-def _count(text: str) -> int:
+def count_argument(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
     return int(text)
@@ -176,5 +187,5 @@ def _device(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _path(text: str) -> Path:
+def path_argument(text: str) -> Path:
     return Path(text).expanduser()

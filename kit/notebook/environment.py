@@ -6,15 +6,13 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
-from nbformat import NotebookNode
-
 from kit.notebook import bundle, catalog
-from kit.notebook.files import code_cells
+from kit.notebook.files import Document, code_cells
 from kit.notebook.metadata import section
 from kit.rehearsal import max_steps
 from kit.runtime.choice import default_device
@@ -33,20 +31,28 @@ class RunOptions:
     settings: Mapping[str, str] = field(default_factory=dict)
 
 
-def frameworks(notebook: NotebookNode) -> list[str]:
+def frameworks(notebook: Document) -> list[str]:
     """Which of "torch" and "keras" the notebook uses through the kit."""
-    code = "\n".join(cell.source for cell in code_cells(notebook))
+    code = "\n".join(cell["source"] for cell in code_cells(notebook))
     marks = {"torch": r"kit\.(pytorch|trainer|setup\(.torch)", "keras": r"kit\.(keras|setup\(.keras)"}
     return [framework for framework, mark in marks.items() if re.search(mark, code)]
+
+
+def require_fields(notebook: Document, names: Iterable[str], path: Path) -> None:
+    """Refuse a misspelt `--set` name, which would train with the default. The forms check the values."""
+    forms = "\n".join(cell["source"] for cell in code_cells(notebook) if "settings_form(" in cell["source"])
+    for name in names:
+        if not (re.search(rf"[(,]\s*(#.*\s*)*{name}\s*=", forms) or "settings_form()" in forms):
+            raise ValueError(f"--set {name}: no settings_form in {path.name} has a field of that name.")
 
 
 def has_accelerator() -> bool:
     return find_tpu() is not None or bool(find_gpus())
 
 
-def simulated_device(notebook: NotebookNode) -> dict[str, str] | None:
+def simulated_device(notebook: Document) -> dict[str, str] | None:
     """Return the variables for the simulated device that the metadata names, or None without its library."""
-    wanted = section(notebook.metadata, "kit")
+    wanted = section(notebook["metadata"], "kit")
     if "device" not in wanted:
         return {}
     libraries = [_XLA_LIBRARIES[framework] for framework in frameworks(notebook)]
@@ -59,7 +65,7 @@ def simulated_device(notebook: NotebookNode) -> dict[str, str] | None:
 
 
 def run_environment(
-    notebook: NotebookNode, options: RunOptions, inherited: Mapping[str, str] = os.environ
+    notebook: Document, options: RunOptions, inherited: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
     """Options win over inherited variables, and those win over the notebook's simulated device."""
     variables = dict(inherited, KIT_PLAIN="1", PYTHONUNBUFFERED="1")
@@ -96,7 +102,7 @@ def run_environment(
     return variables
 
 
-def _check_bundle(notebook: NotebookNode, variables: Mapping[str, str]) -> None:
+def _check_bundle(notebook: Document, variables: Mapping[str, str]) -> None:
     """A bundle runs on the kit inside it, so refuse the options that this kit would not follow."""
     is_rehearsal, has_settings = max_steps(variables), variables.get("KIT_SETTINGS")
     if not (is_rehearsal or has_settings) or (files := bundle.bundled_files(notebook)) is None:

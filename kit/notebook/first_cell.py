@@ -10,20 +10,29 @@ FOLDED = {"cellView": "form", "jupyter": {"source_hidden": True}, "_kg_hide-inpu
 
 # Do not move this file. Published notebooks look for it to tell this kit from the unrelated `kit` on PyPI.
 _BODY = """\
-import importlib.util, os, pathlib, subprocess, sys  # noqa: E401
+import importlib.util, io, os, pathlib, subprocess, sys, zipfile  # noqa: E401
 
 _found, _here = getattr(importlib.util.find_spec("kit"), "origin", None), pathlib.Path.cwd()
 if not (_found and pathlib.Path(_found).parent.joinpath("notebook/first_cell.py").exists()):
     sys.modules.pop("kit", None)
-    if _homes := [str(at) for at in (_here, *_here.parents) if (at / "kit/notebook/first_cell.py").exists()]:
-        sys.path.insert(0, _homes[0])
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_homes[0], os.getenv("PYTHONPATH")]))
+    _mark, _upload = "kit/notebook/first_cell.py", _here / "kit-upload"
+    _layouts = ("*", "datasets/*/*", "notebooks/*/*")
+    _inputs = [at for layout in _layouts for at in pathlib.Path("/kaggle/input").glob(layout)]
+    _wheels = [wheel for at in (_here, *_inputs) for wheel in at.glob("tpu_notebook_kit-*-any.whl")]
+    _homes = [at for at in (_here, *_here.parents, _upload, *_upload.glob("*")) if (at / _mark).exists()]
+    _in_colab = "google.colab" in sys.modules and "KAGGLE_KERNEL_RUN_TYPE" not in os.environ
+    if _in_colab and not (_homes or _found or _wheels or KIT_GIT_URL.strip()):
+        print("The kit is not here yet. Upload the project's zip or its wheel.")
+        for _file in map(io.BytesIO, importlib.import_module("google.colab.files").upload().values()):
+            if zipfile.is_zipfile(_file):
+                zipfile.ZipFile(_file).extractall(_upload)
+        _homes = [at for at in (_upload, *_upload.glob("*")) if (at / _mark).exists()]
+    if _homes:
+        sys.path.insert(0, str(_homes[0]))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.getenv("PYTHONPATH")]))
     elif _found:
         raise ImportError(f"Another `kit` is in the way: {_found}. Uninstall or rename it, then restart.")
     else:
-        _layouts = ("*", "datasets/*/*", "notebooks/*/*")
-        _inputs = [at for layout in _layouts for at in pathlib.Path("/kaggle/input").glob(layout)]
-        _wheels = [wheel for at in (_here, *_inputs) for wheel in at.glob("tpu_notebook_kit-*-any.whl")]
         if not _wheels and not KIT_GIT_URL.strip():
             raise ImportError("Set KIT_GIT_URL here, or upload the kit's wheel (`pip wheel --no-deps .`).")
         _from = max(_wheels, key=os.path.getmtime, default="git+" + KIT_GIT_URL.strip().removeprefix("git+"))

@@ -1,7 +1,8 @@
-"""Write the kernel-metadata.json that `kaggle kernels push` reads, and decide its internet setting."""
+"""A notebook's name, inputs and internet setting on Kaggle, and the kernel-metadata.json that holds them."""
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
@@ -14,6 +15,13 @@ from kit.notebook.metadata import ACCELERATORS
 FILE_NAME = "kernel-metadata.json"
 UNKNOWN_USER = "YOUR_KAGGLE_USERNAME"
 _DATA = "downloads a data set"
+# For each kind of input: its option, the form of its name, and a pattern for that.
+SOURCES = {
+    "dataset": ("--dataset", "OWNER/SLUG", r"[\w.-]+/[\w.-]+(/\d+|/versions/\d+)?"),
+    "competition": ("--competition", "SLUG", r"[\w.-]+"),
+    "kernel": ("--notebook", "OWNER/SLUG", r"[\w.-]+/[\w.-]+(/\d+)?"),
+    "model": ("--model", "OWNER/MODEL/FRAMEWORK/VARIATION/VERSION", r"([\w.-]+/){4}\d+"),
+}
 
 # A first argument that is not a quoted path. It may be a variable, so it counts as a possible download.
 _NOT_A_PATH = r"""\((?!\s*f?["'][./])"""
@@ -37,6 +45,35 @@ _SIGNS = {
     ),
     "downloads a file": (r"""["']https?://""", r"(?m:^[ \t]*!?(?:wget|curl|gdown|git clone) )"),
 }
+
+
+def add_options(group: argparse._ArgumentGroup) -> None:
+    """Add the options that `kit bundle --kaggle` and `kit kaggle run` share."""
+    group.description = (
+        "The internet is turned on if the notebook installs or downloads something, unless a competition is "
+        "attached. The options that attach something may be repeated."
+    )
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--internet", action="store_true", help="turn the internet on in any case")
+    add("--no-internet", action="store_true", help="turn the internet off in any case")
+    for kind, (option, form, _) in SOURCES.items():
+        what = "another notebook's output" if kind == "kernel" else f"a {kind}"
+        group.add_argument(
+            option, dest=kind, action="append", default=[], metavar=form, help=f"attach {what}"
+        )
+
+
+def given_internet(given: argparse.Namespace) -> bool | None:
+    return bool(given.internet) if given.internet or given.no_internet else None
+
+
+def given_sources(given: argparse.Namespace) -> dict[str, list[str]]:
+    sources = {kind: list(dict.fromkeys(getattr(given, kind))) for kind in SOURCES}
+    for kind, (option, form, pattern) in SOURCES.items():
+        for name in sources[kind]:
+            if not re.fullmatch(pattern, name):
+                raise ValueError(f"{option} takes {form}, as in its address on Kaggle, and not {name!r}.")
+    return sources
 
 
 class InternetUse(NamedTuple):
@@ -64,8 +101,7 @@ def kernel_metadata(
     kernel_id: str | None = None,
     internet: bool | None = None,
     uses: Sequence[InternetUse] = (),
-    datasets: Sequence[str] = (),
-    competitions: Sequence[str] = (),
+    sources: Mapping[str, Sequence[str]],
 ) -> dict[str, Any]:
     """Return the settings for `notebook`, keeping the user's edits to an earlier file in its folder.
 
@@ -73,12 +109,12 @@ def kernel_metadata(
     """
     earlier = _read_earlier(notebook)
     settings: dict[str, Any] = {
-        **_identity(os.environ.get("KAGGLE_USERNAME") or UNKNOWN_USER, _slug(notebook.stem)),
+        **_identity(os.environ.get("KAGGLE_USERNAME") or UNKNOWN_USER, slug_of(notebook.stem)),
         "language": "python",
         "kernel_type": "notebook",
         "is_private": True,
         "enable_internet": False,
-        **{f"{kind}_sources": [] for kind in ("dataset", "competition", "kernel", "model")},
+        **{f"{kind}_sources": [] for kind in SOURCES},
         **earlier,
         "code_file": notebook.name,
         "enable_gpu": accelerator == "gpu",
@@ -91,19 +127,28 @@ def kernel_metadata(
                 f"{kernel_id!r} is not a Kaggle id. Give USER or USER/SLUG, where SLUG has 5 to 50 "
                 "lower-case letters, digits and hyphens."
             )
-        settings |= _identity(found[1], found[2] or _slug(notebook.stem))
-    for key, added in (("dataset_sources", datasets), ("competition_sources", competitions)):
-        settings[key] = list(dict.fromkeys([*(settings[key] or []), *added]))
+        settings |= _identity(found[1], found[2] or slug_of(notebook.stem))
+    for kind, added in sources.items():
+        settings[f"{kind}_sources"] = list(dict.fromkeys([*(settings[f"{kind}_sources"] or []), *added]))
+    if settings["id"] in settings["kernel_sources"]:
+        raise ValueError(
+            f"Kaggle does not attach {settings['id']} to itself. Push the notebook under another --id, or "
+            "let `kit kaggle run` take turns between two."
+        )
     if internet is not None:
         settings["enable_internet"] = internet
-    elif "enable_internet" not in earlier and not settings["competition_sources"]:
-        # A code competition refuses a notebook with the internet on, so there the user has to ask for it.
-        settings["enable_internet"] = bool(_still_needed(uses, settings))
+    elif "enable_internet" not in earlier:
+        settings["enable_internet"] = needs_internet(uses, settings)
     if accelerator == "tpu":
         # Kaggle prefers a pinned image to the TPU request, so the notebook would run on a CPU.
         settings.pop("docker_image", None)
         settings.pop("docker_image_pinning_type", None)
     return settings
+
+
+def needs_internet(uses: Sequence[InternetUse], settings: Mapping[str, Any]) -> bool:
+    # A code competition refuses a notebook with the internet on, so there the user has to ask for it.
+    return not settings["competition_sources"] and bool(_still_needed(uses, settings))
 
 
 def _still_needed(uses: Sequence[InternetUse], settings: Mapping[str, Any]) -> list[InternetUse]:
@@ -140,7 +185,7 @@ def _identity(user: str, slug: str) -> dict[str, str]:
     return {"id": f"{user}/{slug}", "title": slug.replace("-", " ")}
 
 
-def _slug(name: str) -> str:
+def slug_of(name: str) -> str:
     slug = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:50].strip("-")
     return slug if len(slug) >= 5 else f"{slug}-notebook".lstrip("-")
 

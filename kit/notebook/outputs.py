@@ -7,8 +7,10 @@ import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from nbformat import NotebookNode
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
@@ -65,6 +67,8 @@ def tidy(outputs: Iterable[NotebookNode], folder: Path | None = None) -> list[No
 
 
 def _join_streams(outputs: Iterable[NotebookNode]) -> list[NotebookNode]:
+    from nbformat import NotebookNode
+
     joined: list[NotebookNode] = []
     for stream, run in itertools.groupby(outputs, lambda out: out.output_type == "stream" and out.name):
         if stream:

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import html
-import re
 import sys
 import tempfile
-import textwrap
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from nbconvert import HTMLExporter
 from nbformat import NotebookNode, v4
 from pygments.formatters import HtmlFormatter
 
-import kit
 from kit._atomic import write_text
 from kit._extras import require_extra
 from kit._signals import sigterm_as_interrupt
 from kit.notebook import catalog
 from kit.notebook.bundle import gets_the_kit, is_bundle_cell
-from kit.notebook.endings import INTERRUPTED, Failure
-from kit.notebook.environment import RunOptions, frameworks, run_environment
-from kit.notebook.files import code_cells, read_notebook
+from kit.notebook.endings import INTERRUPTED
+from kit.notebook.environment import RunOptions, frameworks, require_fields, run_environment
+from kit.notebook.files import read_notebook
 from kit.notebook.kernel import execute
 from kit.notebook.outputs import tidy
 from kit.notebook.script import execute_script, read_script
@@ -58,7 +55,7 @@ def run_file(
             f"Only a script takes arguments, and {path.name} is a notebook: {' '.join(arguments)}"
         )
     notebook = read_script(path) if is_script else read_notebook(path)
-    _require_fields(notebook, options.settings, path)
+    require_fields(notebook, options.settings, path)
     if then:
         if is_script:
             raise ValueError(f"--then adds a cell to a notebook, and {path.name} is a script.")
@@ -86,8 +83,8 @@ def run_file(
 
     if failure:
         caveat = f"\n\n{supervisor.CAVEAT}" if notes.trained and failure is not INTERRUPTED else ""
-        echo(f"\n{_describe(failure, with_details=not failure.shown)}{caveat}\n", sys.stderr)
-        verdict = _describe(failure, with_details=True) + caveat
+        echo(f"\n{failure.describe(with_details=not failure.shown)}{caveat}\n", sys.stderr)
+        verdict = failure.describe() + caveat
     else:
         verdict = f"{'The rehearsal ended' if options.max_steps else 'Finished'} in {seconds:.1f} s."
         if options.max_steps and not notes.trained:
@@ -99,14 +96,6 @@ def run_file(
     return failure.exit_status if failure else 0
 
 
-def _require_fields(notebook: NotebookNode, names: Iterable[str], path: Path) -> None:
-    """Refuse a misspelt `--set` name, which would train with the default. The forms check the values."""
-    forms = "\n".join(cell.source for cell in code_cells(notebook) if "settings_form(" in cell.source)
-    for name in names:
-        if not (re.search(rf"[(,]\s*(#.*\s*)*{name}\s*=", forms) or "settings_form()" in forms):
-            raise ValueError(f"--set {name}: no settings_form in {path.name} has a field of that name.")
-
-
 def _check_writable(report: Path) -> None:
     """Check that the report can be written before hours of training are spent."""
     if report.is_dir() or report.suffix.lower() not in (".html", ".htm"):
@@ -116,17 +105,6 @@ def _check_writable(report: Path) -> None:
         tempfile.TemporaryFile(dir=report.parent).close()
     except OSError as error:
         raise OSError(f"Cannot write the report {report} ({error}). Name another with --report.") from None
-
-
-def _describe(failure: Failure, *, with_details: bool) -> str:
-    parts = [f"{failure.summary}."]
-    if failure.code:
-        parts.append(textwrap.indent(failure.code[:4000], "    "))
-    if with_details:
-        parts.append(failure.details.strip())
-    if failure.details and (explanation := kit.explain(failure.details[-100_000:])):
-        parts.append(str(explanation))
-    return "\n\n".join(filter(None, parts))
 
 
 def _render_report(notebook: NotebookNode, *, source: Path, verdict: str, failed: bool) -> str:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import TextIO
-
-from nbformat import NotebookNode
+from typing import TYPE_CHECKING, TextIO
 
 from kit.notebook.outputs import without_colour, without_log_noise
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 
 def echo(text: str, stream: TextIO | None = None) -> None:

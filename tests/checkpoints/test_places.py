@@ -117,7 +117,7 @@ def test_a_file_that_the_run_wrote_is_carried_but_never_code(kaggle):
     train(".", hook=write, epochs=1)
     kaggle()
     train(".", epochs=1)
-    assert files(".") == ["best.json", "best.pt", "checkpoint-5.pt", "notes.txt"]
+    assert set(files(".")) - {"kit-status.json"} == {"best.json", "best.pt", "checkpoint-5.pt", "notes.txt"}
 
 
 def test_a_removed_checkpoint_reaches_the_trash_empty(tmp_path):

@@ -11,8 +11,10 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_output
 
+from kit.checkpoints import status
 from kit.cli import main
-from kit.notebook import first_cell
+from kit.errors import KitError
+from kit.notebook import first_cell, session
 from kit.notebook.bundle import bundled_files, is_bundle_cell
 from kit.notebook.files import KAGGLE_LIMIT_BYTES, read_notebook, write_notebook
 from kit.notebook.kaggle import find_internet_uses
@@ -89,9 +91,62 @@ def test_one_collapsed_cell_replaces_the_first_cell_and_bundling_again_changes_n
     assert bundled(source="out.ipynb", out="again.ipynb") == notebook
 
 
-def test_a_bundle_holds_the_code_and_the_toml_files():
+@pytest.mark.parametrize(
+    ("code", "left_out"),
+    [
+        ("import kit\nprint('report', kit.data, 'kaggle')", ("kit/kaggle/", "kit/port/")),
+        ("kit.port.port_file('a')", ("kit/kaggle/",)),
+        ("from kit import data, port", ("kit/kaggle/",)),
+        ("!python -m kit port a.py\n!python -m kit kaggle status", ()),
+    ],
+)
+def test_a_bundle_holds_the_code_and_the_toml_files_of_the_parts_that_it_uses(tmp_path, code, left_out):
+    save(tmp_path / "in.ipynb", code)
     paths = [path for path in ROOT.glob("kit/**/*") if path.suffix in (".py", ".toml")]
-    assert {path.relative_to(ROOT).as_posix() for path in paths} <= set(bundled_files(bundled()))
+    names = {path.relative_to(ROOT).as_posix() for path in paths}
+    assert names - set(bundled_files(bundled())) == {name for name in names if name.startswith(left_out)}
+
+
+def test_a_checkout_bundles_with_nothing_installed_and_takes_only_the_imported_modules(tmp_path):
+    files = {
+        "model.py": "import random\nfrom nets.deep import block\nWIDTH = block.WIDTH",
+        "nets/__init__.py": "",
+        "nets/deep/block.py": "from ..sizes import *",
+        "nets/sizes.py": "\ufeffWIDTH = 7",
+        "timed.py": "",
+        "newer.py": "",
+    }
+    others = dict.fromkeys(["nets/unused.py", "keys.py", "kaggle.json", "random.py", "written.py"], "")
+    for name, code in (files | others).items():
+        (tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "mine" / name).write_text(code, "utf-8")
+    cells = [
+        "import model  # import keys\ntext = '''\nimport keys'''\nprint(model.WIDTH)\nimport kit.port",
+        "%%time\nif True:\n    listed = !ls\nimport os, timed as t",
+        "from newer import (\n    a,\n)\nsyntax of a later Python",
+        "%%writefile written.py\nx = 1",
+        "import written",
+    ]
+    save(tmp_path / "mine/in.ipynb", cells[0].removesuffix("import kit.port"), *cells[1:])
+    command = ["-S", "-m", "kit", "bundle", tmp_path / "mine/in.ipynb", "-o", tmp_path / "out.ipynb"]
+    done = call(*command, cwd=ROOT)
+    assert f"modules of yours: {', '.join(sorted(files))}." in done.stdout, done.stderr
+    again = bundled(source="out.ipynb", out="again.ipynb")
+    assert {name for name in bundled_files(again) if not name.startswith("kit/")} == set(files)
+    (tmp_path / "use.py").write_text(f"{again.cells[0].source}\n{cells[0]}")
+    done = call("-S", "use.py", cwd=tmp_path)
+    assert (done.stdout, "This bundle leaves out kit.port" in done.stderr) == ("7\n", True)
+
+
+def test_a_bundle_for_an_accelerator_needs_one_only_in_a_batch_run(monkeypatch):
+    monkeypatch.setattr(status, "accelerators", lambda: "")
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    assert "session.begin(accelerator='tpu')" in bundled().cells[1].source
+    session.begin("tpu")
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    session.begin(None)
+    with pytest.raises(KitError, match="bundled for a TPU"):
+        session.begin("tpu")
 
 
 def test_code_added_to_the_first_cell_survives_in_a_format_without_ids():
@@ -155,7 +210,8 @@ def test_a_notebook_that_cannot_fit_writes_nothing(tmp_path, capsys):
 
 
 def test_kernel_metadata(tmp_path):
-    bundled("--kaggle", "--id", "me", "--competition", "digit-recognizer", out="push/My CNN_2.ipynb")
+    inputs = ["--competition", "digit-recognizer", "--notebook", "me/train", "--model", "a/b/pytorch/c/1"]
+    bundled("--kaggle", "--id", "me", *inputs, out="push/My CNN_2.ipynb")
     assert json.loads((tmp_path / "push" / "kernel-metadata.json").read_text()) == {
         "id": "me/my-cnn-2",
         "title": "my cnn 2",
@@ -169,8 +225,8 @@ def test_kernel_metadata(tmp_path):
         "machine_shape": "TpuV5E8",
         "dataset_sources": [],
         "competition_sources": ["digit-recognizer"],
-        "kernel_sources": [],
-        "model_sources": [],
+        "kernel_sources": ["me/train"],
+        "model_sources": ["a/b/pytorch/c/1"],
     }
 
 
@@ -202,7 +258,7 @@ def internet_is_on(*options, source="in.ipynb"):
         ("gpu_to_tpu", ["--dataset", "a/mnist"], True, "is on, because the notebook:\n  installs a package"),
         ("gpu_to_tpu", ["--no-internet"], False, "is off, but the notebook seems to need it"),
         ("finetune_text", [], True, "downloads a model: tokenizer ="),
-        ("finetune_images", [], True, "downloads a model: self.network ="),
+        ("finetune_images", [], True, "downloads a model: network ="),
         ("cnn_keras_tpu", [], True, "downloads a data set"),
         ("cnn_keras_tpu", ["--dataset", "a/mnist"], False, "must hold what this line loads: data = kit"),
         ("kaggle_digits", ["--competition", "digit-recognizer"], False, "The internet is off. "),
@@ -279,6 +335,8 @@ def test_badges_point_at_the_bundle_in_its_repository(tmp_path, url):
         (["-o", "out"], "ends in .ipynb"),
         (["-o", "out.ipynb", "--repo", "https://example.invalid/a/b"], "GitHub only"),
         (["-o", "out.ipynb", "--kaggle", "--id", "me/No Slug"], "not a Kaggle id"),
+        (["-o", "out.ipynb", "--kaggle", "--id", "me/train", "--notebook", "me/train"], "to itself"),
+        (["-o", "out.ipynb", "--kaggle", "--model", "a/b"], "takes OWNER/MODEL/FRAMEWORK"),
     ],
 )
 def test_bad_options_change_nothing(tmp_path, capsys, options, message):
