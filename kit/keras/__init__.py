@@ -32,7 +32,8 @@ def crop_and_flip(*, padding: int = 4, flip: bool = True) -> Any:
     During training, the layer pads each image with zeros, crops it back to its original size at a random
     position, and mirrors it with probability 0.5. Each image gets its own position and flip. Outside
     training, the layer returns its input unchanged. To load a saved model that contains this layer, call
-    `kit.keras.setup()` first.
+    `kit.keras.setup()` first. To move masks with their images, call the layer yourself, as in
+    `images, masks = layer(images, masks, training=True)`.
 
     Args:
         padding: The largest shift in each direction, in pixels. 0 turns shifting off.

@@ -29,18 +29,30 @@ class CropAndFlip(keras.layers.Layer):
                 "the padding."
             )
 
-    def call(self, images: Any, training: bool = False) -> Any:
-        if not training or not (self.padding or self.flip):
-            return images
+    def call(self, images: Any, masks: Any = None, training: bool = False) -> Any:
+        if masks is not None and tuple(masks.shape[1:3]) != tuple(images.shape[1:3]):
+            raise ValueError(
+                f"The masks have the shape {tuple(masks.shape)}, and the images {tuple(images.shape)}. Give "
+                "masks of shape (N, H, W) or (N, H, W, C)."
+            )
+        if training and (self.padding or self.flip):
+            shape = (3, ops.shape(images)[0], 1, 1, 1)
+            draws = keras.random.uniform(shape, dtype="float32", seed=self.generator)
+            images = self._moved(images, draws)
+            if masks is not None:
+                is_flat = len(masks.shape) == 3
+                masks = self._moved(masks[..., None], draws)[..., 0] if is_flat else self._moved(masks, draws)
+        return images if masks is None else (images, masks)
+
+    def _moved(self, images: Any, draws: Any) -> Any:
         padding = self.padding
-        draws = keras.random.uniform((3, ops.shape(images)[0], 1, 1, 1), dtype="float32", seed=self.generator)
         images = ops.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
         for axis in (1, 2):
             images = _cropped(images, axis, ops.floor(draws[axis] * (2 * padding + 1)), 2 * padding)
         return ops.where(draws[0] < 0.5, ops.flip(images, 2), images) if self.flip else images
 
-    def compute_output_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        return shape
+    def compute_output_shape(self, images_shape: Any, masks_shape: Any = None) -> Any:
+        return images_shape if masks_shape is None else (images_shape, masks_shape)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "padding": self.padding, "flip": self.flip, "seed": self.seed}

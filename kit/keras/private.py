@@ -503,6 +503,11 @@ def operations_in(dataset: Any) -> set[str]:
     return {node.op for body in bodies for node in body}.union(*map(operations_in, dataset._inputs()))
 
 
+def shuffles_in(dataset: Any) -> int:
+    TF_DATA.require()
+    return type(dataset).__name__.count("Shuffle") + sum(map(shuffles_in, dataset._inputs()))
+
+
 def step_of(dataset: Any) -> dict[str, Any]:
     """Return the inputs, the functions and the constants of the last step of a tf.data pipeline."""
     import tensorflow as tf

@@ -7,6 +7,7 @@ require_extra("torch")
 from kit.pytorch.accelerator import Accelerator
 from kit.pytorch.augmentation import crop_and_flip
 from kit.pytorch.batching.buckets import pad_to_bucket
+from kit.pytorch.fitting.job import History
 from kit.pytorch.launcher import launch, launch_per_core
 from kit.pytorch.memory import check_fit
 from kit.pytorch.pretrained.tokens import bucketed
@@ -14,6 +15,7 @@ from kit.pytorch.tracking import Tracker
 
 __all__ = [
     "Accelerator",
+    "History",
     "Tracker",
     "bucketed",
     "check_fit",

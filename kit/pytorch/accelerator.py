@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ContextDecorator, contextmanager, nullcontext
 from typing import Any, Literal, TypeVar
@@ -16,17 +17,20 @@ from kit import rehearsal
 from kit.checkpoints import Checkpoints
 from kit.checkpoints.identity import attributes_of
 from kit.pytorch import prediction, private
-from kit.pytorch.backend import Backend
+from kit.pytorch.backend import Backend, GpuBackend
 from kit.pytorch.batching.batches import Batches, PreparedLoader, source_of
+from kit.pytorch.batching.images import Scaling
 from kit.pytorch.batching.rows import Layout
 from kit.pytorch.batching.sources import IndexedSource, Loading
 from kit.pytorch.devices import count_eager_devices, resolve_device
+from kit.pytorch.fitting.fit import fit
 from kit.pytorch.modes import evaluating
 from kit.pytorch.pretrained import half
 from kit.pytorch.profiling import Profile
 from kit.pytorch.randomness import Seed
 from kit.pytorch.resuming.run import Run
 from kit.pytorch.strategy import Strategy
+from kit.pytorch.tpu.strategy import TorchTpuStrategy
 from kit.runtime.choice import require_precision
 
 T = TypeVar("T")
@@ -43,8 +47,11 @@ _NO_AUTOCAST = _NoAutocast()
 
 
 def _start(device: str, precision: str, seed: Seed, channels_last: bool) -> Strategy:
+    if device == "tpu":
+        return TorchTpuStrategy(precision, seed)
     if device != "xla":
-        return Strategy(Backend(device), precision, seed, channels_last)
+        backend = Backend(device) if device in ("cpu", "mps") else GpuBackend(device)
+        return Strategy(backend, precision, seed, channels_last and device != "mps")
     from kit.pytorch.xla.strategy import XlaStrategy
 
     return XlaStrategy(precision, seed)
@@ -53,9 +60,9 @@ def _start(device: str, precision: str, seed: Seed, channels_last: bool) -> Stra
 class Accelerator:
     """Run one PyTorch training loop on a CPU, a GPU or a TPU.
 
-    Pass the model and the optimizer to `prepare`, and take batches from `batches`. Then call
-    `acc.backward(loss)` in place of `loss.backward()`, and `acc.step(optimizer)` in place of
-    `optimizer.step()`.
+    `fit` trains a model in one call. To write the loop yourself, pass the model and the optimizer to
+    `prepare`, and take batches from `batches`. Then call `acc.backward(loss)` in place of `loss.backward()`,
+    and `acc.step(optimizer)` in place of `optimizer.step()`.
 
     Every batch size is global: it counts the examples on all devices together. With torch_xla, one
     Accelerator uses all TPU cores from the current process, so create it before anything else uses an XLA
@@ -118,7 +125,7 @@ class Accelerator:
     ) -> None:
         require_precision(precision)
         private.warn_if_changed()
-        name = resolve_device(device)
+        self._name = name = resolve_device(device)
         if precision == "fp16" and name in ("xla", "tpu"):
             raise ValueError('TPUs do not support fp16. Use precision="bf16", which needs no loss scaling.')
         self._strategy = strategy = _start(name, precision, seed, channels_last)
@@ -140,7 +147,15 @@ class Accelerator:
             text += f". `kit.pytorch.launch` would use all {present}"
         return text
 
-    def prepare(self, *objects: Any, scale_images: bool | None = None, shard_weights: bool = False) -> Any:
+    fit = fit
+
+    def prepare(
+        self,
+        *objects: Any,
+        scale_images: Scaling | None = None,
+        shard_weights: bool = False,
+        checkpoints: Checkpoints | None = None,
+    ) -> Any:
         """Move models and optimizers to the device, and wrap DataLoaders so that their batches arrive there.
 
         Models and optimizers are changed in place. Tied weights stay tied, and an optimizer that was built
@@ -149,21 +164,38 @@ class Accelerator:
 
         Args:
             *objects: Models, optimizers, schedulers and DataLoaders, in any order. Schedulers and None are
-                returned unchanged. A DataLoader's batch size counts as the global batch size.
+                returned unchanged. A DataLoader's batch size counts as the global batch size. You can also
+                pass a `transformers.Trainer` on its own, which then trains on this Accelerator's device.
             scale_images: Whether a DataLoader's uint8 images are converted to float NCHW tensors with values
                 from 0 to 1, as `batches` does. By default they are not converted, and a loader that was
                 already prepared keeps its setting.
             shard_weights: Whether to split the weights, gradients and optimizer state across the devices, so
                 that a larger model fits. It has no effect on a machine with one device.
+            checkpoints: For a `transformers.Trainer`, a `kit.Checkpoints`. Its `train` then saves there,
+                resumes from there, and stops before the session ends.
 
         Returns:
             The prepared objects as a tuple in the same order, or the object itself if you passed only one.
 
         Raises:
-            TypeError: An object is of another type. Pass arrays and Datasets to `batches` instead.
+            TypeError: An object is of another type. Pass arrays and Datasets to `batches` instead. It is also
+                raised for `checkpoints` without a Trainer, and for a Trainer with anything else.
             KitError: `shard_weights=True` was used outside `launch` on a machine with several GPUs or
-                TorchTPU chips.
+                TorchTPU chips, or a Trainer was passed inside `launch`.
         """
+        library = sys.modules.get("transformers.trainer")
+        if checkpoints is not None or (
+            library and any(isinstance(each, library.Trainer) for each in objects)
+        ):
+            is_alone = len(objects) == 1 and not (scale_images or shard_weights)
+            if not (is_alone and library and isinstance(objects[0], library.Trainer)):
+                raise TypeError(
+                    "Prepare a transformers.Trainer on its own, as `acc.prepare(trainer, checkpoints=...)`. "
+                    "For other training, pass the checkpoints to `acc.fit` or `acc.resume`."
+                )
+            from kit.pytorch import transformers_trainer
+
+            return transformers_trainer.prepare(self, objects[0], checkpoints)
         # Move the models first, whatever the order of the arguments, because the optimizers must be pointed
         # at the moved parameters.
         for model in objects:
@@ -176,7 +208,7 @@ class Accelerator:
                 self._strategy.prepared[id(item)] = item
         return prepared[0] if len(prepared) == 1 else prepared
 
-    def _prepare_other(self, item: Any, scale_images: bool | None) -> Any:
+    def _prepare_other(self, item: Any, scale_images: Scaling | None) -> Any:
         if isinstance(item, DataLoader | PreparedLoader):
             return self._strategy.prepare_loader(item, scale_images)
         if isinstance(item, Optimizer):
@@ -195,8 +227,8 @@ class Accelerator:
         shuffle: bool = False,
         *,
         drop_last: bool = False,
-        scale_images: bool = True,
-        workers: int = 0,
+        scale_images: Scaling = True,
+        workers: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> Batches:
         """Split data into batches and deliver them on the device.
@@ -210,11 +242,13 @@ class Accelerator:
                 list of examples. To use a DataLoader, pass it to `prepare` instead.
             batch_size: The number of examples in a batch, on all devices together. It does not have to be a
                 multiple of the number of devices.
-            shuffle: Whether each epoch uses a new random order.
+            shuffle: Whether each epoch uses a new random order. A stream is shuffled in blocks of rows.
             drop_last: Whether to skip the last batch if it is smaller than `batch_size`.
-            scale_images: Whether four-dimensional uint8 data (NHWC or NCHW) is converted on the device to
-                float NCHW tensors with values from 0 to 1.
-            workers: The number of worker processes that load a Dataset in the background.
+            scale_images: Whether the input, if it is four-dimensional uint8 data (NHWC or NCHW), is converted
+                on the device to float NCHW tensors with values from 0 to 1. If other items may be images too,
+                pass "all", or a list of the positions or names of the items to convert.
+            workers: The number of worker processes that load a Dataset in the background. By default, a slow
+                Dataset is loaded ahead if that gives the same batches.
             collate_fn: A function that turns a list of examples into a batch, as in a DataLoader.
 
         Returns:
@@ -227,7 +261,7 @@ class Accelerator:
                 with a tuple or dict of arrays.
             ValueError: The data is empty, its arrays differ in length, or `drop_last` would drop all of it.
                 It is also raised if `batch_size` or `workers` is invalid, or if an IterableDataset is
-                combined with `shuffle` or `workers`.
+                combined with `workers`. The loop raises it for uint8 data that could be images or masks.
 
         Example:
             >>> import numpy as np
@@ -328,7 +362,8 @@ class Accelerator:
             KitError: The optimizer holds parameters that were not prepared, or a closure was used with fp16.
                 With fp16 or under `launch`, it is also raised if `acc.backward` was not called since the last
                 step.
-            IndexError: On XLA, a label or an embedding index was out of range in this step or an earlier one.
+            IndexError: On a TPU or XLA, a label or an embedding index was out of range in this step or an
+                earlier one.
         """
         if clip_norm is not None and not clip_norm > 0:
             raise ValueError(f"clip_norm must be above 0, or None for no clipping, not {clip_norm!r}.")
@@ -398,7 +433,7 @@ class Accelerator:
         inputs: Any,
         batch_size: int = _BATCH_SIZE,
         *,
-        scale_images: bool = True,
+        scale_images: Scaling = True,
     ) -> Any:
         """Run a model on all inputs, in evaluation mode and without gradients.
 
@@ -438,7 +473,7 @@ class Accelerator:
     def generate(self, model: nn.Module, inputs: Any, max_new_tokens: int, **options: Any) -> Any:
         """Generate tokens with a transformers or peft model.
 
-        Use this method in place of `model.generate`, which on XLA compiles a new program for every token.
+        Use this method in place of `model.generate`, which on a TPU compiles a new program for every token.
         Here the shapes stay fixed, so the number of compiled programs does not grow with the number of
         tokens.
 
@@ -537,7 +572,7 @@ class Accelerator:
         return self._strategy.group.broadcast(value)
 
     def sync(self) -> None:
-        """Start running the operations that XLA has recorded so far, without waiting for the results.
+        """Start the operations that torch_xla or TorchTPU has recorded, without waiting for the results.
 
         You rarely need this method, because `step` and the batch iterators call it. On other devices it does
         nothing.

@@ -32,12 +32,19 @@ class Outcome(NamedTuple):
     own_divisor: torch.Tensor | None = None  # This process's, if the whole loss has only one.
 
 
-def add_gradients(strategy: Strategy, loss: torch.Tensor, optimizer: Optimizer, plan: Plan) -> Outcome:
-    """Keep the gradients a running mean over the batches, because the later weights are not known yet."""
+def add_gradients(
+    strategy: Strategy, loss: torch.Tensor, optimizer: Optimizer, plan: Plan, is_gathered: bool = False
+) -> Outcome:
+    """Keep the gradients a running mean over the batches, because the later weights are not known yet.
+
+    `is_gathered` says that the loss was computed from the examples of all processes.
+    """
     terms, weight = CrossEntropies(loss) if plan.own_weight is None else None, plan.weight
     divisors = own_divisor = None
     if terms:
-        own, divisors = strategy.gatherer.divisors(terms.divisors())
+        own = divisors = terms.divisors()
+        if not is_gathered:
+            own, divisors = strategy.gatherer.divisors(own)
         if terms.has_one_divisor and plan.factors is None:
             weight, own_divisor = divisors[0], own[0]
     seen = plan.seen + weight

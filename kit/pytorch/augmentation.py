@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
 
-def crop_and_flip(images: torch.Tensor, *, padding: int = 4, flip: bool = True) -> torch.Tensor:
+def crop_and_flip(
+    images: torch.Tensor, targets: torch.Tensor | None = None, *, padding: int = 4, flip: bool = True
+) -> Any:
     """Augment a batch of images with random shifts and horizontal flips.
 
     Each image is padded with zeros and cropped back to its size at a random position. The random numbers are
@@ -14,16 +18,19 @@ def crop_and_flip(images: torch.Tensor, *, padding: int = 4, flip: bool = True) 
 
     Args:
         images: A tensor of shape (N, C, H, W).
+        targets: The batch's targets. Masks, of shape (N, H, W) or (N, C, H, W), move with their images, and
+            are padded with class 0. Targets with one or two dimensions are returned unchanged.
         padding: The largest shift in each direction, in pixels. It must be smaller than the height and the
             width.
         flip: Whether each image is mirrored from left to right with a probability of 0.5.
 
     Returns:
-        The augmented images, with the same shape and on the same device.
+        The augmented images, with the same shape and on the same device. With `targets`, the result is the
+        pair of images and targets.
 
     Raises:
-        ValueError: `images` is not a four-dimensional tensor or has its channels last, or `padding` is out of
-            range or not a whole number.
+        ValueError: `images` is not a four-dimensional tensor or has its channels last, the masks have
+            another size, or `padding` is out of range or not a whole number.
 
     Example:
         >>> import torch
@@ -48,12 +55,29 @@ def crop_and_flip(images: torch.Tensor, *, padding: int = 4, flip: bool = True) 
             "padding must be a whole number of pixels, at least 0 and smaller than the images' height and "
             f"width, not {padding!r}."
         )
-    if not padding and not flip:
-        return images
-    draws = torch.rand(3, len(images), 1, 1, 1, device=images.device, dtype=torch.float32)
-    images = F.pad(images, (int(padding),) * 4)
+    has_masks = getattr(targets, "ndim", 0) > 2
+    if (
+        targets is not None
+        and has_masks
+        and (len(targets), *targets.shape[-2:]) != (len(images), *images.shape[2:])
+    ):
+        raise ValueError(
+            f"The masks have the shape {tuple(targets.shape)}, and the images {tuple(images.shape)}. Give "
+            "masks of shape (N, H, W) or (N, C, H, W)."
+        )
+    if padding or flip:
+        draws = torch.rand(3, len(images), 1, 1, 1, device=images.device, dtype=torch.float32)
+        images = _moved(images, draws, int(padding), flip)
+        if targets is not None and has_masks:
+            masks = _moved(targets[:, None] if targets.ndim == 3 else targets, draws, int(padding), flip)
+            targets = masks[:, 0] if targets.ndim == 3 else masks
+    return images if targets is None else (images, targets)
+
+
+def _moved(images: torch.Tensor, draws: torch.Tensor, padding: int, flip: bool) -> torch.Tensor:
+    images = F.pad(images, (padding,) * 4)
     for axis in (2, 3):
-        images = _cropped(images, axis, (draws[axis - 1] * (2 * padding + 1)).floor(), 2 * int(padding))
+        images = _cropped(images, axis, (draws[axis - 1] * (2 * padding + 1)).floor(), 2 * padding)
     return torch.where(draws[0] < 0.5, images.flip(3), images) if flip else images
 
 

@@ -100,7 +100,7 @@ def launch(
         )
     given = device if isinstance(device, Accelerator) else None
     name = device.device.type if isinstance(device, Accelerator) else resolve_device(device)
-    count = _count_processes(name, None if processes == "auto" else processes)
+    count = count_processes(given or name, processes)
     if given:
         if options:
             raise TypeError(
@@ -110,12 +110,6 @@ def launch(
         strategy = given._strategy
         options = {"precision": strategy.asked["precision"], "channels_last": strategy.channels_last}
         options["seed"] = strategy.randomness.shuffler.initial_seed() % 2**62
-        if name == "tpu" and count > 1:
-            print(
-                f"This process has already opened the TPU, so training uses only 1 of its {count} chips. To "
-                "use them all, restart the kernel and call `launch` before you create an Accelerator."
-            )
-            count = 1
     if count == 1:
         acc = given or Accelerator(name, **options)
         result = train(acc)
@@ -142,11 +136,15 @@ def launch(
         raise KitError("`launch` was stopped by SIGTERM.") from None
 
 
-def _count_processes(name: str, asked: int | None) -> int:
+def count_processes(device: str | Accelerator, processes: int | Literal["auto"] | None) -> int:
+    name, asked = (
+        device if isinstance(device, str) else device._name,
+        None if processes == "auto" else processes,
+    )
     if asked is not None and (not isinstance(asked, int) or asked < 1):
         raise ValueError(f"processes must be a whole number of at least 1, or None, not {asked!r}.")
     if name == "xla":
-        if asked is not None:
+        if asked not in (None, 1):
             print(f"XLA uses all its cores from this one process, so processes={asked} has no effect.")
         return 1
     present = count_eager_devices(name)
@@ -156,7 +154,14 @@ def _count_processes(name: str, asked: int | None) -> int:
             f"processes={asked} is too many, because this machine allows at most {most} on {name}. Leave "
             "the argument out to use one process for each device."
         )
-    return asked or present
+    count = asked or present
+    if name == "tpu" and count > 1 and isinstance(device, Accelerator):
+        print(
+            f"This process has already opened the TPU, so training uses only 1 of its {count} chips. To "
+            "use them all, restart the kernel and call `launch` before you create an Accelerator."
+        )
+        return 1
+    return count
 
 
 def _in_worker(

@@ -161,7 +161,7 @@ def _state_per_byte(optimizer: torch.optim.Optimizer) -> float:
     return sum(tensor.nbytes for tensor in tensors_in(twin.state[weight])) / weight.nbytes
 
 
-def _needs(step: _Step, optimizer: Any, batch: Any, devices: int) -> tuple[Need, Need]:
+def _needs(step: _Step, optimizer: Any, batch: Any, devices: int, has_buckets: bool) -> tuple[Need, Need]:
     """Return the memory that one device needs, first without and then with sharded weights."""
     optimized = set(map(id, parameters_of(optimizer)))
     types = {id(each): half.stored_type(each, trains, step._dtype) for each, trains in half.tensors_of(step)}
@@ -181,7 +181,11 @@ def _needs(step: _Step, optimizer: Any, batch: Any, devices: int) -> tuple[Need,
     state = _state_per_byte(optimizer) * sum(
         empty[name].nbytes for name in named if id(named[name]) in optimized
     )
-    whole = Need(weights, gradient_bytes, state, timeline.peak(numbers, 1) - gradient_bytes)
+    activations = timeline.peak(numbers, 1) - gradient_bytes
+    if has_buckets:
+        # DDP's buckets hold the gradients throughout the step, and each new gradient is copied into them.
+        activations = timeline.peak(numbers, 0) + max((each.nbytes for each in gradients), default=0)
+    whole = Need(weights, gradient_bytes, state, activations)
     if devices == 1:
         return whole, whole
     # The current layer and the next one are gathered in full. So are the weights that XLA keeps for the
@@ -267,13 +271,15 @@ def check_fit(
     rows, report, fake_tensor = count_rows(batch), FitReport(), private.fake_tensors()
 
     @functools.cache
-    def needs(devices: int, share: int) -> tuple[Need, Need]:
-        return _needs(step, optimizer, Layout().select(batch, rows, slice(max(share, _LEAST_ROWS))), devices)
+    def needs(devices: int, has_buckets: bool, share: int) -> tuple[Need, Need]:
+        part = Layout().select(batch, rows, slice(max(share, _LEAST_ROWS)))
+        return _needs(step, optimizer, part, devices, has_buckets)
 
     try:
         with undisturbed(), training(model), torch.enable_grad():
             for name, (devices, gib) in _MACHINES.items():
-                here, share, room = functools.partial(needs, devices), math.ceil(rows / devices), gib * _GIB
+                here = functools.partial(needs, devices, devices > 1 and "TPU" not in name)
+                share, room = math.ceil(rows / devices), gib * _GIB
                 report[name] = Fit(*here(share), room, _advice(here, share, devices, room))
     except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException) as error:
         raise KitError(

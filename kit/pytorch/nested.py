@@ -111,7 +111,17 @@ def to_cpu(value: Any) -> Any:
 
     def copy_leaf(leaf: Any) -> Any:
         if isinstance(leaf, torch.nn.Module):
-            return move_model(copy.deepcopy(leaf), torch.device("cpu"))
+            return _module_on_cpu(leaf)
         return copies[_identity(leaf)] if isinstance(leaf, torch.Tensor) else leaf
 
     return map_leaves(copy_leaf, value)
+
+
+def _module_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
+    """Copy the weights straight to the CPU, because the device may have no room for a second set."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    tensors = [each for each in (*module.parameters(), *module.buffers()) if type(each) in plain]
+    memo: dict[int, Any] = {}
+    for old, new in zip(tensors, to_cpu(tensors), strict=True):
+        memo[id(old)] = new if type(old) is torch.Tensor else torch.nn.Parameter(new, old.requires_grad)
+    return move_model(copy.deepcopy(module, memo), torch.device("cpu"))

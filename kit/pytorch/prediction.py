@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from kit.pytorch.batching.batches import Batches, PreparedLoader, require_batch_size, source_of
+from kit.pytorch.batching.batches import Batches, PreparedLoader, require_count, source_of
 from kit.pytorch.batching.calling import Arguments, Caller
 from kit.pytorch.batching.columns import Columns
-from kit.pytorch.batching.convert import scale_image
+from kit.pytorch.batching.images import Scaling, images_among, scale_where
 from kit.pytorch.batching.loaders import source_of_loader
 from kit.pytorch.batching.order import in_known_order
 from kit.pytorch.batching.rows import Layout, RowsMismatch, is_ambiguous, join_rows
@@ -46,13 +46,13 @@ def modules_of(function: Any) -> list[nn.Module]:
     return [value for value in (*near, *ensembles) if isinstance(value, nn.Module)]
 
 
-def _source(inputs: Any, batch_size: int, scale_images: bool) -> Source:
+def _source(inputs: Any, batch_size: int, scale_images: Scaling) -> Source:
     asked = None if isinstance(batch_size, DefaultBatchSize) else batch_size
-    require_batch_size(batch_size)
+    require_count("batch_size", batch_size)
     source: Source
     loading = Loading()
     if isinstance(inputs, Batches):
-        scale_images &= inputs._source.scales_images
+        scale_images = inputs._source.scales_images if scale_images is True else scale_images
         if not isinstance(inputs, PreparedLoader):
             loading = inputs._source.loading
             inputs, batch_size = inputs._source.dataset, asked or inputs._source.batch_size or batch_size
@@ -90,8 +90,8 @@ def _outputs(
     backend, group, caller, layout = strategy.backend, strategy.group, Caller(model), Layout()
 
     @strategy.replayed
-    def forward(model: Callable[..., Any], inputs: Arguments, scale_images: bool) -> Any:
-        args, keywords = map_tensors(scale_image, inputs) if scale_images else inputs
+    def forward(model: Callable[..., Any], inputs: Arguments, are_images: tuple[bool, ...]) -> Any:
+        args, keywords = scale_where(inputs, are_images)
         return map_tensors(backend.replicate, _without_loss(model(*args, **keywords)))
 
     def run(data: Any, rows: int, padded: int) -> Any:
@@ -101,7 +101,8 @@ def _outputs(
         chosen = slice(None) if padded == rows else [min(row, rows - 1) for row in range(padded)]
         data = layout.select(data, rows, chosen)
         inputs = ((data,), {}) if are_examples else caller.inputs(data, has_labels)
-        output = forward(model, strategy.dispatcher.place(inputs), source.scales_images)
+        are_images = images_among(inputs, data, source.scales_images)
+        output = forward(model, strategy.dispatcher.place(inputs), are_images)
         if torch.is_tensor(output) and not output.ndim and not caller.withholds_labels:
             # Many models return only the loss if they receive labels, so call the model again without them.
             caller.withholds_labels = True
@@ -126,7 +127,7 @@ def _outputs(
 
 
 def predict(
-    strategy: Strategy, model: Callable[..., Any], inputs: Any, batch_size: int, scale_images: bool
+    strategy: Strategy, model: Callable[..., Any], inputs: Any, batch_size: int, scale_images: Scaling
 ) -> Any:
     source = _source(inputs, batch_size, scale_images)
     has_labels = isinstance(inputs, Batches | TensorDataset) or not isinstance(source.dataset, Columns)

@@ -21,6 +21,7 @@ from kit._lines import warn
 _NAMES = (
     "torch:_foreach_mul_",
     "torch:Tensor._base",
+    "torch:_C._storage_Use_Count",
     "torch:UntypedStorage._cdata",
     "torch.cpu:_is_avx512_bf16_supported",
     "torch.utils._pytree:SUPPORTED_NODES",
@@ -134,12 +135,23 @@ def note_step(optimizer: Any) -> None:
 
 
 def allow_scaling_on_device(optimizer: Any) -> None:
-    """Set the flag that a fused optimizer's constructor sets.
+    """Tell `GradScaler.step` whether the optimizer can skip an overflow itself, without waiting for the GPU.
 
-    Without it, `GradScaler.step` waits for the GPU at every step:
+    torch sets this flag only in the constructor, although added or loaded groups may not be fused:
     https://github.com/pytorch/pytorch/blob/v2.9.0/torch/amp/grad_scaler.py
     """
-    optimizer._step_supports_amp_scaling = True
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+        optimizer._step_supports_amp_scaling = all(group["fused"] for group in optimizer.param_groups)
+
+
+def torchtpu_compiles(tpu: Any) -> int:
+    """Return how many graphs TorchTPU has compiled, or 0 if a later release has no such counter."""
+    return int(tpu._get_cache_misses()) if hasattr(tpu, "_get_cache_misses") else 0
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """Return how many tensors and storage objects share this memory."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
 
 
 def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:

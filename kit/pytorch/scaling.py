@@ -31,6 +31,7 @@ class LossScaler:
             self._note(optimizer)
 
     def step(self, optimizer: Optimizer) -> None:
+        private.allow_scaling_on_device(optimizer)
         self._scaler.step(optimizer)
         self._note(optimizer)
 

@@ -48,7 +48,7 @@ def _train(acc: Accelerator) -> tuple[str, float, nn.Module, torch.Tensor, dict[
         acc.save(model.state_dict(), path)
         saved = torch.load(path) if acc.is_main else {}
     # A TPU rounds the inputs of matrix products even in fp32.
-    rounds = acc.precision != "fp32" or (acc.accelerated and acc.device.type not in ("cuda", "mps"))
+    rounds = acc.precision != "fp32" or (acc.accelerated and acc.device.type in ("xla", "tpu"))
     tolerance = selfcheck.tolerance(accelerated=acc.accelerated, rounds_products=rounds)
     return repr(acc), tolerance, model, scores, saved
 

@@ -1,4 +1,4 @@
-"""What an Accelerator holds and does on an eager device. `XlaStrategy` adds what torch_xla needs."""
+"""What an Accelerator holds and does on an eager device. `TpuStrategy` adds what a TPU needs."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ from kit.pytorch.backend import Backend
 from kit.pytorch.batching.batches import PreparedLoader
 from kit.pytorch.batching.dispatcher import Dispatcher
 from kit.pytorch.batching.gathering import Gatherer
+from kit.pytorch.batching.images import Scaling
 from kit.pytorch.devices import count_eager_devices
 from kit.pytorch.launching.group import current_group
 from kit.pytorch.launching.replicas import Replicas, is_sharded
 from kit.pytorch.losses import CrossEntropies, fraction
 from kit.pytorch.nested import map_tensors
+from kit.pytorch.pretrained.kernels import drop_hub_kernels
 from kit.pytorch.pretrained.saving import patch_save_pretrained
 from kit.pytorch.profiling import active_profiles
 from kit.pytorch.randomness import Randomness, Seed, note_seed
@@ -52,7 +54,7 @@ class Strategy:
     def __init__(self, backend: Backend, precision: str, seed: Seed, channels_last: bool) -> None:
         self.backend, self.device, self.group = backend, backend.device, current_group()
         self.precision = backend.best_precision() if precision == "auto" else precision
-        self.channels_last = channels_last and backend.kind in ("cpu", "cuda")
+        self.channels_last = channels_last
         self.randomness = Randomness(backend, self.group, seed)
         # A run's identity holds these, because the precision that "auto" chooses differs between its
         # sessions.
@@ -81,6 +83,8 @@ class Strategy:
         self._unlike_rows: set[int] = set()
 
     def prepare_model(self, model: nn.Module, shard_weights: bool = False) -> None:
+        if model not in self.models:
+            drop_hub_kernels(model)
         if self.replicas:
             patch_save_pretrained(model)
             batch_norm.name_layers(model)
@@ -125,12 +129,12 @@ class Strategy:
             self._sharding.shard_optimizer(optimizer)
 
     def prepare_loader(
-        self, loader: DataLoader[Any] | PreparedLoader, scale_images: bool | None = None
+        self, loader: DataLoader[Any] | PreparedLoader, scale_images: Scaling | None = None
     ) -> PreparedLoader:
         if isinstance(loader, PreparedLoader):
             scale_images = loader._source.scales_images if scale_images is None else scale_images
             loader = loader.original
-        return PreparedLoader(self.dispatcher, loader, bool(scale_images))
+        return PreparedLoader(self.dispatcher, loader, scale_images or False)
 
     def backward(
         self, loss: torch.Tensor, weight: torch.Tensor | float | None, options: dict[str, Any]
@@ -193,12 +197,18 @@ class Strategy:
     def step(self, optimizer: Optimizer, clip_norm: float | None, closure: Callable[[], Any] | None) -> None:
         if optimizer not in self._stepped_after:
             self._check(optimizer)
+        elif isinstance(optimizer, Optimizer):
+            self.backend.tune(optimizer)  # It may have loaded a state, or received another group.
         if closure is None:
             self._update(optimizer, clip_norm)
         else:
             self._update_with(closure, optimizer, clip_norm)
         if self.replicas:
             self.replicas.align_buffers()
+        self.end_step(optimizer)
+
+    def end_step(self, optimizer: Optimizer) -> None:
+        """Finish a step after the optimizer's update, which another library may have made."""
         self._count_step(optimizer)
         self._end_step(optimizer)
 

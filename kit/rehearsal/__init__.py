@@ -14,6 +14,7 @@ from kit.rehearsal.steps import (
     iterations,
     max_steps,
     print_profile,
+    shorten,
     shorten_batches,
 )
 
@@ -27,5 +28,6 @@ __all__ = [
     "iterations",
     "max_steps",
     "print_profile",
+    "shorten",
     "shorten_batches",
 ]

@@ -111,6 +111,15 @@ for epoch in run.epochs(EPOCHS):
 result = weights(model) + log
 """
 
+FIT = """
+model, optimizer = make()
+history = acc.fit(
+    model, data, loss=lambda guess, y: error(y, guess).mean(), optimizer=optimizer, epochs=EPOCHS,
+    batch_size=BATCH, validation=(X[:5], Y[:5]), minimize="val_loss", ema=0.5, checkpoints=checkpoints,
+)
+result = weights(model) + history.history["loss"] + history.history["val_loss"]
+"""
+
 TRAINER = """
 from kit.trainer import training
 from kit.trainer.training import extensions
@@ -185,6 +194,7 @@ result = [*np.concatenate([each.ravel() for each in model.get_weights()]), *hist
 # Every program takes 12 steps.
 PROGRAMS = {
     "loop": START + TORCH + LOOP,
+    "fit": START + TORCH + FIT,
     "Trainer": START + TORCH + TRAINER,
     "autoload": START + TORCH + AUTOLOAD,
     "folds": START + TORCH + FOLDS,

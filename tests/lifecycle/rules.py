@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import math
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ from unittest import mock
 
 import pytest
 
-from kit.checkpoints import lifecycle
+from kit.checkpoints import lifecycle, status
 from kit.errors import KitError
 from kit.runtime import platforms
 from tests.lifecycle.drivers import PROGRAMS, STEPS, session
@@ -234,6 +235,35 @@ def kaggle_versions_hand_on_only_the_runs_own_files(driver, place):
     assert last.result == whole(driver).result
 
 
+def the_status_file_tells_out_of_time_from_finished_and_nothing_restarts(driver, place):
+    def later(step):
+        clock.return_value += 3600 * (step == 7)
+
+    expected = whole(driver).result, STEPS - 7
+    with kaggle_version(), mock.patch.object(time, "time", return_value=time.time()) as clock:
+        session(driver, place=place, at_step=later, options="hours=1")
+        unfinished = status.read().unfinished
+        assert unfinished
+    with mock.patch.dict(os.environ):
+        status.Session("next", math.inf, unfinished).enter()
+        with empty_folder(), kaggle_version(), pytest.raises(KitError, match="would start from step 0"):
+            session(driver, place=place)
+        with kaggle_version():
+            assert session(driver, place=place)[:2] == expected
+            runs = status.read().runs
+    assert {run.state for run in runs.values()} == {"finished"}
+    assert all(runs[folder].resumed for folder in unfinished)
+
+
+def resume_from_a_place_without_this_run_is_an_error(driver, place):
+    Path("empty").mkdir()
+    for folder in ("empty", "absent"):
+        with pytest.raises(KitError, match=f"no checkpoint of this run in {folder}"):
+            session(driver, place=place, options=f"resume_from={folder!r}")
+    session(driver, place=place, cut=4)
+    assert session(driver, place=place, options="resume_from='absent'").steps == STEPS - 4
+
+
 def an_attached_run_of_another_experiment_is_an_error_until_it_has_finished(driver, place):
     edits, words = NOTICED["a value that the loss uses"]
     with kaggle_version():
@@ -254,11 +284,15 @@ _OF_A_PLACE = [
     accepted_changes_continue_and_are_remembered,
     what_cannot_be_compared_is_named,
     an_interrupt_saves_at_the_end_of_the_step,
-    the_time_budget_ends_a_session_normally,
     a_folder_in_use_is_refused,
     a_rehearsal_neither_reads_nor_leaves_a_run,
     kaggle_versions_hand_on_only_the_runs_own_files,
     an_attached_run_of_another_experiment_is_an_error_until_it_has_finished,
+]
+_WITH_OPTIONS = [
+    the_time_budget_ends_a_session_normally,
+    the_status_file_tells_out_of_time_from_finished_and_nothing_restarts,
+    resume_from_a_place_without_this_run_is_an_error,
 ]
 
 
@@ -277,9 +311,8 @@ def rules_of(driver):
         rules |= {
             f"ignores {name}, {place}": functools.partial(continues, driver, name, place) for name in IGNORED
         }
-        for rule in _OF_A_PLACE:
-            if not (is_plain and rule is the_time_budget_ends_a_session_normally):
-                rules[f"{rule.__name__.replace('_', ' ')}, {place}"] = functools.partial(rule, driver, place)
+        for rule in _OF_A_PLACE if is_plain else _OF_A_PLACE + _WITH_OPTIONS:
+            rules[f"{rule.__name__.replace('_', ' ')}, {place}"] = functools.partial(rule, driver, place)
     return rules
 
 

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from kit.errors import KitError
 from kit.pytorch import Accelerator, pad_to_bucket, private, selfcheck
-from kit.pytorch.backend import defer_and_fuse, fuse
+from kit.pytorch.backend import fuse
+from kit.pytorch.tpu.backend import defer_and_fuse
 from tests.isolated import cases, run_python
 from tests.pytorch import any_device_cases
 from tests.pytorch.problem import difference, make_data, make_model, make_optimizer, take_step, train_plainly

@@ -34,3 +34,15 @@ def test_the_dtype_is_kept(dtype):
 def test_what_is_no_batch_of_images_is_refused(shape, padding, message):
     with pytest.raises(ValueError, match=message):
         crop_and_flip(torch.zeros(shape), padding=padding)
+
+
+def test_masks_move_with_their_images_and_other_targets_stay():
+    for masks in (X[:, 0].long(), X[:, :1], X):
+        images, moved = crop_and_flip(X, masks, padding=1)
+        assert len(set(moves_in(images))) > 9
+        assert (moved.shape, moved.dtype) == (masks.shape, masks.dtype)
+        assert torch.equal(moved.reshape(len(X), -1, 5, 6)[:, 0].float(), images[:, 0])
+    for labels in (X[:, 0, 0, 0], X[:, 0, 0]):
+        assert crop_and_flip(X, labels, padding=1)[1] is labels
+    with pytest.raises(ValueError, match="The masks have the shape"):
+        crop_and_flip(X, X.permute(0, 2, 3, 1), padding=1)

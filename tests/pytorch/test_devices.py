@@ -7,7 +7,8 @@ import torch
 
 from kit.errors import KitError
 from kit.pytorch import devices
-from kit.pytorch.backend import Backend
+from kit.pytorch.backend import GpuBackend
+from kit.pytorch.tpu.backend import TorchTpuBackend
 
 
 @pytest.fixture
@@ -18,9 +19,9 @@ def machine(monkeypatch):
         monkeypatch.setattr(devices, "torch_tpu_backend", lambda: backend)
         monkeypatch.setattr(devices, "installed_version", lambda name: "2.9.0" if backend == "xla" else None)
         monkeypatch.setattr(devices, "find_gpus", lambda: ["T4"] * gpus)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus and seen_by_torch))
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus * seen_by_torch)
-        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        seen = torch.device("cuda") if gpus and seen_by_torch else None
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: seen)
+        monkeypatch.setattr(torch.accelerator, "device_count", lambda: gpus * seen_by_torch)
 
     return arrange
 
@@ -63,7 +64,7 @@ def test_nothing_falls_back_silently(machine, facts, asked, message):
 def test_a_tpu_that_torchtpu_did_not_register_is_explained(monkeypatch):
     monkeypatch.setattr(torch, "tpu", SimpleNamespace(), raising=False)  # TorchTPU adds it without a chip too
     with pytest.raises(KitError, match="did not register the TPU"):
-        Backend("tpu")
+        TorchTpuBackend()
 
 
 def test_a_gpu_that_torch_cannot_use_is_announced(machine):
@@ -74,5 +75,5 @@ def test_a_gpu_that_torch_cannot_use_is_announced(machine):
 
 @pytest.mark.parametrize(("capability", "precision"), [((6, 0), "fp32"), ((7, 5), "fp16"), ((8, 0), "bf16")])
 def test_a_gpu_gets_bf16_only_where_it_is_native(monkeypatch, capability, precision):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert Backend("cuda:0").best_precision() == precision
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=capability[0]))
+    assert GpuBackend("cuda:0").best_precision() == precision

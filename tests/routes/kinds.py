@@ -76,7 +76,7 @@ class ChecksItsLists(Net):
             rows = [NAMES.index(name) for name in names]
             assert [len(each) for each in boxes] == [len(BOXES[row]) for row in rows]
             assert len(rows) == len(x)
-            assert x.is_xla or torch.equal(x, X[rows])
+            assert x.is_xla or torch.equal(x.cpu(), X[rows])
         return super().forward(x, y)
 
 

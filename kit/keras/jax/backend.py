@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kit._signals import StepInterrupts
+from kit.data.search import cache_folder
 from kit.errors import KitError
 from kit.keras import private
 from kit.keras.backend import RESTART, simulated_cores
@@ -47,6 +48,7 @@ class JaxBackend:
     def __init__(self, device: str) -> None:
         if is_faulty := xnnpack.is_faulty("jaxlib"):
             _switch_xnnpack_off()
+        _keep_compiled_programs()
         self._devices = _find_devices(device)
         first = self._devices[0]
         if is_faulty and first.platform == "cpu" and _keeps_stale_weights(first):
@@ -220,6 +222,14 @@ def _keep_tensorflow_on_the_cpu() -> None:
         tf.config.set_visible_devices(cpus)
     except RuntimeError:
         warnings.warn(f"TensorFlow is already using the accelerator that JAX needs. {RESTART}", stacklevel=5)
+
+
+def _keep_compiled_programs() -> None:
+    """Turn on JAX's cache on the local disk, so that a restarted kernel does not compile again."""
+    if jax.config.jax_compilation_cache_dir is None:
+        with suppress(OSError):  # Without a writable folder, JAX would warn at every compilation.
+            (folder := cache_folder() / "jax").mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
 def _is_cuda(device: Any) -> bool:

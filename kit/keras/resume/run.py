@@ -124,6 +124,7 @@ class Run:
         state, at = self._state, self._state.at
         if state.saved:
             self._restore(is_again=False)
+            self._source.return_to(state.saved.get("bookmark") if at.offset else None)
         self._cycle.begin(at.progress, is_finished=state.is_stopped or at.epoch >= self._epochs)
         if state.saved:
             for dashboard in self._dashboards:
@@ -157,6 +158,7 @@ class Run:
         while at.step - first < left:
             coming = batches
             if at.step > first and self._is_due():
+                self._state.bookmark = self._source.bookmark(at)
                 if length is None:
                     # Keras cannot finish an epoch with no steps, so save only if a batch remains.
                     if not (ahead := list(islice(batches, group // batches_per_item(self._loader)))):
@@ -180,6 +182,7 @@ class Run:
         self._state.is_stopped = bool(model.stop_training)
         self._is_finished = self._state.is_stopped or at.epoch >= self._last.params["epochs"]
         if self._is_due():
+            self._state.bookmark = self._source.bookmark(at)
             model.stop_training |= self._pause()
         elif not np.isfinite(logs.get("loss", 0.0)).all():
             self._state.finite_values()
@@ -194,7 +197,7 @@ class Run:
         sync_variables(self._model)
         keras.ops.convert_to_numpy(self._model.metrics[0].count)
         must_stop = self._cycle.pause(self._state.at.progress) and not self._is_finished
-        self._history.out_of_time = self._cycle.out_of_time
+        self._history.out_of_time, self._state.bookmark = self._cycle.out_of_time, None
         if must_stop:
             for dashboard in self._dashboards:
                 dashboard.pause()

@@ -17,6 +17,7 @@ from kit.checkpoints.record import Progress
 from kit.display.frontend import print_line
 from kit.keras import private
 from kit.keras.arrays import ArrayAdapter, split_validation
+from kit.keras.resume import tf_data
 
 QUIET_SKIP_SECONDS = 60
 
@@ -57,6 +58,12 @@ class Source:
 
     def end_epoch(self, at: Position) -> None:
         pass
+
+    def bookmark(self, at: Position) -> Any:
+        """Return what lets a later session go straight to `at`, or None."""
+
+    def return_to(self, bookmark: Any) -> None:
+        """Make the first `open` use a saved bookmark."""
 
 
 def batches_per_item(loader: Any) -> int:
@@ -173,22 +180,35 @@ def _seeded(*key: object) -> Iterator[None]:
 
 
 class _StreamSource(Source):
-    """Data that can only be read from its start: tf.data, a DataLoader, a generator."""
+    """Data without an index: tf.data, a DataLoader, a generator. Only tf.data can save its place."""
 
     _batches: Iterator[Any] | None = None
+    _pass: tf_data.Pass | None = None
+    _saved: Any = None
+
+    def bookmark(self, at: Position) -> Any:
+        return self._pass.save(at.offset) if self._pass and at.offset else None
+
+    def return_to(self, bookmark: Any) -> None:
+        self._saved = bookmark
 
     def open(self, loader: Any, at: Position, count: int | None) -> Iterator[Any]:
         if self._batches is None:
             # A seeded shuffle advances to its next order each time it starts, so start every earlier pass.
             for earlier in range(at.passes):
                 next(self._start(loader, at.seed, earlier), None)
-            self._batches = self._start(loader, at.seed, at.passes)
-            _skip(self._batches, at.offset // batches_per_item(loader))
+            self._batches = self._start(loader, at.seed, at.passes, at.offset)
         elif not at.offset:
             self._batches = self._start(loader, at.seed, at.passes)
         return self._batches
 
-    def _start(self, loader: Any, seed: int, passes: int) -> Iterator[Any]:
+    def _start(self, loader: Any, seed: int, passes: int, offset: int = 0) -> Iterator[Any]:
+        if tf_data.can_save(self.x, loader):
+            self._pass = tf_data.Pass(loader)
+            saved, self._saved = (self._saved, None) if offset else (None, self._saved)
+            if not (saved and self._pass.restore(saved, offset)):
+                _skip(self._pass.batches, offset)
+            return _grouped(loader, self._pass.batches)
         if hasattr(getattr(self.x, "sampler", None), "set_epoch"):
             self.x.sampler.set_epoch(passes)
         # A DataLoader's generator also advances at the end of a pass, which a resumed run does not repeat. So
@@ -196,16 +216,32 @@ class _StreamSource(Source):
         # https://github.com/pytorch/pytorch/blob/v2.9.0/torch/utils/data/sampler.py
         if hasattr(getattr(self.x, "generator", None), "manual_seed"):
             self.x.generator.manual_seed(seed + passes)
-        return iter(private.batches_of(loader))
+        if offset % batches_per_item(loader):  # The last session had another `steps_per_execution`.
+            return _grouped(loader, _skip(iter(loader.data_adapter.get_jax_iterator()), offset))
+        return _skip(iter(private.batches_of(loader)), offset // batches_per_item(loader))
 
 
-def _skip(batches: Iterator[Any], count: int) -> None:
+def _grouped(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    """Return the batches as the train function takes them, which on JAX is grouped and on the devices."""
+    if keras.backend.backend() != "jax":
+        return batches
+
+    def get_jax_iterator(super_batch: int | None = None) -> Iterator[Any]:
+        del loader.data_adapter.get_jax_iterator  # The next pass is read as usual.
+        return private.stacked(batches, super_batch) if super_batch else batches
+
+    loader.data_adapter.get_jax_iterator = get_jax_iterator
+    return iter(private.batches_of(loader))
+
+
+def _skip(batches: Iterator[Any], count: int) -> Iterator[Any]:
     quiet_until = time.monotonic() + QUIET_SKIP_SECONDS
     for skipped in range(count):
         if time.monotonic() >= quiet_until:
             print_line(
                 f"Reading the data again up to the checkpoint's position: {skipped / count:.0%} so far. To "
-                "resume without this delay, use arrays or a PyDataset."
+                "resume without this delay, use arrays, a PyDataset, or tf.data without a generator."
             )
             quiet_until = time.monotonic() + QUIET_SKIP_SECONDS
         next(batches, None)
+    return batches

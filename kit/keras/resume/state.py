@@ -41,6 +41,7 @@ class FitState(Driver):
         self.data: dict[str, Any] = {}
         self.saved: dict[str, Any] | None = None  # The checkpoint, until training has started from it.
         self.is_stopped = False
+        self.bookmark: Any = None  # The place in a tf.data pipeline, on its way into a checkpoint.
         self._changes: list[Difference] = []
         self._began = time.monotonic()
 
@@ -77,6 +78,7 @@ class FitState(Driver):
             "seconds": self._history.seconds,
             "variables": values,
             "callbacks": self.callback_states.capture(),
+            "bookmark": self.bookmark,
         }
 
     def frozen(self, state: Mapping[str, Any]) -> Iterable[Place]:

@@ -11,11 +11,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from kit.errors import KitError
 from kit.pytorch.batching.columns import Columns
-from kit.pytorch.batching.convert import collate, collate_table_rows
+from kit.pytorch.batching.convert import collate, collate_table_rows, is_plain_collate
 from kit.pytorch.batching.dispatcher import Dispatcher
-from kit.pytorch.batching.loaders import StreamSource, source_of_loader
-from kit.pytorch.batching.rows import Batch
+from kit.pytorch.batching.images import Scaling
+from kit.pytorch.batching.loaders import source_of_loader
+from kit.pytorch.batching.rows import Batch, Layout
 from kit.pytorch.batching.sources import IndexedSource, Loading, Source
+from kit.pytorch.batching.streams import StreamSource, read_together
 from kit.pytorch.launching.group import Group
 from kit.pytorch.randomness import set_source_state, shared_state, source_state, together, undisturbed
 
@@ -67,11 +69,13 @@ class Position:
             "current_position": self.served,
             "epoch_start": self._start if self.served else None,
             "generators": [generator.get_state() for generator in self.source.generators],
+            "bookmark": self.source.bookmark(self.served),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self.served, self._start = state["epoch"], state["current_position"], state["epoch_start"]
         set_source_state(self.source.generators, {"own": state["generators"]})
+        self.source.return_to(self.served, state.get("bookmark"))
 
 
 class Batches:
@@ -89,10 +93,26 @@ class Batches:
         if self._was_left:
             self._position.end_epoch()
         self._was_left, resumed, self._resumed = True, self._resumed, None
-        batches = self._position.open(self._dispatcher.group)
+        if self._source.is_stream and not self._source.is_checkpointed:
+            self._count_stream_epoch()
+        group, layout = self._dispatcher.group, Layout()
+        if self._dispatcher.collates_whole and not is_plain_collate(self._source.options()["collate_fn"]):
+            batches: Iterator[Batch] = (
+                layout.cut(whole.data, group) for whole in read_together(self._position.open(Group()))
+            )
+        else:
+            batches = self._position.open(group)
         if self._source.reads_ahead:
             batches = self._dispatcher.prefetch(batches)
         return self._dispatcher.serve(self._counted(batches), self._source, resumed)
+
+    def _count_stream_epoch(self) -> None:
+        """A pass without gradients is an evaluation, which always gets the order of the first epoch."""
+        position, epochs, stream = self._position, self._dispatcher.stream_epochs, self._source.dataset
+        if not position.served:
+            position.epoch = epochs.get(stream, 0) if torch.is_grad_enabled() else 0
+        if torch.is_grad_enabled():
+            epochs[stream] = position.epoch + 1
 
     def _begin_epoch(self, epoch: int) -> None:
         self._position.epoch, self._position.served = epoch, 0
@@ -128,12 +148,16 @@ class Batches:
             )
         self._position.load_state_dict(state)
         self._was_left, self._resumed = False, state["shared"]
+        if self._source.is_stream:
+            self._dispatcher.stream_epochs[self._source.dataset] = self._position.epoch
 
 
 class PreparedLoader(Batches):
     """A DataLoader whose batch size is global and whose batches arrive on the device."""
 
-    def __init__(self, dispatcher: Dispatcher, loader: DataLoader[Any], scale_images: bool = False) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, loader: DataLoader[Any], scale_images: Scaling = False
+    ) -> None:
         super().__init__(dispatcher, source_of_loader(loader))
         self.original, self._source.scales_images = loader, scale_images
         # A loader that saves its own position, such as torchdata's, keeps its own state format.
@@ -147,17 +171,17 @@ class PreparedLoader(Batches):
         return getattr(self.original, name)
 
 
-def require_batch_size(batch_size: int) -> None:
-    if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
-        raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+def require_count(name: str, value: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 
 def source_of(
     data: Any, batch_size: int, shuffler: torch.Generator | None, drop_last: bool, loading: Loading
 ) -> Source:
     """Check the arguments, and return the source for arrays, a Dataset or a list of examples."""
-    require_batch_size(batch_size)
-    if isinstance(loading.workers, bool) or not isinstance(loading.workers, int) or loading.workers < 0:
+    require_count("batch_size", batch_size)
+    if loading.workers is not None and (type(loading.workers) is not int or loading.workers < 0):
         raise ValueError(f"workers must be a whole number of at least 0, not {loading.workers!r}.")
     has_own_collate = loading.collate_fn is not None
     is_table = type(data).__module__.startswith("datasets.")
@@ -168,11 +192,6 @@ def source_of(
             f"The data is a dict of the splits {list(data)}. Pass one split, such as `data['train']`."
         )
     if isinstance(data, IterableDataset):
-        if shuffler is not None:
-            raise ValueError(
-                "shuffle=True does not work with an IterableDataset. Remove it, and shuffle inside the "
-                "dataset."
-            )
         if loading.workers:
             raise ValueError(
                 "`workers` does not work with an IterableDataset, because each worker would read all of "
@@ -180,7 +199,7 @@ def source_of(
                 "`acc.prepare`."
             )
         loader = DataLoader(data, int(batch_size), collate_fn=loading.collate_fn, drop_last=drop_last)
-        stream = StreamSource(loader)
+        stream = StreamSource(loader, shuffler)
         stream.loading = loading  # `predict` needs this to build its own source for the same data.
         return stream
     if has_own_collate and (isinstance(data, Mapping | Columns) or type(data) is tuple):

@@ -21,13 +21,17 @@ _ID_NAMES = ("id", "ids", "idx", "index")
 _BATCH_NAMES = ("batch", "example", "examples", "sample", "samples")
 
 
+def label_name(fields: Mapping[str, Any]) -> str | None:
+    return next((name for name in _LABEL_NAMES if name in fields), None)
+
+
 def labels_of(batch: Any) -> Any:
     """Return the batch's labels: the field with a name such as "labels", or else the last field with tensors.
 
     Return None if no field has such a name and fewer than two fields contain tensors.
     """
     fields = fields_of(batch) or {}
-    if name := next((name for name in _LABEL_NAMES if name in fields), None):
+    if name := label_name(fields):
         return fields[name]
     items = list(fields.values()) if fields else batch if isinstance(batch, tuple | list) else ()
     with_tensors = [item for item in items if _has_tensors(item)]

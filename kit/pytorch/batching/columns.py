@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from kit.pytorch.backend import Backend
 from kit.pytorch.batching.convert import as_model_input, is_image
 from kit.pytorch.nested import items_of, split
 
@@ -75,7 +74,6 @@ class Columns:
         if all(isinstance(column, list) for column in self.columns):
             raise _not_numeric("it contains no numeric array")
         self._rows, self._takers = lengths[0], list(map(_taker, self.columns))
-        self.originals = self.columns  # `move_if_room` converts the columns only on some devices.
         self.has_images = any(map(is_image, self.columns))
 
     def _take_apart(self, data: Any, is_outermost: bool = True) -> Callable[[list[Any]], Any]:
@@ -118,16 +116,6 @@ class Columns:
     @property
     def nbytes(self) -> int:
         return sum(getattr(column, "nbytes", 0) for column in self.columns)
-
-    def move_if_room(self, backend: Backend) -> bool:
-        if any(isinstance(column, list) for column in self.columns):
-            return False
-        if not backend.has_room_for(self.nbytes):
-            return False
-        tensors = [as_model_input(c) if isinstance(c, np.ndarray) else c for c in self.columns]
-        self.columns = [tensor.to(backend.device) for tensor in tensors]
-        self._takers = list(map(_taker, self.columns))
-        return True
 
     def all_on_cpu(self) -> bool:
         return all(isinstance(c, np.ndarray) or getattr(c, "is_cpu", False) for c in self.columns)

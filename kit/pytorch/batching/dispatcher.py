@@ -5,19 +5,22 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from kit import rehearsal
 from kit._lines import warn
 from kit.pytorch.backend import Backend
-from kit.pytorch.batching.convert import is_image, scale_image
+from kit.pytorch.batching.convert import is_image
 from kit.pytorch.batching.gathering import Gatherer
+from kit.pytorch.batching.images import Scaling, scaled
 from kit.pytorch.batching.rows import Batch, Rows
 from kit.pytorch.batching.sources import Source
-from kit.pytorch.nested import from_numpy, map_leaves, map_tensors, tensors_in
+from kit.pytorch.nested import from_numpy, map_leaves, tensors_in
 from kit.pytorch.randomness import Randomness
 
 # A profile adds a function here, which is told how many seconds a loop waited for each batch.
@@ -40,6 +43,18 @@ class Dispatcher:
         self._backend, self._gatherer, self._randomness = backend, gatherer, randomness
         self.group = gatherer.group
         self._images_were_scaled: set[bool] = set()
+        self.collates_whole = False
+        # Each stream's next epoch. A loop that calls `acc.batches` in every epoch must get a new order too.
+        self.stream_epochs = WeakIdKeyDictionary()
+
+    @contextmanager
+    def collating_whole(self) -> Iterator[None]:
+        """Let a collate function see the global batch, so that it pads every process's share alike."""
+        self.collates_whole = self.group.size > 1
+        try:
+            yield
+        finally:
+            self.collates_whole = False
 
     def _place_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf := from_numpy(leaf), torch.Tensor):
@@ -68,7 +83,7 @@ class Dispatcher:
                 coming = thread.submit(fetch)
                 yield batch
 
-    def deliver(self, batch: Batch, scale_images: bool = False, move: bool = True) -> Any:
+    def deliver(self, batch: Batch, scale_images: Scaling = False, move: bool = True) -> Any:
         """Return the batch's data on the device, and make it the current batch."""
         rehearsal.count_batch()
         if isinstance(batch, Prefetched):
@@ -76,17 +91,17 @@ class Dispatcher:
         else:
             data = self.place(batch.data) if move or scale_images else batch.data
         if scale_images:
-            data = map_tensors(scale_image, data)
+            data = scaled(data, scale_images)
         self._gatherer.begin_batch(batch.rows, data)
         return data
 
-    def note_images(self, data: Any, scaled: bool) -> None:
+    def note_images(self, data: Any, scale_images: Scaling) -> None:
         """Warn if images are served both scaled and unscaled, because a model silently fails on one form."""
-        if scaled in self._images_were_scaled or not any(
+        if bool(scale_images) in self._images_were_scaled or not any(
             map(is_image, tensors_in(map_leaves(from_numpy, data)))
         ):
             return
-        self._images_were_scaled.add(scaled)
+        self._images_were_scaled.add(bool(scale_images))
         if len(self._images_were_scaled) == 2:
             warn(
                 "This Accelerator has served uint8 images both as they are and as floats from 0 to 1. Arrays "

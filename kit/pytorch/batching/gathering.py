@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+import zlib
 from typing import Any
 
 import torch
@@ -13,15 +14,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.pytorch import private
 from kit.pytorch.backend import Backend
-from kit.pytorch.batching.rows import Rows, RowsMismatch, join_rows, lists_examples
+from kit.pytorch.batching.rows import Rows, RowsMismatch, join_rows, lists_examples, looks_like_examples
 from kit.pytorch.launching.group import Group
 from kit.pytorch.losses import fraction
-from kit.pytorch.nested import from_numpy, map_leaves, map_tensors, split, tensors_in, to_cpu
+from kit.pytorch.nested import from_numpy, items_of, map_leaves, map_tensors, split, tensors_in, to_cpu
 
 # Under `launch`, this maps each batch tensor to its Gatherer and its rows, for as long as the tensor lives.
 _origins = WeakIdKeyDictionary()
 # The Gatherer whose batch was last delivered or passed to a model.
 _latest: list[Gatherer] = []
+_SUMMABLE = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+)
 
 
 def current_rows() -> Rows | None:
@@ -35,6 +40,17 @@ def _origin_of(value: Any) -> tuple[Gatherer, Rows] | None:
         ):
             return origin
     return None
+
+
+def _form_of(value: Any, rows: int, is_inner: bool = False) -> str | None:
+    """Describe a value that consists of tensors with `rows` rows, which can be summed, or return None."""
+    if isinstance(value, torch.Tensor):
+        fits = value.shape[:1] == (rows,) and value.dtype in _SUMMABLE and value.layout is torch.strided
+        return f"{value.device.type} {value.dtype} {value.shape[1:]}" if fits else None
+    if is_inner and lists_examples(value, rows) is None and looks_like_examples(value, rows):
+        return None
+    forms = [_form_of(item, rows, True) for item in items_of(value)]
+    return str(forms) if forms and all(forms) else None
 
 
 def _notice_batch(module: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -75,10 +91,16 @@ class Gatherer:
                 _origins[tensor] = (self, rows)
         self.current = self.trained = rows
 
+    def return_to(self, rows: Rows) -> None:
+        """Make an earlier batch the current one again."""
+        self.current = self.trained = rows
+
     def end_epoch(self, batches: list[Rows]) -> None:
         self.current, self.trained, self._last_epoch = None, None, batches
 
     def _own(self, rows: Rows | None, weight: Any) -> torch.Tensor:
+        if isinstance(weight, int | float):  # Copying it to the device would wait for the device.
+            weight = torch.full((), weight, dtype=torch.float32, device=self._backend.device)
         own = torch.as_tensor(weight).detach().to(self._backend.device, torch.float32)
         return torch.zeros_like(own) if rows and not rows.own else own  # A borrowed example does not count.
 
@@ -117,22 +139,38 @@ class Gatherer:
             ) from None
 
     def _join(self, values: Any, held: list[int], pieces: list[tuple[int, slice]]) -> Any:
+        rows = held[self.group.rank]
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))):
+            if self._agree_on_tensors(values, rows):
+                return map_tensors(lambda tensor: self._join_tensor(tensor.detach(), held, pieces), values)
             whole = join_rows(self.group.gather_objects(to_cpu(values)), held, pieces)
             if all(tensor.is_cpu for tensor in tensors_in(values)):
                 return whole
             return map_tensors(self._backend.place, map_leaves(from_numpy, whole))
-        rows = held[self.group.rank]
         if parts := split(values):
             if lists_examples(values, rows):
                 raise RowsMismatch("a list of tensors with gradients, which must be stacked or detached")
             return parts[1]([self._join(item, held, pieces) for item in parts[0]])
         if values.shape[:1] != (rows,):
             raise RowsMismatch(f"shape {tuple(values.shape)} for {rows} examples")
+        return self._join_tensor(values, held, pieces)
+
+    def _agree_on_tensors(self, values: Any, rows: int) -> bool:
+        """Return whether all processes have only tensors, whose rows are alike. The devices do not wait."""
+        form = _form_of(values, rows)
+        key = zlib.crc32(form.encode()) + 1 if form else 0
+        largest, negated_smallest = self.group.maximum([key, -key])
+        return largest == -negated_smallest != 0
+
+    def _join_tensor(
+        self, own: torch.Tensor, held: list[int], pieces: list[tuple[int, slice]]
+    ) -> torch.Tensor:
+        if own.dtype is torch.bool:
+            return self._join_tensor(own.to(torch.uint8), held, pieces).bool()
         # Each process fills in its own rows, and a sum, which keeps gradients, fills in the others.
-        zeros = values.new_zeros((max(held), *values.shape[1:]))
-        mine = torch.cat([(values if rank == self.group.rank else zeros)[taken] for rank, taken in pieces])
-        return self.group.sum(mine, "rows with gradients, whose other dimensions must agree")
+        zeros = own.new_zeros((max(held), *own.shape[1:]))
+        mine = torch.cat([(own if rank == self.group.rank else zeros)[taken] for rank, taken in pieces])
+        return self.group.sum(mine, "gathered rows, whose other dimensions must agree")
 
     def mean(self, value: torch.Tensor, weight: Any) -> torch.Tensor:
         value = value.detach().float() if value.ndim == 0 or self.group.size == 1 else value

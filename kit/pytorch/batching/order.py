@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import statistics
+from collections import deque
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -33,6 +35,22 @@ def changed(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     vars(loader).update(settings)
     private.forget_workers(loader)
     return loader
+
+
+def iterates_plainly(loader: DataLoader[Any]) -> bool:
+    return type(loader).__iter__ is DataLoader.__iter__
+
+
+def skipped(items: Iterator[Any], count: int) -> Iterator[Any]:
+    deque(itertools.islice(items, count), maxlen=0)
+    return items
+
+
+def loader_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    batches = global_batches(loader)
+    is_plain = batches is None or type(batches) is BatchSampler
+    sampler = getattr(batches, "sampler", loader.sampler) if is_plain else batches
+    return {"sampler": sampler, "drop_last": loader.drop_last, "collate_fn": loader.collate_fn}
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,9 +16,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "tpu": "tpu_dist"}
 _PATIENCE = timedelta(minutes=30)
 _POLL_SECONDS = 0.01
+_PARCEL_BYTES = 2**25
 
 
 class Group:
@@ -47,6 +46,10 @@ class Group:
     def gather_objects(self, value: T) -> list[T]:
         return [value]
 
+    def maximum(self, numbers: list[int]) -> list[int]:
+        """Return the largest of the processes' numbers at each place. The devices do not wait for it."""
+        return numbers
+
     def sum(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """Return the sum of the processes' tensors, which are on their devices. It keeps gradients."""
         return tensor
@@ -63,9 +66,8 @@ class DistributedGroup(Group):
         self.rank, self.size, self._ledger = rank, size, ledger
         self._store = dist.FileStore(rendezvous_file, size)
         self._writes: Counter[str] = Counter()
-        dist.init_process_group(
-            _BACKENDS[kind], store=self._store, rank=rank, world_size=size, timeout=_PATIENCE
-        )
+        backend = "tpu_dist" if kind == "tpu" else dist.get_default_backend_for_device(kind)
+        dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=_PATIENCE)
         # Send Python objects through a separate Gloo group on the CPU, so that the devices do not have to
         # wait.
         self._host = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -90,6 +92,12 @@ class DistributedGroup(Group):
         dist.all_gather_object(values, value, group=self._host)
         return values
 
+    def maximum(self, numbers: list[int]) -> list[int]:
+        self.announce("for every process's decision to go on")
+        largest = torch.tensor(numbers, dtype=torch.int64)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._host)
+        return largest.tolist()
+
     def sum(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         total: torch.Tensor = _Sum.apply(tensor, self, what)
         return total
@@ -102,8 +110,7 @@ class DistributedGroup(Group):
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
-        for _, same_type in itertools.groupby(sorted(tensors, key=lambda t: str(t.dtype)), lambda t: t.dtype):
-            targets = list(same_type)
+        for targets in _parcels(tensors):
             flat = torch.cat([tensor.reshape(-1) for tensor in targets])
             self.announce(f"for {len(flat)} {flat.dtype} values from the main process")
             dist.broadcast(flat, src=0)
@@ -130,6 +137,20 @@ class DistributedGroup(Group):
             if error:
                 raise error
             time.sleep(_POLL_SECONDS)
+
+
+def _parcels(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Group tensors of one dtype to be sent together. The device may have no room for a copy of them all."""
+    parcel: list[torch.Tensor] = []
+    size = 0
+    for tensor in sorted(tensors, key=lambda each: str(each.dtype)):
+        if parcel and (tensor.dtype != parcel[0].dtype or size + tensor.nbytes > _PARCEL_BYTES):
+            yield parcel
+            parcel, size = [], 0
+        parcel.append(tensor)
+        size += tensor.nbytes
+    if parcel:
+        yield parcel
 
 
 class _Sum(torch.autograd.Function):

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, ClassVar
 import cloudpickle
 import numpy as np
 import torch
+from torch.serialization import default_restore_location
 
 from kit._atomic import atomic_path
 
@@ -49,6 +50,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._odd_modules:
             return importlib.import_module, (self._odd_modules[id(value)],)
+        if type(value) is torch.device and value.index is not None:
+            return torch.device, (value.type,)  # Without an index, it is the reader's own device.
         if value is self.arrays:
             return _map, (value.name,)
         if (
@@ -118,6 +121,13 @@ def write(path: Path, value: Any, *, refers_to_files: bool = False) -> None:
         torch.save(value, file, SimpleNamespace(Pickler=pickler, __name__="cloudpickle"), pickle_protocol=5)
 
 
-def read(path: Path) -> Any:
-    """Load a value. Arrays and tensors are mapped copy-on-write, so all readers share one copy in memory."""
-    return torch.load(path, map_location="cpu", weights_only=False, mmap=True)
+def read(path: Path, device: str = "cpu") -> Any:
+    """Load a value. Arrays and tensors are mapped copy-on-write, so all readers share one copy in memory.
+
+    Tensors that were not on the writer's CPU are put on `device`.
+    """
+
+    def place(storage: Any, saved_on: str) -> Any:
+        return default_restore_location(storage, "cpu" if saved_on == "cpu" else device)
+
+    return torch.load(path, map_location=place, weights_only=False, mmap=True)

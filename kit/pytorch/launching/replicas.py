@@ -6,7 +6,8 @@ state dict, and gradients are averaged even if the loss came from `model.encode(
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -42,12 +43,35 @@ class _Gate(nn.Module):
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
         self.watched = nn.ParameterList(parameters)
-        # With `find_unused_parameters=True`, DDP warns if it finds no unused parameter, so give it one:
-        # https://github.com/pytorch/pytorch/pull/50133
-        self.unused = nn.Parameter(parameters[0].new_zeros(1))
+        self._buckets: dict[int, torch.UntypedStorage] = {}
+        self._own_users = 0
 
     def forward(self, loss: torch.Tensor) -> torch.Tensor:
         return loss
+
+    @contextmanager
+    def filling_buckets(self) -> Iterator[None]:
+        """Surround a backward pass, after which the gradients are views of DDP's buckets."""
+        parameters = list(self.watched)
+        before = [parameter.grad for parameter in parameters]
+        yield
+        known = len(self._buckets)
+        for parameter, old in zip(parameters, before, strict=True):
+            if parameter.grad is not None and parameter.grad is not old:
+                parameter.grad = parameter.grad.detach()  # Unlike DDP's own view, it counts as a user.
+                storage = parameter.grad.untyped_storage()
+                self._buckets[id(storage)] = storage
+        if len(self._buckets) > known:
+            self._own_users = self._users()
+
+    def _users(self) -> int:
+        gradients = [each.grad for each in self.watched if each.grad is not None]
+        current = sum(id(each.untyped_storage()) in self._buckets for each in gradients)
+        return sum(map(private.users_of, self._buckets.values())) - current
+
+    def is_lent(self) -> bool:
+        """Whether the program has kept a gradient, which another pass through this gate would overwrite."""
+        return self._users() > self._own_users
 
 
 class Replicas:
@@ -76,18 +100,20 @@ class Replicas:
             # process may still receive gradients from the others, through BatchNorm or `gather`.
             for node in () if share else nodes_of(loss):
                 hooks.enter_context(node.register_prehook(_finite))
-            self._watch(loss * (share * self._group.size)).backward(**options)
+            self._watch(loss * (share * self._group.size), hooks).backward(**options)
 
-    def _watch(self, loss: torch.Tensor) -> torch.Tensor:
+    def _watch(self, loss: torch.Tensor, stack: ExitStack) -> torch.Tensor:
         """Pass the loss through each model's gate, so that its backward pass averages over all processes."""
         seen: set[int] = set()
         for model, gate in list(self._gates.items()):
             trained = [p for p in _copied(model) if p.requires_grad and id(p) not in seen]
             seen.update(map(id, trained))
             # DDP tracks a fixed set of parameters, so freezing or unfreezing a layer needs a new gate.
-            if gate is None or list(map(id, gate.module.watched)) != list(map(id, trained)):
+            is_stale = gate is None or list(map(id, gate.module.watched)) != list(map(id, trained))
+            if is_stale or (gate is not None and gate.module.is_lent()):
                 gate = self._gates[model] = _guard(trained) if trained else None
             if gate is not None:
+                stack.enter_context(gate.module.filling_buckets())
                 loss = gate(loss)
         return loss
 
@@ -110,4 +136,16 @@ class Replicas:
 def _guard(parameters: list[nn.Parameter]) -> DistributedDataParallel:
     # `add` has already copied the initial weights. Copying them again would invalidate the autograd graph of
     # the current loss.
-    return DistributedDataParallel(_Gate(parameters), find_unused_parameters=True, init_sync=False)
+    return DistributedDataParallel(
+        _Gate(parameters), find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=False
+    )
+
+
+def spend_warning(device: str) -> None:
+    """Provoke the warning that DDP prints, once in a process, when it finds no unused parameter.
+
+    Giving it such a parameter would silence it too, but would make every backward pass wait for the GPU. See
+    `finalize_bucket_dense` in https://github.com/pytorch/pytorch/blob/v2.9.0/torch/csrc/distributed/c10d/reducer.cpp
+    """
+    weight = nn.Parameter(torch.zeros(1, device=device))
+    _guard([weight])(weight.sum())

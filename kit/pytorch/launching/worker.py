@@ -18,7 +18,7 @@ import torch
 from kit import rehearsal
 from kit._atomic import write_text
 from kit.errors import KitError
-from kit.pytorch.launching import messages, outputs
+from kit.pytorch.launching import messages, outputs, replicas
 from kit.pytorch.launching.group import current_group, join_group
 from kit.pytorch.launching.ledger import Ledger
 
@@ -42,17 +42,14 @@ def _end_with_parent(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _without_native_output() -> Iterator[None]:
-    """Discard what native code prints in the block, because Gloo reports every connection on standard output.
-
-    JAX's users see the same Gloo message: https://github.com/jax-ml/jax/issues/32673
-    """
-    output = os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+def _discarding(descriptor: int) -> Iterator[None]:
+    """Discard what native code prints in the block."""
+    output = os.dup(descriptor)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     try:
         yield
     finally:
-        os.dup2(output, 1)
+        os.dup2(output, descriptor)
 
 
 def _train(folder: Path, rank: int) -> None:
@@ -60,13 +57,16 @@ def _train(folder: Path, rank: int) -> None:
     if has_notebook and rank == 0:
         outputs.send_to_notebook(folder)
     linecache.cache.update(cells)
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    train = messages.read(folder / messages.FUNCTION)
+    if device not in ("cpu", "tpu"):  # TorchTPU binds a process to its chip by itself.
+        torch.accelerator.set_device_index(rank)
+    train = messages.read(folder / messages.FUNCTION, device)
     size = int(os.environ["WORLD_SIZE"])
     ledger = Ledger(folder / "ledger", rank, size)
-    with _without_native_output():
+    # Gloo reports every connection. JAX's users see that too: https://github.com/jax-ml/jax/issues/32673
+    with _discarding(1):
         join_group(device, rank, size, str(folder / "rendezvous"), ledger)
+    with _discarding(2):
+        replicas.spend_warning(device)
     result = train()
     ledger.leave()
     rehearsal.print_profile()

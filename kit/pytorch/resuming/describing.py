@@ -19,7 +19,7 @@ from kit.checkpoints.identity.describing import to_numpy
 from kit.checkpoints.identity.variables import is_about_the_machine, values_read
 from kit.pytorch import private
 from kit.pytorch.batching.batches import Batches
-from kit.pytorch.batching.loaders import loader_options
+from kit.pytorch.batching.order import loader_options
 from kit.pytorch.batching.sources import Source
 from kit.pytorch.pretrained.tokens import _Bucketed
 from kit.pytorch.resuming.loading import DEVICE_OPTIONS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -56,6 +57,8 @@ class Parts:
 
     def find_prepared(self) -> None:
         """Look for prepared objects that were not named. The newest of each class gets the plain name."""
+        if self._strategy.group.size > 1:
+            gc.collect()  # Otherwise a discarded model could still be found in only some processes.
         self.prepared, owned = {}, self.known()
         counts: Counter[str] = Counter()
         for part in map(private.uncompiled, reversed(list(self._strategy.prepared.values()))):

@@ -103,6 +103,7 @@ class Run:
         self._held: list[Any] = []
         self._prepared_before = set(strategy.prepared)
         self._has_begun = self._is_looping = self._has_checked_parts = False
+        self._takes_steps = False  # Whether the loop is known to call `acc.step`.
         self._cycle.open()
         self._read_best()
 
@@ -330,7 +331,6 @@ class Run:
         loader = data.original if isinstance(data, PreparedLoader) else data
         if (batches := self._loaders.get(loader)) is None:
             batches = self._strategy.prepare_loader(data)
-            batches._source.is_checkpointed = True
             if loader.persistent_workers:
                 self._loaders = {loader: batches}
         return self._numbered(batches)
@@ -355,6 +355,7 @@ class Run:
         if not self._compared.issuperset(data):
             self._compared.update(data)
             self._changed |= {change.root for change in self._cycle.observe(data)}
+        batches._source.is_checkpointed = True
         batches._begin_epoch(self.epoch)
         if state.loaded:
             state.reach_position(batches, is_other_data=not self._changed.isdisjoint(data))
@@ -365,10 +366,8 @@ class Run:
                     yield batch
                 finally:
                     # If the loop uses neither `acc.backward` nor `acc.step`, count every batch as a step.
-                    has_stepped = strategy.steps > steps or (strategy.steps, strategy.backward_passes) == (
-                        0,
-                        0,
-                    )
+                    uses_acc = self._takes_steps or strategy.steps or strategy.backward_passes
+                    has_stepped = strategy.steps > steps or not uses_acc
                     if has_stepped:
                         state.iteration += 1
                 if has_stepped and self._pause(batches, signals):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from kit.checkpoints.frozen import Place
 from kit.checkpoints.identity import Difference
@@ -15,10 +16,11 @@ from kit.checkpoints.names import NamePattern
 from kit.checkpoints.record import Progress, Record
 from kit.errors import KitError
 from kit.pytorch.batching.batches import Batches
+from kit.pytorch.batching.streams import StreamSource
 from kit.pytorch.nested import map_tensors, tensors_in
 from kit.pytorch.resuming.describing import LOOP, VARIABLE
 from kit.pytorch.resuming.parts import Parts, TorchDriver
-from kit.pytorch.resuming.plain import from_plain, to_plain
+from kit.pytorch.resuming.plain import from_plain, restore, state_of, to_plain
 from kit.pytorch.strategy import Strategy
 
 FORMAT, FORMAT_VERSION = "kit.run", 2
@@ -97,6 +99,8 @@ class LoopState(TorchDriver):
         self.loaded: dict[str, Any] | None = None
         self._changes: list[Difference] = []
         self._pristine: dict[str, Any] | None = None
+        streams = (part for part in named.values() if isinstance(part, IterableDataset))
+        self._unread = {id(stream): copy.deepcopy(state_of(stream)) for stream in streams}
 
     def describe(self) -> dict[str, Any]:
         return self.parts.describe() | self.parts.compiled_steps()
@@ -206,4 +210,8 @@ class LoopState(TorchDriver):
         # the checkpoint already includes its effects.
         self._apply(state, set())
         if not is_other_data:
-            batches.load_state_dict(state["position"]["batches"])
+            batches.load_state_dict(from_plain(state["position"]["batches"]))
+            # A stream that is also a part has just jumped to its place, and must not be skipped again.
+            source = batches._source
+            if isinstance(source, StreamSource) and source.starts_over(batches._position.served):
+                restore(source.dataset, self._unread.get(id(source.dataset)))

@@ -226,11 +226,6 @@ class XlaBackend(Backend):
     def best_precision(self) -> str:
         return "bf16" if self.accelerated else "fp32"
 
-    def has_room_for(self, size: int) -> bool:
-        # Keeping the dataset on the device gains nothing. Steps run asynchronously, so the next batch is
-        # already transferred while the cores work.
-        return False
-
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._mesh is None or not tensor.is_cpu or not tensor.ndim or not tensor.numel():
             return tensor.to(self.device)
@@ -309,8 +304,7 @@ class XlaBackend(Backend):
     def set_rng_state(self, state: Any) -> None:
         xm.set_rng_state(state)
 
-    @staticmethod
-    def compiles() -> int:
+    def compiles(self) -> int:
         return metrics.counter_value("UncachedCompile") or 0
 
     @staticmethod

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import ModuleType
@@ -18,8 +17,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from kit.errors import KitError
 from kit.pytorch import private
+from kit.pytorch.tpu.patches import intercept
 from kit.pytorch.xla.backend import core_count, count_upload, is_pending, keep_rows_split, split_axis, xm
-from kit.pytorch.xla.indices import index_check
 
 _NO_PACKING = (
     "XLA cannot run a PackedSequence that was packed on the device, and its shape would change with every "
@@ -31,10 +30,9 @@ _NO_PACKING = (
 _SCATTERS = {
     **dict.fromkeys(("scatter.src", "scatter.value", "scatter_add.default", "scatter_reduce.two"), 2),
     **dict.fromkeys(("index_put.default", "index_put_.default", "_index_put_impl_.default"), 1),
+    "index_add.default": 2,
     "embedding_dense_backward.default": 1,
 }
-# Keep the libraries alive, because their kernels are unregistered when they are garbage-collected.
-_libraries: list[torch.library.Library] = []
 
 
 @functools.cache
@@ -46,7 +44,6 @@ def apply() -> None:
     if core_count() > 1:
         _narrow_scatter_indices()
     _separate_copies()
-    _check_indices()
     private.avoid_reentrant_checkpoints()
     _keep_recomputation()
 
@@ -55,8 +52,8 @@ def _narrow_scatter_indices() -> None:
     """Convert a scatter's int64 indices to int32 if their length is not a multiple of the number of cores.
 
     XLA's partitioner aborts the process on such indices. They occur in a short last batch, in `one_hot` and
-    in the gradient of an embedding or a `gather`. A similar failure with 64-bit indices is reported for
-    another operation: https://github.com/openxla/xla/issues/24186
+    in the gradient of an embedding, `gather` or `index_select`. A similar failure with 64-bit indices is
+    reported for another operation: https://github.com/openxla/xla/issues/24186
     """
 
     def narrowed(index: Any, **options: Any) -> Any:
@@ -90,51 +87,12 @@ def _separate_copies() -> None:
     _convert_argument("_to_copy.default", 0, computed, "ADInplaceOrView")
 
 
-def _check_indices() -> None:
-    check = index_check()
-
-    def of_embedding(weight: torch.Tensor, indices: torch.Tensor, *_: Any) -> None:
-        check.note(indices, len(weight))
-
-    def of_loss(
-        scores: torch.Tensor, labels: torch.Tensor, weight: Any, reduction: int, ignored: int
-    ) -> None:
-        check.note(labels, scores.shape[1 if scores.ndim > 1 else 0], ignored)
-
-    for name, note in (
-        ("embedding", of_embedding),
-        ("nll_loss_forward", of_loss),
-        ("nll_loss2d_forward", of_loss),
-    ):
-        _intercept(f"{name}.default", functools.partial(_noted, note), "ADInplaceOrView")
-
-
-def _noted(note: Callable[..., None], args: tuple[Any, ...], options: Any) -> tuple[Any, ...]:
-    note(*args)
-    return args
-
-
 def _convert_argument(
     name: str, at: int, convert: Callable[..., Any], key_name: str = "BackendSelect"
 ) -> None:
-    _intercept(
+    intercept(
         name, lambda args, options: (*args[:at], convert(args[at], **options), *args[at + 1 :]), key_name
     )
-
-
-def _intercept(name: str, convert: Callable[[tuple[Any, ...], Any], tuple[Any, ...]], key_name: str) -> None:
-    """Register a kernel that converts the arguments of an ATen operation and then runs the operation.
-
-    `key_name` must be a dispatch key that every tensor passes through, and for which the operation has no
-    kernel yet.
-    """
-    key, operation = getattr(torch._C.DispatchKey, key_name), operator.attrgetter(name)(torch.ops.aten)
-
-    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        return operation.redispatch(keys.remove(key), *convert(args, options), **options)
-
-    _libraries.append(torch.library.Library("aten", "IMPL"))
-    _libraries[-1].impl(operation, kernel, key_name, with_keyset=True)
 
 
 def _add_device_module() -> None:

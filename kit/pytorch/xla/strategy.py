@@ -1,9 +1,9 @@
-"""What an Accelerator does differently on XLA: it ends graphs, checks indices and replays steps."""
+"""What an Accelerator does differently with torch_xla: it uses several cores and replays steps."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, TypeVar
@@ -13,17 +13,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from kit._lines import warn
-from kit.pytorch.batching.buckets import is_bucketed
-from kit.pytorch.batching.dispatcher import Dispatcher
-from kit.pytorch.batching.gathering import Gatherer
-from kit.pytorch.batching.rows import Batch
-from kit.pytorch.batching.sources import Source
-from kit.pytorch.nested import tensors_in
-from kit.pytorch.randomness import Randomness, Seed
-from kit.pytorch.strategy import Strategy
-from kit.pytorch.xla import generation, libraries, patches, sharding
-from kit.pytorch.xla.backend import XlaBackend
-from kit.pytorch.xla.indices import index_check
+from kit.pytorch.randomness import Seed
+from kit.pytorch.tpu import generation
+from kit.pytorch.tpu.indices import IndexCheck
+from kit.pytorch.tpu.strategy import TpuDispatcher, TpuStrategy
+from kit.pytorch.xla import libraries, patches, sharding
+from kit.pytorch.xla.backend import XlaBackend, core_count, split
 from kit.pytorch.xla.optimizers import FusedUpdate
 from kit.pytorch.xla.programs import Programs, is_supported
 from kit.pytorch.xla.replay.recording import Recording
@@ -31,72 +26,39 @@ from kit.pytorch.xla.replay.step import CompiledStep
 
 T = TypeVar("T")
 
-_RECENT_STEPS, _TOO_MANY_COMPILES, _MOST_BUCKETS = 16, 8, 16
-_STEPS_PER_INDEX_CHECK = 200
+
+class XlaIndexCheck(IndexCheck):
+    dispatch_key = "ADInplaceOrView"  # It comes before torch_xla unwraps its functional tensors.
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        if core_count() > 1:
+            split(self.fault, None)
+
+    def _store(self, fault: torch.Tensor) -> None:
+        # `copy_` would reuse the memory only until a replay has written the fault, and then compile again.
+        Programs.assign([self.fault], [fault])
 
 
-class CompileCheck:
-    """Warns once if XLA keeps compiling. The first batch of each bucket is expected to compile."""
-
-    def __init__(self) -> None:
-        self._compiles = XlaBackend.compiles()
-        self._compiled_lately: deque[bool] = deque(maxlen=_RECENT_STEPS)
-        self._buckets: set[Any] = set()
-        self._expects_compile = self._has_warned = False
-
-    def got_batch(self, data: Any) -> None:
-        if is_bucketed(tensors_in(data)):
-            shapes = tuple(tensor.shape[1:] for tensor in tensors_in(data))
-            if shapes not in self._buckets and len(self._buckets) < _MOST_BUCKETS:
-                self._expects_compile = True
-                self._buckets.add(shapes)
-
-    def end_step(self) -> None:
-        before, self._compiles = self._compiles, XlaBackend.compiles()
-        self._compiled_lately.append(self._compiles > before and not self._expects_compile)
-        self._expects_compile = False
-        if not self._has_warned and sum(self._compiled_lately) >= _TOO_MANY_COMPILES:
-            self._has_warned = True
-            warn(
-                "XLA keeps compiling new programs, which takes far longer than running them. The usual "
-                "cause is that the input shapes change from step to step. Run a few steps inside `with "
-                "acc.profile() as report:` and print the report to find the line.",
-                RuntimeWarning,
-            )
+_index_check = functools.cache(XlaIndexCheck)
 
 
-class XlaDispatcher(Dispatcher):
+class XlaDispatcher(TpuDispatcher):
     _backend: XlaBackend
-
-    def __init__(self, backend: XlaBackend, gatherer: Gatherer, randomness: Randomness) -> None:
-        super().__init__(backend, gatherer, randomness)
-        self.compiles, self.epoch = CompileCheck(), 0
 
     def place(self, data: Any) -> Any:
         with self._backend.tracing_nothing():
             return super().place(data)
 
-    def deliver(self, batch: Batch, scale_images: bool = False, move: bool = True) -> Any:
-        data = super().deliver(batch, scale_images, move)
-        self.compiles.got_batch(data)
-        return data
 
-    def serve(self, batches: Iterator[Batch], source: Source, resumed: Any) -> Generator[Any, None, None]:
-        self.epoch += 1
-        yield from super().serve(batches, source, resumed)
-        index_check().require_in_range()
-
-
-class XlaStrategy(Strategy):
+class XlaStrategy(TpuStrategy):
     backend: XlaBackend
-    dispatcher: XlaDispatcher
+    dispatcher_type = XlaDispatcher
 
     def __init__(self, precision: str, seed: Seed) -> None:
-        super().__init__(XlaBackend(), precision, seed, channels_last=False)
+        backend = XlaBackend()
         patches.apply()
-        self.dispatcher = XlaDispatcher(self.backend, self.gatherer, self.randomness)
-        self.indices, self._steps_until_check = index_check(), 1
-        self.indices.take()  # A fault from before belongs to another program.
+        super().__init__(backend, precision, seed, _index_check(backend.device))
         self.programs = Programs(self.backend) if is_supported() else None
         self._fused = FusedUpdate(self.programs, self.backend) if self.programs else None
         self._recording: Recording | None = None
@@ -105,21 +67,10 @@ class XlaStrategy(Strategy):
         libraries.adapt(model)
         super().prepare_model(model, shard_weights)
         self.backend.lay_out(model)
-        self._steps_until_check = 1
-
-    @property
-    def epoch(self) -> int:
-        """The number of loops over batches that have begun."""
-        return self.dispatcher.epoch
-
-    def end_epoch(self) -> None:
-        self.dispatcher.epoch += 1
-        self.indices.require_in_range()
 
     def finish(self) -> None:
         if not self.backend.is_tracing:
-            self.backend.sync()
-            self.indices.require_in_range()
+            super().finish()
 
     def _adapt(self, optimizer: Optimizer) -> None:
         super()._adapt(optimizer)
@@ -151,17 +102,6 @@ class XlaStrategy(Strategy):
         if self._recording:
             self._recording.calls.append(optimizer)
         else:
-            self.backend.sync()
-            self.end_steps([optimizer])
-
-    def end_steps(self, calls: list[Optimizer | None]) -> None:
-        """Report the steps of a program that has been sent to the device. `calls` is as in `Recording`."""
-        for optimizer in filter(None, calls):
-            self.dispatcher.compiles.end_step()
-            self._steps_until_check -= 1
-            if self._steps_until_check <= 0:
-                self._steps_until_check = _STEPS_PER_INDEX_CHECK
-                self.finish()
             super()._end_step(optimizer)
 
     def count_replayed(self, calls: list[Optimizer | None]) -> None:
@@ -193,4 +133,10 @@ class XlaStrategy(Strategy):
         return CompiledStep(self, self.programs, function, warns) if self.programs else function
 
     def generate(self, model: Any, inputs: dict[str, Any], new_tokens: int, options: dict[str, Any]) -> Any:
+        if not generation.is_supported(model, inputs):
+            raise ValueError(
+                "On XLA, `generate` supports only `input_ids` and `attention_mask` as inputs, and does not "
+                "support peft's prompt-learning methods. Generate on the CPU instead, with "
+                "`copy.deepcopy(model).cpu().generate(...)`."
+            )
         return generation.generate(self, model, inputs, new_tokens, options)

@@ -59,3 +59,6 @@ def case_each_image_gets_its_own_move_in_training_only_without_retracing(several
     loaded = keras.saving.load_model(Path(folder, "model.keras"))
     assert set(moves(loaded(IMAGES, training=True), 2)) == {(*at, False) for at in np.ndindex(5, 5)}
     assert "retracing" not in logged.getvalue()
+    images, masks = kit.keras.crop_and_flip(padding=1)(IMAGES, IMAGES[..., 0].astype("int32"), training=True)
+    assert len(set(moves(images))) > 9
+    np.testing.assert_array_equal(masks, np.asarray(images)[..., 0])

@@ -154,6 +154,7 @@ def case_a_loop_that_keeps_compiling_gets_one_warning():
 def case_scatters_take_rows_that_the_cores_do_not_divide():
     def gradient(table, tokens):
         rows = torch.nn.functional.embedding(tokens[:, 0], table) + table[tokens[:, 1]]
+        rows = rows + table.index_select(0, tokens[:, 0])
         picked = rows.gather(1, tokens)[:, 0] + rows[torch.arange(13, device=table.device), tokens[:, 0]]
         marks = torch.nn.functional.one_hot(tokens[:, 0], 7) + torch.zeros_like(rows).scatter_(1, tokens, 0.5)
         (picked.square().sum() + (marks * rows).sum()).backward()

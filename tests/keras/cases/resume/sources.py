@@ -1,11 +1,15 @@
 """Each kind of data resumes exactly."""
 
+import sys
+from functools import partial
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 
 from tests.keras.cases.models import X, Y
-from tests.keras.cases.resume.sessions import assert_resumes, fit, small
+from tests.keras.cases.resume.sessions import At, Cut, assert_resumes, cut_off, fit, small
 from tests.keras.worker import on
 
 
@@ -102,3 +106,52 @@ def case_tf_data(one):
     assert_resumes(lambda: [shuffled().repeat()], shuffle=False, steps_per_epoch=5)
     # Of unknown length, and cut off at the step that finds no batch.
     assert_resumes(lambda: [shuffled().filter(lambda x, y: True)], cut=(1, 6), shuffle=False)
+
+
+@on("jax_with_others", "tensorflow")
+def case_tf_data_goes_straight_to_its_place(one, folder, patch):
+    tf, seen = pytest.importorskip("tensorflow"), []
+    for shard in range(4):
+        with tf.io.TFRecordWriter(str(folder / f"{shard}.records")) as writer:
+            for row in range(shard, 53, 4):
+                writer.write(str(row))
+
+    def decode(record):
+        row = tf.strings.to_number(record, tf.int32)
+        return tf.gather(X, row), tf.gather(Y, row)
+
+    def pipeline():
+        files = tf.data.Dataset.list_files(str(folder / "*.records"), seed=1)
+        return files.interleave(tf.data.TFRecordDataset, 2).shuffle(12, seed=2).map(decode).batch(4)
+
+    if keras.backend.backend() == "jax":  # On other devices than the CPU, Keras reads a batch ahead.
+        on_a_gpu = mock.Mock(wraps=sys.modules["jax"], default_backend=lambda: "gpu")
+        patch.setattr("keras.src.backend.jax.trainer.jax", on_a_gpu)
+    patch.setattr("kit.keras.resume.sources.QUIET_SKIP_SECONDS", 0)
+    patch.setattr("kit.keras.resume.sources.print_line", seen.append)
+    assert_resumes(lambda: [pipeline()], cut=(1, 3), shuffle=False)
+    grouped = partial(small, steps_per_execution=2)
+    assert_resumes(lambda: [pipeline().repeat()], grouped, cut=(1, 0), shuffle=False, steps_per_epoch=2)
+    assert not seen
+    # By now, the shuffle of the files has ended.
+    assert_resumes(lambda: [pipeline()], cut=(1, 12), shuffle=False)
+    assert len(seen) == 12
+    patch.setattr("kit.keras.resume.tf_data.MOST_READ_AGAIN", 5)
+    assert_resumes(lambda: [pipeline()], cut=(2, 12), shuffle=False)
+    assert len(seen) == 12
+
+
+@on("jax")
+def case_a_generator_repeats_no_batch_when_the_steps_are_grouped_differently(one, folder):
+    class Totals(keras.metrics.Sum):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_true)
+
+    def session(steps, *callbacks):
+        model = small(steps_per_execution=steps, metrics=[Totals()])
+        batches = ((X[:8], np.full(8, int(number == 2))) for number in range(7))
+        return fit(model, folder, batches, epochs=1, shuffle=False, callbacks=list(callbacks))[0]
+
+    with pytest.raises(Cut):
+        session(1, At(0, 3, cut_off))
+    assert session(2).history["sum"] == [8]

@@ -1,4 +1,4 @@
-"""Implement `acc.generate` on XLA. The model runs at fixed shapes, and tokens are chosen on the host."""
+"""Implement `acc.generate` on a TPU. The model runs at fixed shapes, and tokens are chosen on the host."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _last_scores(model: Any, inputs: dict[str, Any], last: torch.Tensor) -> torc
 
 
 def _static_cache(model: Any, length: int) -> Any:
-    """Return a StaticCache for the model, or None if the model cannot use one on XLA.
+    """Return a StaticCache for the model, or None if the model cannot use one on a TPU.
 
     The cache must keep its length in a tensor. With a Python number, every token would compile a new program.
     """
@@ -158,16 +158,14 @@ def _encode(strategy: Strategy, model: Any, inputs: dict[str, Any]) -> dict[str,
     return {**inputs, "attention_mask": padded["attention_mask"], "encoder_outputs": encoded}
 
 
+def is_supported(model: Any, inputs: dict[str, Any]) -> bool:
+    learns_prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+    return not learns_prompts and inputs.keys() - {"attention_mask"} == {"input_ids"}
+
+
 def generate(
     strategy: Strategy, model: Any, inputs: dict[str, Any], new_tokens: int, options: dict[str, Any]
 ) -> Any:
-    learns_prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-    if learns_prompts or inputs.keys() - {"attention_mask"} != {"input_ids"}:
-        raise ValueError(
-            "On XLA, `generate` supports only `input_ids` and `attention_mask` as inputs, and does not "
-            "support peft's prompt-learning methods. Generate on the CPU instead, with "
-            "`copy.deepcopy(model).cpu().generate(...)`."
-        )
     model, inputs = model.get_base_model() if hasattr(model, "get_base_model") else model, to_cpu(inputs)
     strategy.backend.sync()
     with torch.no_grad():

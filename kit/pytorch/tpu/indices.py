@@ -1,6 +1,6 @@
 """Raise an error if a label or a token id is out of range.
 
-XLA silently continues to train with such an index: https://github.com/pytorch/xla/issues/4552
+A TPU silently continues to train with such an index: https://github.com/pytorch/xla/issues/4552
 
 Reading the indices would make every step wait for the device. So each embedding and each cross-entropy notes
 a bad index in one number on the device, and the host reads that number now and then.
@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import functools
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from kit.pytorch.xla.backend import core_count, fetch, split
-from kit.pytorch.xla.programs import Programs
+from kit.pytorch.nested import to_cpu
+from kit.pytorch.tpu.patches import intercept
 
 # A fault is one int64. From its highest bits, it holds the size, whether it is a loss, and the index.
 _INDEX_RANGE = 2**32
@@ -27,33 +29,53 @@ def _is_in_torch_compile(indices: torch.Tensor) -> bool:
 
 
 class IndexCheck:
-    def __init__(self) -> None:
-        self.fault = torch.zeros(1, dtype=torch.int64).to("xla")
-        if core_count() > 1:
-            split(self.fault, None)
+    """It watches every lookup in the process from the moment it is created, so there must be only one."""
+
+    dispatch_key = "BackendSelect"  # Every operation passes through it, even in inference mode.
+
+    def __init__(self, device: torch.device) -> None:
+        self.fault = torch.zeros(1, dtype=torch.int64).to(device)
         # Whether any lookup has been traced, and whether one may have run since the fault was last read.
         self._is_in_use = self.has_news = False
+        for name, note in (
+            ("embedding", self._of_embedding),
+            ("nll_loss_forward", self._of_loss),
+            ("nll_loss2d_forward", self._of_loss),
+        ):
+            intercept(f"{name}.default", functools.partial(_noted, note), self.dispatch_key)
 
     def take(self) -> int:
         """Read and clear the fault. It is 0 if all indices were in range."""
-        fault = int(fetch([self.fault])[0]) if self._is_in_use and self.has_news else 0
+        fault = int(to_cpu(self.fault)) if self._is_in_use and self.has_news else 0
         self.has_news = False
         if fault:
             self.fault.zero_()
         return fault
 
-    def note(self, indices: torch.Tensor, size: int, ignored: int | None = None) -> None:
+    def _of_embedding(self, weight: torch.Tensor, indices: torch.Tensor, *_: Any) -> None:
+        self._note(indices, len(weight))
+
+    def _of_loss(self, scores: torch.Tensor, labels: torch.Tensor, _: Any, __: int, ignored: int) -> None:
+        self._note(labels, scores.shape[1 if scores.ndim > 1 else 0], ignored)
+
+    def _note(self, indices: torch.Tensor, size: int, ignored: int | None = None) -> None:
         """Trace the check of an embedding's indices, or with `ignored`, of a loss's labels."""
-        if indices.device.type != "xla" or not indices.numel() or _is_in_torch_compile(indices):
+        if (
+            indices.device.type != self.fault.device.type
+            or not indices.numel()
+            or _is_in_torch_compile(indices)
+        ):
             return
         is_bad = (indices < 0) | (indices >= size)
         if ignored is not None:
             is_bad &= indices != ignored
         kind = 2 * size + (0 if ignored is None else 1)
         faults = (indices.long() + (kind * _INDEX_RANGE + _INDEX_RANGE // 2)) * is_bad
-        # `copy_` would reuse the memory only until a replay has written the fault, and then compile again.
-        Programs.assign([self.fault], [torch.maximum(self.fault, faults.max())])
+        self._store(torch.maximum(self.fault, faults.max()))
         self._is_in_use = self.has_news = True
+
+    def _store(self, fault: torch.Tensor) -> None:
+        self.fault.copy_(fault)
 
     def require_in_range(self) -> None:
         if not (fault := self.take()):
@@ -72,7 +94,6 @@ class IndexCheck:
         )
 
 
-@functools.cache
-def index_check() -> IndexCheck:
-    """Return the process's one check. `patches` reports every lookup to it."""
-    return IndexCheck()
+def _noted(note: Callable[..., None], args: tuple[Any, ...], options: Any) -> tuple[Any, ...]:
+    note(*args)
+    return args
