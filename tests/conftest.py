@@ -31,6 +31,7 @@ def _compile_fast():
     with pytest.MonkeyPatch.context() as patch:
         if "XLA_FLAGS" not in os.environ and has_pinned_xla():
             patch.setenv("XLA_FLAGS", " ".join(FAST_COMPILE_FLAGS))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # No test should depend on what earlier runs compiled.
         yield
 
 

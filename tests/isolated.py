@@ -182,7 +182,8 @@ def _main(folder, processes):
             # The processes outnumber the cores, and their collectives use less CPU time under this policy.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        launch(functools.partial(_serve_launched, folder), processes, device="cpu", precision="fp32")
+        device = "auto" if "SECOND_DEVICE" in os.environ else "cpu"
+        launch(functools.partial(_serve_launched, folder), processes, device=device, precision="fp32")
     gc.freeze()
 
 

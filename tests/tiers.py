@@ -4,6 +4,15 @@
 SLOW = [
     "notebooks/finetune_",
     "tests/display/test_jupyterlab.py::test_the_first_cell_is_folded",
+    *(
+        f"tests/kaggle/test_sessions.py::test_{name}"
+        for name in (
+            "three_sessions*[keras]",
+            "three_sessions*[folds]",
+            "a_killed_client",
+            "the_hardware_check",
+        )
+    ),
     "tests/keras/test_backends.py::test_a_killed_run_ends_bit_for_bit_as_a_whole_one[tensorflow]",
     *(
         f"tests/keras/test_backends.py::test_case[tensorflow-{cases}"
@@ -13,8 +22,22 @@ SLOW = [
     "tests/lifecycle/test_matrix.py::*starts anew for *, unfinished]",
     "tests/lifecycle/test_matrix.py::*ignores *, path]",
     "tests/notebook/test_own_images.py::*_keras_tpu]",
+    "tests/pytorch/batching/test_processes.py::test_streams_that_differ_between_processes",
     "tests/pytorch/pretrained/test_real_models.py",
     "tests/pytorch/xla/test_replay.py::test_replay[1-",
+    "tests/pytorch/pretrained/test_transformers_trainer.py::test_on_the_second_device",
+    *(f"tests/second_device/test_cases.py::test_routes[{device}-" for device in ("tpu", "two gpus")),
+    *(f"tests/second_device/test_cases.py::test_habits[{device}-" for device in ("gpu", "two gpus")),
+    "tests/second_device/test_cases.py::test_the_doctor_trains[gpu",
+    *(
+        f"tests/second_device/test_lifecycle.py::test_rule[{rules}"
+        for rules in ("tpu-", "gpu-*-refuses", "gpu-*-starts anew", "gpu-*-ignores", "gpu-*, path]")
+    ),
+    "tests/second_device/test_notebooks.py::test_notebook[tpu-",
+    *(
+        f"tests/second_device/test_notebooks.py::test_notebook[gpu-{name}"
+        for name in ("cnn", "finetune", "gpu_to_tpu", "kaggle", "runtime", "trainer")
+    ),
     "tests/test_package.py::test_a_git_url_is_installed",
 ]
 
@@ -44,6 +67,9 @@ LONGEST_FIRST = [
     "tests/pytorch/resuming/test_processes.py",
     "tests/lifecycle/",
     "tests/routes/",
+    "tests/second_device/",
+    "tests/kaggle/",
+    "tests/pytorch/fitting/",
     "tests/pytorch/pretrained/",
     "notebooks/",
     "tests/pytorch/xla/",
