@@ -25,7 +25,12 @@ _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 MASK = "\u01c3"
 LINE_END = re.compile(r"\r\n|\r|\n")
 
-_PYTHON_CELL_MAGICS = ("time", "timeit", "capture", "prun")
+# These hold another language or another file. Any other cell magic holds Python if its cell parses.
+_FOREIGN_MAGIC = re.compile(
+    r"(write)?file|bash|sh|shell|script|sx|system|cmd|python[23]?|pypy|perl|ruby|R"
+    r"|html|HTML|js|javascript|latex|markdown|svg|SVG"
+)
+_PYTHON_MAGICS = ("time", "timeit", "capture", "prun")
 _TIMED = re.compile(r"%time +(?=[A-Za-z_])")
 _BARE_COMMAND = re.compile(
     r"""(?:pip3?|conda|ls|cd|mkdir|cat|cp|mv|rm)\s+(?!(?:in|is|if|and|or|not)\b)(?:[\w"'~$]|[-./]+\w|\.\.)"""
@@ -47,7 +52,7 @@ class Cell:
         self.text = text
         # The name of the cell magic that makes this cell something other than Python.
         magic = re.match(r"\s*%%(\w+)", text)
-        self.magic = magic[1] if magic and magic[1] not in _PYTHON_CELL_MAGICS else None
+        self.magic = magic[1] if magic and magic[1] not in _PYTHON_MAGICS else None
         self.tree: cst.Module | None = None
         self.error: ParseError | None = None
         self.nodes: list[cst.CSTNode] = []
@@ -57,12 +62,14 @@ class Cell:
         ends = list(LINE_END.finditer(text))
         self.newline = ends[0][0] if ends else "\n"
         self.line_starts = [0, *(end.end() for end in ends)]
-        if not self.magic:
+        self.is_foreign = bool(_FOREIGN_MAGIC.fullmatch(self.magic or ""))
+        if not self.is_foreign:
             self.masked = mask(text)
             try:
                 self._parse()
+                self.magic = None
             except ParseError as error:
-                self.error, self.nodes, self.parents = error, [], {}
+                self.error, self.nodes, self.parents = None if self.magic else error, [], {}
 
     def _parse(self) -> None:
         code = "\n".join(self.masked.lines) + "\n"
@@ -70,6 +77,9 @@ class Cell:
             raise ParseError(1, _TOO_DEEP)
         # Python's own parser goes first: its messages are better, and libcst's can overflow the stack.
         _require_valid(code, self.masked.lines)
+        # libcst needs a block's indentation to begin with its parent's. Python does not, and accepts a
+        # mixture of tabs and spaces only if the blocks are the same with a tab of one column.
+        code = re.sub(r"(?m)^[ \t]+", lambda indent: " " * len(indent[0]), code)
         try:
             tree = cst.parse_module(code)
         except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError) as error:

@@ -17,10 +17,11 @@ import kit
 from kit._signals import sigterm_as_interrupt
 from kit.notebook.endings import INTERRUPTED, Failure
 from kit.notebook.environment import RunOptions, run_environment
-from kit.notebook.files import read_notebook
+from kit.notebook.files import code_cells, read_notebook
 from kit.notebook.kernel import execute
 from kit.notebook.script import execute_script, read_script
 from kit.notebook.terminal import echo
+from kit.port import installers
 from kit.port.result import Finding, Result
 from kit.rehearsal import supervisor
 
@@ -56,10 +57,13 @@ def check(result: Result, original: Path, arguments: Sequence[str] = ()) -> tupl
         ported = Path(temporary, original.name)
         # The text has been decoded, so an encoding that a script declares no longer applies.
         text = re.sub(r"\A((.*\n)?[ \t]*#.*?coding[:=][ \t]*)[-\w.]+", r"\1utf-8", result.text, count=1)
-        ported.write_bytes(text.encode())
+        ported.write_bytes((installers.redirected(text) if is_script else text).encode())
         notebook = read_script(ported) if is_script else read_notebook(ported)
+        for each in code_cells(notebook):
+            each.source = installers.redirected(each.source)
         environment = run_environment(notebook, options, {**os.environ, **_ON_THE_CPU})
         environment["PYTHONFAULTHANDLER"] = "1"  # A crash in compiled code then shows its Python line.
+        log = installers.disable(environment, Path(temporary, "installers"))
         folder = Path.cwd() if is_script else original.parent
         with sigterm_as_interrupt(), supervisor.supervised(environment, folder, echo) as notes:
             if is_script:
@@ -68,10 +72,14 @@ def check(result: Result, original: Path, arguments: Sequence[str] = ()) -> tupl
                 )
             else:
                 failure = execute(notebook, environment=environment, folder=folder)
+        skipped = installers.describe(log)
     if failure is INTERRUPTED:
         raise KeyboardInterrupt
     if not failure:
-        return result, _verdict(notes, device)
+        verdict = _verdict(notes, device)
+        return replace(result, checked=verdict.status == "ran"), Check(
+            verdict.status, verdict.message + skipped
+        )
     running = next((n for n, each in enumerate(notebook.cells, 1) if each.source is failure.code), 1)
     cell, line = _script_place(failure, ported) if is_script else _cell_place(failure, notebook, running)
     source = "".join(notebook.cells[(cell or 1) - 1].source.split("\n")[line - 1 : line]).strip()
@@ -82,7 +90,7 @@ def check(result: Result, original: Path, arguments: Sequence[str] = ()) -> tupl
     stage = "after it had trained" if notes.trained else "before it had trained"
     return (
         replace(result, findings=(finding, *result.findings)),
-        Check("failed", f"The check failed on {device}, {stage}:\n{finding}"),
+        Check("failed", f"The check failed on {device}, {stage}:\n{finding}{skipped}"),
     )
 
 

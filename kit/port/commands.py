@@ -19,7 +19,9 @@ def port(argv: list[str]) -> int:
         prog="kit port",
         description="Rewrite PyTorch GPU code, old torch_xla code or old Keras TPU code so that it runs "
         "today. Shows a diff and what is left to do. The input is never changed, and only --check runs code.",
-        epilog="With --check, arguments after `--` go to the script.",
+        epilog="With --check, arguments after `--` go to the script. The exit status is 0 if no todo is "
+        "left and any check has passed, 1 if the check fails, 2 if the file cannot be read, 3 if there is a "
+        "todo or nothing was ported, and 4 if the check could not tell.",
     )
     parser.add_argument("file", metavar="FILE", help="a .ipynb or .py file")
     parser.add_argument("-o", "--output", metavar="OUT", help="write the result here")
@@ -27,7 +29,8 @@ def port(argv: list[str]) -> int:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="run the result with short loops on simulated TPU cores; this executes the file's code",
+        help="run the result with short loops on simulated TPU cores; this executes the file's code, "
+        "but not its installs",
     )
     end = argv.index("--") if "--" in argv and "--check" in argv else len(argv)
     options, arguments = parser.parse_args(argv[:end]), argv[end + 1 :]
@@ -47,9 +50,12 @@ def port(argv: list[str]) -> int:
         print(json.dumps({**result.to_dict(), "output": options.output, **checked}, indent=1))
     else:
         written = f"Wrote {options.output}." if options.output else "Add -o OUT to save the result."
-        advice = "Add --check to run the result for a few steps." if result.complete else ""
-        print(_printable(f"{result}\n{written}\n{check.message if check else advice}".rstrip()))
-    return 1 if check and check.status != "ran" else 0
+        print(_printable(f"{result}\n{written}\n{check.message if check else ''}".rstrip()))
+    if check and check.status == "failed":
+        return 1
+    if not result.complete:
+        return 3
+    return 4 if check and not result.checked else 0
 
 
 def _printable(text: str) -> str:

@@ -74,11 +74,11 @@ def port_cells(texts: Sequence[str], is_notebook: bool, folder: Path | None = No
         changed = {
             cell: Cell(text) for cell, text in program.edit.apply().items() if cell is not outcome.set_up
         }
-        stuck = [cell for cell, new in changed.items() if new.error]
+        stuck = [cell for cell, new in changed.items() if not new.tree]
         if len(stuck) == len(changed):
             break
         counts += program.edit.applied
-        outcome.cells = [changed[c] if c in changed and not changed[c].error else c for c in outcome.cells]
+        outcome.cells = [changed[c] if c in changed and changed[c].tree else c for c in outcome.cells]
         program = _read(outcome, is_notebook)
     else:
         stuck = outcome.cells[:1]

@@ -79,6 +79,7 @@ class Result:
         diff: A unified diff of the code, cell by cell.
         changes: A `Change` for each rule that changed something.
         findings: Each `Finding`, with the todos first.
+        checked: Whether `kit port --check` has run the ported file, and saw it train and reach its end.
     """
 
     name: str
@@ -87,22 +88,25 @@ class Result:
     diff: str = field(repr=False)
     changes: tuple[Change, ...]
     findings: tuple[Finding, ...]
+    checked: bool = False
 
     @property
     def complete(self) -> bool:
-        """Whether no todo is left: every name and import resolves, and nothing removed is still used."""
+        """Whether no todo is left. Only `checked` says whether the ported file runs."""
         return self.family != "none" and not any(finding.level == "todo" for finding in self.findings)
 
     @property
     def summary(self) -> str:
-        """One line that counts the changes and warnings, and says whether the port is complete."""
+        """One line with the counts and the outcome: "Complete", "Not checked" or "NOT complete"."""
         levels = [finding.level for finding in self.findings]
         edits = _count(sum(change.count for change in self.changes), "change")
         found = (
             f"{self.name}: {_FAMILIES[self.family]}; {edits}, {_count(levels.count('warning'), 'warning')}."
         )
+        if self.complete and self.checked:
+            return f"{found} Complete: no todo is left, and the check has passed."
         if self.complete:
-            return f"{found} Complete: nothing is left to do by hand, as far as reading can tell."
+            return f"{found} Not checked: no todo is left, but only `kit port --check` shows that it runs."
         to_do = f"{_count(levels.count('todo'), 'place')} to edit by hand, marked todo"
         return f"{found} NOT complete: {to_do if 'todo' in levels else 'no code was ported'}."
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kit.cli import main
-from tests.port.porting import notebook
+from tests.port.porting import notebook, sources
 
 START = """\
 import sys, torch
@@ -45,6 +45,8 @@ def test_a_script_runs_to_its_end_beside_its_modules_and_keeps_the_real_model(tm
     (tmp_path / "model.pt").write_text("trained for hours")
     status, report = checked(capfd, "src/a.py", "--", "epoch.pt")
     assert (status, report["complete"], report["check"]["status"]) == (0, True, "ran")
+    assert report["checked"]
+    assert "Complete: " in report["summary"]
     assert ("2 simulated XLA cores" in report["check"]["message"]) == bool(
         importlib.util.find_spec("torch_xla")
     )
@@ -77,21 +79,52 @@ def test_a_crash_is_not_blamed_on_an_earlier_warning(tmp_path, capfd, signal):
 
 
 @pytest.mark.parametrize(
-    ("start", "verdict"),
-    [("import os\nos._exit(0)\n", "partial"), ("import os\nos.stat('absent')\n", "failed")],
+    ("start", "verdict", "expected"),
+    [("import os\nos._exit(0)\n", "partial", 4), ("import os\nos.stat('absent')\n", "failed", 1)],
 )
-def test_a_program_that_does_not_train_does_not_pass(tmp_path, capfd, start, verdict):
+def test_a_program_that_does_not_train_does_not_pass(tmp_path, capfd, start, verdict, expected):
     (tmp_path / "a.py").write_text(start + START + TRAIN)
     status, report = checked(capfd, "a.py")
-    assert (status, report["check"]["status"]) == (1, verdict)
-    sources = [finding["source"] for finding in report["findings"] if finding["code"] == "check"]
-    assert sources == (["os.stat('absent')"] if verdict == "failed" else [])
+    assert (status, report["check"]["status"]) == (expected, verdict)
+    assert not report["checked"]
+    assert "Complete" not in report["summary"]
+    lines = [finding["source"] for finding in report["findings"] if finding["code"] == "check"]
+    assert lines == (["os.stat('absent')"] if verdict == "failed" else [])
 
 
 def test_nothing_runs_without_the_flag_or_without_a_port(tmp_path, capfd):
-    (tmp_path / "a.py").write_text(f"open('ran', 'w')\n{START}")
+    (tmp_path / "a.py").write_text(f"open('ran', 'w')\n{START}{TRAIN}")
     (tmp_path / "b.py").write_text("open('ran', 'w')\n")
     assert main(["port", "a.py", "--json"]) == 0
-    assert "check" not in json.loads(capfd.readouterr().out)
+    report = json.loads(capfd.readouterr().out)
+    assert ("check" in report, report["complete"], report["checked"]) == (False, True, False)
+    assert "Not checked: " in report["summary"]
     assert checked(capfd, "b.py")[1]["check"]["status"] == "skipped"
     assert not (tmp_path / "ran").exists()
+
+
+INSTALLS = [
+    "%pip install --no-index package0",
+    "!pip install --no-index package1 && touch after",
+    "import sys\n!{sys.executable} -m pip uninstall -y package2",
+    "%%bash\npip3 install --no-index package3",
+    "import subprocess\nsubprocess.run([sys.executable, '-m', 'pip', 'install', '--no-index', 'package4'])",
+    "%conda install --offline package5",
+    "conda install --offline package6",
+    "!python setup.py install package7",
+]
+
+
+def test_the_check_installs_nothing_and_lists_what_it_skipped(tmp_path, capfd):
+    (tmp_path / "setup.py").write_text("open('installed', 'w')")
+    # The notebook ends before it imports torch, which is slow.
+    set_up = "def later():\n    import kit, torch\n    acc = kit.pytorch.Accelerator()"
+    (tmp_path / "a.ipynb").write_text(json.dumps(notebook(set_up, *INSTALLS)))
+    check = checked(capfd, "a.ipynb", "-o", "b.ipynb")[1]["check"]
+    assert check["status"] == "partial"
+    assert [line.split()[-1] for line in check["message"].splitlines()[2:]] == [
+        f"package{n}" for n in range(8)
+    ]
+    assert (tmp_path / "after").exists()
+    assert not (tmp_path / "installed").exists()
+    assert sources(json.loads((tmp_path / "b.ipynb").read_text()))[1:] == INSTALLS

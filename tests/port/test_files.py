@@ -63,6 +63,9 @@ def test_porting_twice_changes_nothing(tmp_path, minor):
         "  a = 1\n  if a:\n      @@\n",
         "a = (1\n% 2\n!= 3)\ntext = '''\n!not a magic\n'''\n@@",
         "if a:\r\n\t@@  # 🙂 é\r\nb = 1\n",
+        "if a:\n if a:\n\t\t@@\n\t\tif a:\n\t         @@\n",
+        "if a:\n \t\ta = 1\n\t \t@@",
+        "%%my_timer first\n@@",
         "s = '😀'; @@\n\x0c\n",
     ],
 )
@@ -84,12 +87,13 @@ def test_comments_inside_replaced_code_are_kept():
     [
         ("a = 1\nx.cuda(a\u3001 a)", 2, "U+3001 (ideographic comma)"),
         ("if x:\n  if a:\n    x.cuda()\n\u3000b = 1", 4, "full-width space"),
+        ("a = 1\nif a:\n\tb = 1\n        x.cuda()", 4, "tabs and spaces"),
         ("print 'old'", 1, "Missing parentheses"),
         ("x = " + "[" * 101 + "]" * 101, 1, "nested"),
         ("x = " + "1 + " * 5000 + "1", 1, "nested"),
         ("x = " + "a or " * 5000 + "a", 1, "nested"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_cell_that_does_not_parse_is_left_and_reported(tmp_path, cell, line, cause):
     result, after = port_notebook(tmp_path, notebook(cell, MOVE))
@@ -111,6 +115,22 @@ def test_nesting_just_inside_the_limit_is_ported():
 def test_code_written_to_another_file_is_reported(tmp_path):
     result, _ = port_notebook(tmp_path, notebook(MOVE, "%%writefile train.py\nnet.cuda()"))
     assert [(f.code, f.cell, f.line) for f in result.findings] == [("cell-magic", 4, 2)]
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_defined"),
+    [
+        ("%%my_timer\nimport os as a\nb = 1", True),
+        ("%%my_language\nlet a, b := 1", True),
+        ("%prun a, b = 1, 2", True),
+        ("%%writefile other.py\na = b = 1", False),
+        ("%%bash\na=1\nb=2", False),
+        ("%%my_timer\na = 1", False),
+    ],
+)
+def test_names_from_under_a_magic_are_defined_if_it_may_run_python(tmp_path, cell, is_defined):
+    result, _ = port_notebook(tmp_path, notebook(MOVE, cell, "print(a, b)"))
+    assert [finding.code for finding in result.findings][:1] == ([] if is_defined else ["undefined-name"])
 
 
 def test_metadata_is_repaired(tmp_path):
@@ -183,7 +203,7 @@ def test_the_input_is_neither_changed_nor_run(tmp_path, capsys):
     path.write_text(source)
     link.symlink_to(path)
     assert main(["port", str(path), "-o", str(link)]) == 2
-    assert main(["port", str(path)]) == 0
+    assert main(["port", str(path)]) == 3
     shown = capsys.readouterr().out
     assert "+x = torch.ones(1).to(acc.device)" in shown
     assert "NOT complete: 1 place" in shown
@@ -194,7 +214,7 @@ def test_the_input_is_neither_changed_nor_run(tmp_path, capsys):
 
 def test_json_report(tmp_path, capsys):
     (tmp_path / "in.py").write_text(f"{MOVE}\ntorch.cuda.Stream()\n")
-    assert main(["port", str(tmp_path / "in.py"), "--json", "-o", str(tmp_path / "out.py")]) == 0
+    assert main(["port", str(tmp_path / "in.py"), "--json", "-o", str(tmp_path / "out.py")]) == 3
     report = json.loads(capsys.readouterr().out)
     (finding,) = report["findings"]
     assert (report["version"], report["complete"], report["family"]) == (1, False, "gpu")

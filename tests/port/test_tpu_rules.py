@@ -97,7 +97,18 @@ XLA_SOUND = [
 
 RESOLVER = "tf.distribute.cluster_resolver.TPUClusterResolver()"
 COMPILE = 'model.compile(metrics=["mae", "accuracy"])\n'
+DATA = "def data(size=8): return rows(size)\n"
 KERAS_REWRITES = [
+    (
+        DATA
+        + "tpu = tf.contrib.tpu.keras_to_tpu_model(model)\ntpu.fit(data, validation_data=lambda: data(2))",
+        DATA + "tpu = model\nruntime.fit(tpu, data(), validation_data=data(2))",
+    ),
+    (
+        DATA + "f = lambda: data(1)\nmodel.predict(x=f)",
+        DATA + "f = lambda: data(1)\nruntime.predict(model, x=f())",
+    ),
+    (DATA + "scores = model.evaluate(data)", DATA + "scores = model.evaluate(data())"),
     ("a = tf.keras.layers.Dense(1)", "a = keras.layers.Dense(1)"),
     ("from tensorflow.keras.layers import Dense, Input", "from keras.layers import Dense, Input"),
     (
@@ -140,6 +151,7 @@ KERAS_UNCHANGED = [
     "model.compile(metrics=[mine])\ns = model.evaluate(x)",
 ]
 KERAS_FINDINGS = [
+    ("def data(params): return rows(params)\nmodel.fit(data)", "todo:removed"),
     ("with tf.Session() as s: pass", "todo:removed"),
     ("model.predict_classes(x)", "todo:removed"),
     (f"r = {RESOLVER}\nf(r.master())", "todo:resolver"),

@@ -192,5 +192,7 @@ def assert_same(first, second):
 
 
 def files(folder):
-    """The names in a folder, apart from the record that every run keeps."""
-    return sorted(path.name for path in Path(folder).iterdir() if path.name != "kit-run.json")
+    """The names in a folder, apart from the records that runs keep."""
+    return sorted(
+        path.name for path in Path(folder).iterdir() if path.name not in ("kit-run.json", "kit-status.json")
+    )

@@ -37,7 +37,7 @@ def build(out, epochs=3, lr=0.1, batch_size=5, data=0, seed=0, length=12):
         iterators.SerialIterator(points(20, data), batch_size), optimizer, model
     )
     trainer = training.Trainer(updater, (epochs, "epoch"), out)
-    trainer.extend(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length))
+    trainer.extend(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length), trigger=(1, "iteration"))
     if not isinstance(out, kit.Checkpoints):
         trainer.extend(extensions.snapshot(autoload=True, n_retains=1))
     return trainer
@@ -77,7 +77,7 @@ def test_a_change_is_named_and_can_be_accepted(tmp_path, change, message):
 def test_more_epochs_just_continue_also_with_the_same_objects(tmp_path):
     first = run(build(tmp_path, 1))
     again = training.Trainer(first.updater, (2, "epoch"), tmp_path, [extensions.snapshot(autoload=True)])
-    again.extend(first.get_extension("CosineAnnealingLR").scheduler)
+    again.extend(first.get_extension("CosineAnnealingLR").scheduler, trigger=(1, "iteration"))
     assert run(again).updater.iteration == 8
 
 
@@ -120,14 +120,14 @@ def test_a_snapshot_waits_for_the_best_model_that_it_counts_as_saved(tmp_path):
 def test_an_extend_cell_that_is_run_twice_is_an_error(tmp_path, monkeypatch):
     trainer, step = simple(tmp_path), torch.optim.lr_scheduler.StepLR
     optimizer = trainer.updater.get_optimizer("main")
-    trainer.extend(step(optimizer, 1))
+    trainer.extend(step(optimizer, 1), trigger=(1, "epoch"))
     with pytest.raises(KitError, match="already steps a StepLR"):
-        trainer.extend(step(optimizer, 1))
-    trainer.extend(step(optimizer, 2))
+        trainer.extend(step(optimizer, 1), trigger=(1, "epoch"))
+    trainer.extend(step(optimizer, 2), trigger=(1, "epoch"))
     monkeypatch.setattr(training.trainer, "ipython_shell", lambda: SimpleNamespace(execution_count=7))
     with pytest.raises(KitError, match="If the cell was run again"):
-        trainer.extend(step(optimizer, 3))
-    trainer.extend(step(optimizer, 3), name="third")
+        trainer.extend(step(optimizer, 3), trigger=(1, "epoch"))
+    trainer.extend(step(optimizer, 3), trigger=(1, "epoch"), name="third")
 
 
 def test_a_budget_counts_the_pause_after_an_interrupt(tmp_path, clock):

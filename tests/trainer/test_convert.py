@@ -15,7 +15,9 @@ from kit.trainer.dataset import concat_examples, convert, converter, to_device
         ([1, 2.5], torch.tensor([1, 2.5])),
         ([True, False], torch.tensor([True, False])),
         ([np.int32(1), np.int32(2)], torch.tensor([1, 2], dtype=torch.int32)),
-        ([[1, 2], [3, 4]], torch.tensor([[1, 2], [3, 4]])),
+        ([[1, 2.0], [3, 4.0]], (torch.tensor([1, 3]), torch.tensor([2.0, 4]))),
+        ([[np.ones(1, int), np.zeros(1, int)]], (torch.tensor([[1]]), torch.tensor([[0]]))),
+        ([([1, 2], 0), ([3, 4], 1)], (torch.tensor([[1, 2], [3, 4]]), torch.tensor([0, 1]))),
         ([(torch.ones(1), 0), (torch.zeros(1), 1)], (torch.tensor([[1.0], [0]]), torch.tensor([0, 1]))),
         ([{"x": 1.0, "y": 0}, {"x": 2.0, "y": 1}], {"x": torch.tensor([1.0, 2]), "y": torch.tensor([0, 1])}),
     ],
@@ -29,6 +31,7 @@ def test_concat_examples(examples, expected):
 def test_padding_for_all_for_each_place_and_for_each_key():
     short, long = torch.ones(1, 2), torch.ones(2, 1)
     assert concat_examples([short, long], padding=0).tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+    assert concat_examples([[1], [2, 2]], padding=0).tolist() == [[1, 0], [2, 2]]
     first, second = concat_examples([([1], [1]), ([2, 2], [2, 2])], padding=(0, -1))
     assert (first.tolist(), second.tolist()) == ([[1, 0], [2, 2]], [[1, -1], [2, 2]])
     assert concat_examples([{"a": [1]}, {"a": [2, 2]}], None, {"a": 9})["a"].tolist() == [[1, 9], [2, 2]]

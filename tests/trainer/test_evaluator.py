@@ -142,3 +142,15 @@ def test_metrics_get_the_labels_of_named_batches(kind):
     metrics = {"right": lambda scores, labels: (scores.argmax(1) == labels).sum()}
     result = extensions.Evaluator(in_order(kind.examples, 5), model, eval_func=scores, metrics=metrics)()
     assert result["main/right"] == (model.linear(X).argmax(1) == Y).sum()
+
+
+def test_an_eval_func_needs_no_target(tmp_path):
+    evaluator = extensions.Evaluator(
+        in_order([1.0, 2.0, 6.0], 2), {}, eval_func=lambda x: report({"x": x.mean()})
+    )
+    assert evaluator() == {"x": 3}
+    trainer = simple(tmp_path)
+    trainer.extend(evaluator)
+    assert run(trainer).observation["x"] == 3
+    with pytest.raises(ValueError, match="targets is empty"):
+        extensions.Evaluator(in_order([1.0], 1), {})

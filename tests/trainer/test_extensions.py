@@ -126,6 +126,8 @@ def test_micro_average_and_observers(tmp_path):
     observers = extensions.observe_lr(), extensions.observe_value("at", lambda t: t.updater.iteration)
     run(counting(tmp_path, log, extensions.MicroAverage("one", "n", "ratio"), *observers))
     assert [(row["ratio"], row["lr"], row["at"]) for row in log.log] == [(4 / 10, 0.1, 4), (4 / 26, 0.1, 8)]
+    with pytest.raises(KeyError, match="'m' was not reported"):
+        run(counting(tmp_path, extensions.MicroAverage("one", "m", "ratio")))
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
@@ -196,11 +198,25 @@ def test_a_shift_of_an_unknown_setting_lists_the_known(tmp_path):
         run(counting(tmp_path, extensions.ExponentialShift("alpha", 0.5)))
 
 
-@pytest.mark.parametrize(("trigger", "expected"), [(None, [1, 0.5, 0.25]), ((2, "iteration"), [1, 1, 0.5])])
+@pytest.mark.parametrize(
+    ("trigger", "expected"), [((1, "iteration"), [1, 0.5, 0.25]), ((2, "iteration"), [1, 1, 0.5])]
+)
 def test_a_torch_scheduler_is_an_extension(tmp_path, trigger, expected):
     trainer = simple(tmp_path, (2, "iteration"))
     trainer.extend(lr_scheduler.ExponentialLR(trainer.updater.get_optimizer("main"), 0.5), trigger=trigger)
     assert rates(trainer) == pytest.approx([0.1 * factor for factor in expected])
+
+
+def test_a_scheduler_needs_its_unit_unless_torch_defines_it(tmp_path):
+    trainer = simple(tmp_path)
+    optimizer = trainer.updater.get_optimizer("main")
+    for scheduler in (lr_scheduler.StepLR(optimizer, 1), lr_scheduler.LambdaLR(optimizer, lambda _: 1)):
+        for extension in (scheduler, extensions.LRScheduler(scheduler)):
+            with pytest.raises(ValueError, match=r'counts epochs or iterations.*trigger=\(1, "epoch"\)'):
+                trainer.extend(extension)
+    trainer.extend(cycle := lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8))
+    trainer.run()
+    assert cycle.last_epoch == 8
 
 
 def plateau(trainer, **options):
@@ -225,6 +241,8 @@ def test_plateau_with_a_monitor(tmp_path):
     assert rates(trainer) == pytest.approx([0.1] * 6 + [0.01] * 3)
     with pytest.raises(ValueError, match="name the value"):
         trainer.extend(plateau(trainer, mode="max"))
+    with pytest.raises(ValueError, match='Create it with mode="max"'):
+        extensions.LRScheduler(plateau(trainer), monitor="validation/main/accuracy")
     mistyped = simple(tmp_path)
     mistyped.extend(extensions.LRScheduler(plateau(mistyped), monitor="main/los"))
     with pytest.raises(KeyError, match="'main/los' was not reported"):

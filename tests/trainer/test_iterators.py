@@ -1,3 +1,5 @@
+import copy
+import pickle
 import time
 
 import numpy as np
@@ -118,11 +120,21 @@ class Troubled:
 
 def test_a_worker_that_is_slow_warns_and_one_that_fails_raises():
     with MultiprocessIterator(Troubled(), 1, shuffle=False, n_processes=1, dataset_timeout=0.001) as iterator:
-        with pytest.warns(RuntimeWarning, match="dataset_timeout"):
+        with pytest.warns(MultiprocessIterator.TimeoutWarning, match="dataset_timeout"):
             assert next(iterator) == [0]
         iterator.dataset_timeout = None
         with pytest.raises(OSError, match="unreadable picture"):
             next(iterator)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+@pytest.mark.parametrize("make", [MultithreadIterator, lambda *args: MultiprocessIterator(*args, 1)])
+def test_a_copy_of_a_started_iterator_goes_on_by_itself(make, duplicate):
+    with make(range(9), 2, True, True) as iterator:
+        next(iterator)
+        with duplicate(iterator) as other:
+            batches = [next(other), next(other)]
+        assert [next(iterator), next(iterator)] == batches
 
 
 def test_the_default_order_is_numpys_permutation():

@@ -91,7 +91,7 @@ def test_extensions_after_the_snapshot_get_their_turn(tmp_path):
 @pytest.mark.parametrize("cut", [4, 6, 8])
 def test_early_stopping_stops_where_it_would_have(tmp_path, cut):
     def build():
-        trainer = simple(tmp_path, triggers.EarlyStoppingTrigger(monitor="rising", patience=2))
+        trainer = simple(tmp_path, triggers.EarlyStoppingTrigger(monitor="rising", patience=2, mode="min"))
         trainer.extend(extensions.observe_value("rising", lambda trainer: trainer.updater.iteration))
         trainer.extend(extensions.snapshot(autoload=True), trigger=(2, "iteration"))
         return trainer

@@ -132,7 +132,7 @@ SCHEDULERS = [
 def test_any_scheduler_resumes(tmp_path, make):
     def train(out, epochs):
         trainer = saving(out, epochs, autoload=True)
-        trainer.extend(make(trainer.updater.get_optimizer("main")))
+        trainer.extend(make(trainer.updater.get_optimizer("main")), trigger=(1, "iteration"))
         return weights(run(trainer))
 
     train(tmp_path / "cut", 1)
@@ -177,8 +177,8 @@ def test_the_newest_is_known_by_its_number_and_not_its_date(tmp_path):
     assert loaded_from(saving(tmp_path, autoload=True)) == "snapshot_iter_12"
 
 
-def test_a_place_to_resume_from_that_holds_nothing_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="no snapshot in .*absent"):
+def test_a_place_to_resume_from_that_holds_nothing_is_refused(tmp_path):
+    with pytest.raises(KitError, match=r"no checkpoint of this run in .*absent"):
         run(saving(tmp_path, resume_from=tmp_path / "absent"))
 
 

@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kit import rehearsal
 from kit.checkpoints import budget as time_budget
 from kit.runtime.platforms import Platform
-from kit.trainer.training import get_trigger, triggers
-from tests.trainer.programs import files, pass_time, run, simple
+from kit.trainer.training import extensions, get_trigger, triggers
+from tests.trainer.programs import files, in_order, pass_time, points, run, simple
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 
@@ -47,7 +48,7 @@ MAKERS = [
     lambda: triggers.TimeTrigger(2),
     lambda: triggers.MaxValueTrigger("x"),
     lambda: triggers.MinValueTrigger("x", (2, "iteration")),
-    lambda: triggers.EarlyStoppingTrigger(monitor="x", patience=2),
+    lambda: triggers.EarlyStoppingTrigger(monitor="x", patience=2, mode="min"),
 ]
 
 
@@ -101,6 +102,8 @@ def test_best_values_are_interval_means_and_never_nan():
     [
         ({"monitor": "loss", "patience": 2}, 5),
         ({"monitor": "loss", "patients": 1}, 2),
+        ({"monitor": "accuracy/dice_loss", "patience": 2}, 5),
+        ({"monitor": "main/dice", "patience": 2, "mode": "max"}, 4),
         ({"monitor": "main/accuracy", "patience": 0}, 3),
         ({"monitor": "main/accuracy", "patience": 2}, 4),
         ({"monitor": "main/accuracy", "patience": 2, "mode": "min"}, 5),
@@ -114,11 +117,50 @@ def test_early_stopping(options, stop):
     )
 
 
-def test_early_stopping_warns_of_a_missing_key_and_says_when_it_stops(capsys):
+@pytest.mark.parametrize(
+    "key", ["dice", "main/acc", "loss/auc", "neg_log_loss", "inaccuracy", "accuracy_drop"]
+)
+def test_early_stopping_asks_for_a_direction_that_it_does_not_know(key):
+    with pytest.raises(ValueError, match='mode="max" if higher is better'):
+        triggers.EarlyStoppingTrigger(monitor=key)
+
+
+def test_early_stopping_forgets_its_count_when_the_direction_is_corrected():
+    wrong, right = (triggers.EarlyStoppingTrigger(monitor="x", mode=mode) for mode in ("min", "max"))
+    assert firings(wrong, range(4)) == [4]
+    right.load_state_dict(wrong.state_dict())
+    assert not right(at(4, x=3))
+
+
+def validated(out, key, every):
+    stop = triggers.EarlyStoppingTrigger(monitor=key, patience=9, max_trigger=(4, "epoch"))
+    trainer = simple(out, stop)
+    evaluator = extensions.Evaluator(in_order(points(4, 1), 4), trainer.updater.get_all_models())
+    trainer.extend(evaluator, trigger=(every, "epoch"))
+    return trainer
+
+
+@pytest.mark.filterwarnings("ignore:.*validation has not run yet")
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_mistyped_key_raises_at_the_first_evaluation_and_a_rare_key_does_not(tmp_path, every):
+    assert run(validated(tmp_path, "validation/main/loss", every)).updater.epoch == 4
+    mistyped = validated(tmp_path, "val/main/loss", every)
+    with pytest.raises(KeyError, match=r"'val/main/loss' was not reported.*'validation/main/loss'"):
+        mistyped.run()
+    assert mistyped.updater.epoch_detail == every
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_rehearsal_checks_the_key_after_its_evaluation(tmp_path, monkeypatch):
+    monkeypatch.setattr(rehearsal, "iterations", lambda: iter([False, True]))
+    assert run(validated(tmp_path, "validation/main/loss", 1)).stop_trigger.best < math.inf
+    with pytest.raises(KeyError, match="'val/main/loss' was not reported"):
+        validated(tmp_path, "val/main/loss", 1).run()
+
+
+def test_early_stopping_says_when_it_stops(capsys):
     trigger = triggers.EarlyStoppingTrigger(patience=1, verbose=True)
     assert trigger.get_training_length() == (100, "epoch")
-    with pytest.warns(UserWarning, match="'main/loss' was not reported"):
-        assert not trigger(at(1))
     assert [trigger(at(i, **{"main/loss": 1})) for i in (2, 3)] == [False, True]
     assert "Epoch 3: early stopping" in capsys.readouterr().out
 

@@ -174,3 +174,38 @@ def test_a_step_that_runs_its_batches_twice_updates_the_buffers_once():
     with mock.patch.object(model.linear, "forward", wraps=model.linear.forward) as forward:
         training.StandardUpdater(loader, sgd(model), model, accumulate=3).update()
     assert (forward.call_count, model.calls) == (6, 3)
+
+
+@pytest.mark.parametrize("part", ["", "net", "net.3"])
+def test_every_step_has_the_modes_that_training_began_with(tmp_path, part):
+    model, seen = Classifier(dropout=0.5, norm=True), set()
+    model.register_forward_pre_hook(lambda *_: seen.add((model.net[1].training, model.net[3].training)))
+    trainer = simple(tmp_path, model=model)
+    model.net[1].eval()
+    switch = model.get_submodule(part).eval
+    extension = training.make_extension(initializer=lambda _: switch())(lambda _: switch())
+    trainer.extend(extension, call_before_training=True)
+    trainer.run()
+    assert seen == {(False, True)}
+    assert model.net[3].training
+
+
+def test_a_snapshot_holds_the_modes_of_training_and_not_those_of_an_extension(tmp_path):
+    def train(out, epochs):
+        seed_all(0)
+        trainer = simple(out, (epochs, "epoch"), model=(model := Classifier(dropout=0.5)))
+        trainer.extend(lambda _: model.net.eval())
+        trainer.extend(extensions.snapshot(autoload=True))
+        return weights(run(trainer))
+
+    train(tmp_path / "cut", 1)
+    torch.testing.assert_close(train(tmp_path / "cut", 2), train(tmp_path / "whole", 2), rtol=0, atol=0)
+
+
+def test_a_converter_class_and_auto_new_epoch(tmp_path):
+    class Stacking(dataset.Converter):
+        def __call__(self, batch, device):
+            return dataset.concat_examples(batch, device)
+
+    own = run(simple(tmp_path, converter=Stacking(), auto_new_epoch=False))
+    torch.testing.assert_close(weights(own), weights(run(simple(tmp_path))), rtol=0, atol=0)

@@ -115,9 +115,10 @@ def _message(name: str, is_bound: bool) -> str:
 
 def _bound_outside_python(program: Program) -> set[str]:
     """Names that may be bound in text that ruff does not see."""
-    # A cell that does not parse has its own finding. `%%capture out` and `%%bash --out text` bind a name.
-    texts = [cell.text for cell in program.cells if cell.error]
+    # A cell that does not parse has its own finding. `%%capture out` and `%prun x = f()` bind a name.
+    texts = [cell.text for cell in program.cells if not (cell.tree or cell.is_foreign)]
     texts += [line[0] for cell in program.cells if (line := re.match(r"\s*%%.*", cell.text))]
+    texts += [text.rpartition("=")[0] for _, text in program.magics() if text.startswith("%")]
     return set(re.findall(r"\w+", " ".join(texts)))
 
 

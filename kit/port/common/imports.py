@@ -138,7 +138,7 @@ def _rewrite_import(program: Program, statement: Node, targets: dict[Import, str
     for entry, target in targets.items():
         module, _, name = target.rpartition(".")
         is_bare = isinstance(statement, cst.Import) and not entry.node.asname
-        if is_bare and (module or name == entry.name):
+        if is_bare and target.partition(".")[0] == entry.name:
             lines.append(f"import {target}")
         elif module and (target != entry.full or isinstance(statement, cst.ImportFrom)):
             by_module[module].append(aliased(name, entry.name))

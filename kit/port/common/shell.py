@@ -22,7 +22,7 @@ _OLD_SET_UP = re.compile(
 _PIP = re.compile(r"\bpip3? +(-\S+ +)*(un)?install\b")
 _FRAMEWORK = re.compile(
     r"(.*/)?(torch|torchvision|torchaudio|torch[-_]xla|cloud[-_]tpu[-_]client|libtpu(-nightly)?"
-    r"|tensorflow(-gpu|-tpu)?|keras)($|[=<>~\[@]|-(\d|nightly).*\.whl)",
+    r"|tensorflow(-gpu|-tpu)?|keras|pytorch[-_]trainer)($|[=<>~\[@]|-(\d|nightly).*\.whl)",
     re.IGNORECASE,
 )
 _TAKE_A_VALUE = ("-f", "--find-links", "-i", "--index-url", "--extra-index-url")

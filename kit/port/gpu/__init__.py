@@ -13,12 +13,15 @@ from kit.port.gpu import (
     old_idioms,
     precision,
     steps,
+    trainers,
 )
 from kit.port.gpu.analysis import GpuProgram, applies
 
 __all__ = ["CHECKS", "RULES", "UNPORTED_CHECKS", "GpuProgram", "applies"]
 
 RULES = (
+    trainers.rewrite_pytorch_trainer,
+    trainers.rewrite_transformers_trainer,
     housekeeping.rewrite_summaries,
     devices.rewrite_device_choice,
     devices.rewrite_device_settings,
@@ -58,5 +61,6 @@ CHECKS = (
     housekeeping.check,
     old_idioms.check,
     steps.note_next_steps,
+    trainers.note_resume,
 )
 UNPORTED_CHECKS = (check_leftovers.check_unported,)

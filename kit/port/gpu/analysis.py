@@ -22,6 +22,7 @@ from kit.port.syntax import (
     name_matches,
     only_target,
     receiver,
+    root,
     string,
     walk,
     words,
@@ -36,8 +37,9 @@ RESHAPES = {
 }
 _GIVE_THE_MODEL = ("to", "cuda", "cpu", "train", "eval", "apply")
 _RETURN_THEIR_ARGUMENT = ("torch.device", "torch.compile", "torch.autograd.Variable", "copy.deepcopy")
+TRANSFORMERS_TRAINER = re.compile(r"transformers\.(\w+\.)*(Seq2Seq)?Trainer$")
 _OWN_TRAINERS = re.compile(
-    r"(pytorch_lightning|lightning|transformers|trl)\.(\w+\.)*(\w*Trainer|Fabric)$"
+    r"(pytorch_lightning|lightning|trl)\.(\w+\.)*(\w*Trainer|Fabric)$"
     r"|accelerate\.Accelerator$|(fastai|ultralytics|skorch|ignite\.engine|catalyst\.dl)\b"
 )
 AUTOCASTS = (
@@ -67,6 +69,11 @@ CLIPS = tuple(
 )
 CUDA_TENSOR = re.compile(r"torch\.cuda\.(\w+Tensor)")
 DEVICE_NAME = r"(^|_)(device|dev)(_?(type|name|str|\d))?$"
+WANTS_CPU = r"^(no|disable|without)_?(cuda|gpu)$|^(use_|force_)?cpu(_only)?$"
+FLAG_NAME = (
+    r"^_*((use|using|is|on|has|with|enable|train_on|run_on)_?|n_?|num_)?(cuda|gpu)s?"
+    rf"(_?(is_)?(avail|available|enabled|flag|on|mode|id))?$|{WANTS_CPU}"
+)
 
 
 class GpuProgram(Program):
@@ -124,6 +131,8 @@ class GpuProgram(Program):
             return Kind.CPU if device == "cpu" else Kind.DEVICE
         if isinstance(node, cst.Attribute) and node.attr.value == "type":
             return node.value
+        if is_name(node, "self") and method(self.method_on(node)) in ("to", "cuda"):
+            return self._kind_of_class(own) if (own := self.enclosing(node, cst.ClassDef)) else None
         return self._recognise_call(node) if isinstance(node, cst.Call) else None
 
     def _recognise_call(self, call: cst.Call) -> Kind | Node | None:
@@ -150,13 +159,22 @@ class GpuProgram(Program):
         return None if own else self._kind_of_library_call(call, name)
 
     def _kind_of_class(self, definition: cst.ClassDef) -> Kind:
-        bases = [self.qualified(base.value) for base in definition.bases]
+        bases = self.bases_of(definition)
         if any(is_under(base, "torch.optim") and "lr_scheduler" not in base for base in bases):
             return Kind.OPTIMIZER
         if any(is_under(base, "torch.nn") for base in bases):
             return Kind.OTHER if name_matches(definition.name, "loss|criterion") else Kind.MODEL
-        has_base = definition.bases and not is_name(definition.bases[0].value, "object")
-        return Kind.UNKNOWN if has_base else Kind.OTHER
+        return Kind.UNKNOWN if bases else Kind.OTHER
+
+    def bases_of(self, definition: cst.ClassDef) -> list[str]:
+        """The classes from elsewhere that this one derives from, also through the program's own."""
+        classes, bases = [definition], []
+        for base in (given.value for each in classes for given in each.bases):
+            if isinstance(own := self.kinds.definition(base), cst.ClassDef) and own not in classes:
+                classes.append(own)
+            elif not is_name(base, "object"):
+                bases.append(self.qualified(base))
+        return bases
 
     def _kind_of_library_call(self, call: cst.Call, name: str) -> Kind | None:
         if re.fullmatch(r"torch\.optim\.(?!lr_scheduler|swa_utils)(\w+\.)?[A-Z]\w+", name):
@@ -205,19 +223,69 @@ class GpuProgram(Program):
         )
 
     @cached_property
-    def _used_as_models(self) -> set[str]:
+    def _used_as_models(self) -> set[Node | Variable | str]:
+        """The names with a call such as `.parameters()`, and all that their values pass through."""
         calls = self.methods("parameters", "named_parameters", "eval", "train")
-        return {dotted(receiver(call)) for call in calls if not call.args} - {""}
+        pending: list[tuple[Node, bool]] = [(receiver(call), False) for call in calls if not call.args]
+        found: set[Node | Variable | str] = {dotted(node) for node, _ in pending if dotted(node)}
+        for node, is_returned in pending:
+            variable = self.variable_or_field(node) if label(node) else None
+            if (variable or node) in found:
+                continue
+            values: list[Node | None] = [v for v, path in variable.bindings if not path] if variable else []
+            if is_returned and any(type(value) is cst.Param for value in values):
+                continue  # A helper that returns its argument may be given batches too.
+            found.add(variable or node)
+            if isinstance(node, cst.Param):
+                values = self.kinds.given_for(node)
+            elif isinstance(node, cst.IfExp):
+                values = [node.body, node.orelse]
+            elif isinstance(inner := self._recognise(node), Node):
+                values = [inner]
+            elif isinstance(node, cst.Call) and (own := self.kinds.definition(node.func)):
+                values, is_returned = [value for value, _ in self.kinds.returns[own]], True
+            pending += [(value, is_returned) for value in values if value]
+        return found
 
-    def is_model(self, node: cst.BaseExpression) -> bool:
+    def is_model(self, node: Node) -> bool:
         """Whether the value is a module, or is used like one, as in `model.parameters()`."""
-        kinds = self.kinds(node)
-        names = {dotted(node)}
-        if self.method_on(node):
-            names.add(dotted(only_target(self.statement(node))))
+        kinds, keys = self.kinds(node), {node, dotted(node), label(node) and self.variable_or_field(node)}
         return kinds is Kind.MODEL or (
-            not kinds & ~(Kind.MODEL | Kind.UNKNOWN) and bool(names & self._used_as_models)
+            not kinds & ~(Kind.MODEL | Kind.UNKNOWN) and not keys.isdisjoint(self._used_as_models)
         )
+
+    @cached_property
+    def _given(self) -> dict[Variable, set[Node | None]]:
+        return {}
+
+    def given_for_flags(self, test: Node) -> set[Node | None]:
+        """What callers pass, other than "yes", for the parameters that the test's flags come from."""
+        found: set[Node | None] = set()
+        for flag in (node for node in walk(test) if name_matches(node, FLAG_NAME) and self.is_read(node)):
+            if (is_setting(flag) and not is_name(root(flag), "self")) or self.call_of(flag):
+                continue
+            if (variable := self.variable_or_field(flag) or Variable()) not in self._given:
+                given = self._given[variable] = set()
+                for value in variable.values(20):
+                    yes = "False" if name_matches(flag, WANTS_CPU) else "True"
+                    passed = self.kinds.given_for(value, 20) if isinstance(value, cst.Param) else []
+                    given |= {each for each in passed if not is_name(each, yes)}
+                    given.update(*map(self.given_for_flags, filter(None, passed or [value])))
+            found |= self._given[variable]
+        return found
+
+    def is_callers_test(self, test: Node) -> bool:
+        """Whether a caller makes its own choice of device, and does not just hand on the program's flag."""
+        return any(not value or not self._is_switch(value) for value in self.given_for_flags(test))
+
+    def _is_switch(self, value: Node) -> bool:
+        return any(
+            name_matches(node, FLAG_NAME) or is_name(node, self.acc) or self.callee(node) in AVAILABLE
+            for node in walk(value)
+        )
+
+    def is_up_to_callers(self, node: Node) -> bool:
+        return any(self.is_callers_test(test) for test, _ in self.conditions(node))
 
     def is_move(self, call: cst.Call | None) -> bool:
         """Whether this is `x.cuda()`, or `x.to(...)` with the training device."""
@@ -261,7 +329,12 @@ def own_trainer(program: Program) -> Node | None:
 def applies(program: Program) -> bool:
     if program.uses(ACCELERATOR, "kit.pytorch.launch"):
         return program.name_assigned_from(ACCELERATOR) is not None
-    if own_trainer(program) or not (program.imported("torch", "torchvision") or program.uses("torch")):
+    if own_trainer(program):
+        return False
+    is_old_trainer = any(is_under(name, "pytorch_trainer") for _, name in program.all_imports())
+    if is_old_trainer or any(map(TRANSFORMERS_TRAINER.match, program.references)):
+        return True
+    if not (program.imported("torch", "torchvision") or program.uses("torch")):
         return False
     asks_for_cuda = any(program.uses_under("torch.cuda", "torch.accelerator")) or program.methods("cuda")
     devices = [argument(call, 0, "device") for call in program.methods("to")]

@@ -201,7 +201,7 @@ class _BatchUse:
         parent, call = program.parents[node], program.method_on(node)
         if program.is_move(call):
             self._is_moved = True
-            return True
+            return not program.is_up_to_callers(node)
         if call and (method(call) in RESHAPES or method(call) in _PARTS):
             return self._is_harmless(call)
         if attribute := program.attribute_of(node):

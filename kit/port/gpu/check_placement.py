@@ -8,8 +8,9 @@ import libcst as cst
 
 from kit.port.dataflow import Kind
 from kit.port.gpu.analysis import GpuProgram
+from kit.port.gpu.trainers import updaters
 from kit.port.names import Variable
-from kit.port.syntax import Node, argument, label, leaves, method, receiver, walk, words
+from kit.port.syntax import Node, argument, is_name, label, leaves, method, receiver, walk, words
 
 
 def check(program: GpuProgram) -> None:
@@ -20,16 +21,10 @@ def check(program: GpuProgram) -> None:
     models = [
         call for call in prepared if program.kinds(argument(call, 0)) not in (Kind.LOADER, Kind.OPTIMIZER)
     ]
-    if steps and not models:
-        # Weights may also be plain tensors that are made on the device.
-        has_modules = program.methods("parameters", "named_parameters")
-        program.report(
-            steps[0],
-            "todo" if has_modules else "warning",
-            "no-model",
-            f"No model is moved to the device in this file, so this may train on the CPU. "
-            f"Add `model = {acc}.prepare(model)`.",
-        )
+    for step in (*steps, *updaters(program))[:1] if not models else ():
+        passed = [each.value for call in updaters(program) for each in call.args]
+        if not any(program.is_device(value) or is_name(value, acc) for value in passed):
+            _report_no_model(program, step)
     if steps and not (in_loops or program.acc_calls("shard", "batches")):
         program.warn(
             steps[0],
@@ -40,11 +35,17 @@ def check(program: GpuProgram) -> None:
     moved_always = any(not _doubtful_tests(program, call) for call in models)
     for node in (*program.moves, *([] if moved_always else models)):
         for test in _doubtful_tests(program, node):
-            program.todo(
+            given = program.given_for_flags(test)
+            is_known = given and all(
+                v and (is_name(v, "True", "False") or _follows(program, v)) for v in given
+            )
+            program.report(
                 test,
+                "warning" if is_known else "todo",
                 "guard",
-                "This test decides whether the device is used, and may leave training on "
-                f'the CPU. Remove it, or write `{acc}.device.type != "cpu"`.',
+                "This test decides whether the device is used, and may leave training on the CPU. "
+                f"{'Where it should not, pass' if is_known else 'Remove it, or write'} "
+                f'`{acc}.device.type != "cpu"`.',
             )
     for call in program.methods("to"):
         kinds = program.kinds(argument(call, 0, "device"))
@@ -52,6 +53,24 @@ def check(program: GpuProgram) -> None:
             program.warn(
                 call, "either-device", f"This is sometimes the CPU. For training use `{acc}.prepare(model)`."
             )
+
+
+def _report_no_model(program: GpuProgram, step: cst.Call) -> None:
+    fix = f"Add `model = {program.acc}.prepare(model)`."
+    for call in program.every(cst.Call):
+        values = [given.value for given in call.args]
+        is_placing = any(map(program.is_device, values)) and any(map(program.is_model, [call, *values]))
+        if is_placing and not isinstance(program.kinds.definition(call.func), cst.FunctionDef):
+            return program.warn(
+                call, "no-model", f"This call may move the model, which was not checked. {fix}"
+            )
+    # Weights may also be plain tensors that are made on the device.
+    return program.report(
+        step,
+        "todo" if program.methods("parameters", "named_parameters") else "warning",
+        "no-model",
+        f"No model is moved to the device in this file, so this may train on the CPU. {fix}",
+    )
 
 
 def _check_optimized_models(program: GpuProgram) -> None:
@@ -73,11 +92,10 @@ def _check_optimized_models(program: GpuProgram) -> None:
 
 def _never_moves(program: GpuProgram, model: Variable) -> bool:
     made = model.values()
-    is_plain = all(
-        isinstance(v, cst.Call) and not isinstance(program.kinds.definition(v.func), cst.FunctionDef)
-        for v in made
-    )
+    owns = [program.kinds.definition(value.func) if isinstance(value, cst.Call) else value for value in made]
+    is_plain = all(own is None or isinstance(own, cst.ClassDef) for own in owns)
     is_placed = any(label(node) in ("prepare", "to", "device") for value in made for node in walk(value))
+    is_placed |= any(label(node) == "prepare" for own in owns if own for node in walk(own))
     is_handed_on = any(
         program.passed_to(read)
         or isinstance(program.parents[read], cst.Element)
@@ -116,5 +134,5 @@ def _follows(program: GpuProgram, test: Node) -> bool:
     if isinstance(test, cst.UnaryOperation | cst.Comparison):
         return _follows(program, test.left if isinstance(test, cst.Comparison) else test.expression)
     variable = program.variable_or_field(test)
-    values = variable.values(20) if variable else []
+    values = variable.values(20) if variable else [test]
     return bool(values) and all(program.acc in words(value).split() for value in values)

@@ -31,11 +31,20 @@ _OTHER_GPU_LIBRARIES = ("xgboost", "lightgbm", "catboost", "cuml")
 def rewrite_device_choice(program: GpuProgram) -> None:
     for spelling in program.gpu_expressions:
         if _takes_device(program, spelling) or _is_device_setting(program, spelling):
-            program.edit.replace(spelling, _new_spelling(program, spelling))
-            _replace_alternatives(program, spelling)
+            for part in _gpu_parts(program, spelling):
+                program.edit.replace(part, _new_spelling(program, part))
+            if not program.is_up_to_callers(spelling):
+                _replace_alternatives(program, spelling)
     for call in program.calls("torch.device"):
         if len(call.args) == 1 and dotted(call.args[0].value) == f"{program.acc}.device":
             program.edit.replace(call, f"{program.acc}.device")
+
+
+def _gpu_parts(program: GpuProgram, spelling: Node) -> list[Node]:
+    """The whole spelling, or only its GPU side if callers choose between the sides."""
+    choice = next((each for each in find(spelling, cst.IfExp) if program.is_callers_test(each.test)), None)
+    sides = (choice.body, choice.orelse) if choice else (spelling,)
+    return [side for side in sides if named_device(program, side) == "cuda"]
 
 
 def _takes_device(program: GpuProgram, node: Node) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import libcst as cst
 
-from kit.port.gpu.analysis import AVAILABLE, CUDA_TENSOR, GpuProgram
+from kit.port.gpu.analysis import AVAILABLE, CUDA_TENSOR, FLAG_NAME, WANTS_CPU, GpuProgram
 from kit.port.program import rule
 from kit.port.syntax import (
     Node,
@@ -23,12 +23,6 @@ from kit.port.syntax import (
     string,
     walk,
 )
-
-_WANTS_GPU = (
-    r"^_*((use|using|is|on|has|with|enable|train_on|run_on)_?|n_?|num_)?(cuda|gpu)s?"
-    r"(_?(is_)?(avail|available|enabled|flag|on|mode|id))?$"
-)
-_WANTS_CPU = r"^(no|disable|without)_?(cuda|gpu)$|^(use_|force_)?cpu(_only)?$"
 
 # The value that a condition has on an accelerator, and its value on the CPU.
 Truth = tuple[bool, bool]
@@ -76,11 +70,7 @@ def _flags(program: GpuProgram, questions: Iterable[cst.Call]) -> set[str]:
 def _is_flag(program: GpuProgram, node: Node) -> bool:
     if isinstance(node, cst.Attribute) and label(node) == "is_cuda" and "is_cuda" not in program.fields:
         return False  # a tensor's own attribute
-    return (
-        name_matches(node, f"{_WANTS_GPU}|{_WANTS_CPU}")
-        and program.is_read(node)
-        and not program.call_of(node)
-    )
+    return name_matches(node, FLAG_NAME) and program.is_read(node) and not program.call_of(node)
 
 
 def _is_settled(program: GpuProgram, flag: Node, flags: set[str]) -> bool:
@@ -114,8 +104,8 @@ def _widest(program: GpuProgram, node: Node, flags: set[str]) -> Node:
 def _truth(program: GpuProgram, node: Node, flags: set[str]) -> Truth | None:
     if program.callee(node) in AVAILABLE:
         return True, False
-    if label(node) in flags:
-        return (False, True) if name_matches(node, _WANTS_CPU) else (True, False)
+    if label(node) in flags and not program.is_callers_test(node):
+        return (False, True) if name_matches(node, WANTS_CPU) else (True, False)
     if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not):
         inner = _truth(program, node.expression, flags)
         return inner and (not inner[0], not inner[1])

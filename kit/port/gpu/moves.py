@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import libcst as cst
 
 from kit.port.dataflow import Kind
@@ -14,7 +16,6 @@ from kit.port.syntax import (
     argument,
     dotted,
     find_argument,
-    is_name,
     joined,
     method,
     only_target,
@@ -45,22 +46,20 @@ def rewrite_models(program: GpuProgram) -> None:
             is_all = method(move) == "cuda" or program.is_plain_move(move)
             program.prepare(model, replacing=move if is_all else None)
         else:
-            for given in _models_given(program, move):
+            for given in _models_given(program, model):
                 program.prepare(given)
 
 
-def _models_given(program: GpuProgram, move: cst.Call) -> list[Node]:
+def _models_given(program: GpuProgram, moved: Node, depth: int = 0) -> Iterator[Node]:
     """The models among the arguments of a helper such as `to_device(anything, device)`."""
-    moved, function = receiver(move), program.enclosing(move, cst.FunctionDef)
-    names = [parameter.name.value for parameter in function.params.params] if function else []
-    if not function or not is_name(moved, *names[:1]):
-        return []
-    given = [argument(call, 0, names[0]) for call in program.kinds.callers[function]]
-    return [
-        node
-        for node in given
-        if node and program.kinds(node) is Kind.MODEL and not program.is_acc(node, "prepare")
-    ]
+    for value in program.values_of(moved) if depth < 3 and not program.is_up_to_callers(moved) else ():
+        for given in filter(None, program.kinds.given_for(value) if isinstance(value, cst.Param) else ()):
+            call = program.passed_to(given)
+            is_returned = call and program.kinds(given) is Kind.UNKNOWN and program.is_model(call)
+            if not (is_returned or program.is_model(given)):
+                yield from _models_given(program, given, depth + 1)
+            elif not program.is_acc(given, "prepare"):
+                yield given
 
 
 @rule("optimizers are prepared, so that they follow their model to the device")
@@ -118,7 +117,9 @@ def _alias(program: GpuProgram, node: Node) -> Variable | None:
     """The name in `Tensor = torch.cuda.FloatTensor if cuda else torch.FloatTensor`."""
     parent = program.parents[node]
     target = only_target(program.parents[parent] if isinstance(parent, cst.IfExp) else parent)
-    return program.variable(target) if isinstance(target, cst.Name) else None
+    return (
+        program.variable(target) if type(target) is cst.Name and not program.is_up_to_callers(node) else None
+    )
 
 
 def _is_rewritable(program: GpuProgram, node: Node) -> bool:

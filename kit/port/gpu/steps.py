@@ -6,6 +6,7 @@ import libcst as cst
 
 from kit.port.dataflow import Kind
 from kit.port.gpu.analysis import OPTIMIZER_NAME, GpuProgram
+from kit.port.gpu.trainers import transformers_trainers, updaters
 from kit.port.program import rule
 from kit.port.syntax import (
     LOOPS,
@@ -88,7 +89,7 @@ def check_steps(program: GpuProgram) -> None:
             f"This step could not be handed to `{acc}.step(optimizer)`. Do that if it is a "
             f"plain optimizer; otherwise call `{acc}.sync()` after it, or XLA never runs the step.",
         )
-    if steps or left:
+    if steps or left or updaters(program) or transformers_trainers(program):
         return
     for call in program.every(cst.Call):
         if program.callee(call).startswith("torch.optim") and program.kinds(call) is Kind.OPTIMIZER:
@@ -108,7 +109,7 @@ def check_steps(program: GpuProgram) -> None:
 def note_next_steps(program: GpuProgram) -> None:
     """Say how the ported training loop gets checkpoints, and how it gets a compiled step if it has none."""
     steps, acc = program.acc_calls("step"), program.acc
-    if not steps:
+    if not steps or updaters(program):
         return
     if not program.acc_calls("resume"):
         program.note(

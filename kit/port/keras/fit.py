@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 
 import libcst as cst
 
@@ -107,7 +108,9 @@ def _metric_names(call: cst.Call) -> tuple[str, ...] | None:
     return names if len(names) == len(metrics.elements) and all(map(str.islower, names)) else None
 
 
-@rule("fit and predict get arrays instead of lists, whole numbers of steps and plain learning rates")
+@rule(
+    "fit and predict get data instead of lists or functions, whole numbers of steps and plain learning rates"
+)
 def rewrite_fit_arguments(program: KerasProgram) -> None:
     for call in program.runtime_calls("fit", "evaluate", "predict"):
         for given in call.args:
@@ -117,6 +120,12 @@ def rewrite_fit_arguments(program: KerasProgram) -> None:
             origins = program.origins(data)
             if origins and all(map(_is_list_of_numbers, origins)):
                 _wrap(program, data, "numpy", "array")
+    for data, functions in _functions_as_data(program):
+        if all(map(_needs_no_arguments, functions)):
+            if isinstance(data, cst.Lambda) and not find(data.params, cst.Param):
+                program.edit.replace(data, data.body)
+            else:
+                program.edit.replace(data, *program.edit.operand(data), "()")
     for call in program.keras_calls(r"keras\.callbacks\.LearningRateScheduler"):
         for schedule in program.origins(argument(call, 0, "schedule")):
             for rate in _results(program, schedule):
@@ -124,7 +133,33 @@ def rewrite_fit_arguments(program: KerasProgram) -> None:
                     program.edit.wrap(rate, "float")
 
 
+def _functions_as_data(program: KerasProgram) -> Iterator[tuple[cst.BaseExpression, list[Node]]]:
+    """`keras_to_tpu_model` took a function that makes the dataset. Yield each, with its origins."""
+    for call in program.methods("fit", "evaluate", "predict"):
+        is_ours = is_name(receiver(call), program.runtime)
+        given = [argument(call, 1 if is_ours else 0, "x"), argument(call, None, "validation_data")]
+        for data in filter(None, given if is_ours or program.is_model(receiver(call)) else ()):
+            origins = program.origins(data)
+            if origins and all(_is_function(program, origin) for origin in origins):
+                yield data, origins
+
+
+def _is_function(program: KerasProgram, node: Node) -> bool:
+    if isinstance(node, cst.FunctionDef):
+        return not any("property" in label(each.decorator) for each in node.decorators)
+    return isinstance(node, cst.Lambda) or program.callee(node) == "functools.partial"
+
+
+def _needs_no_arguments(function: Node) -> bool:
+    listed = find(function.params, cst.Param) if isinstance(function, cst.FunctionDef | cst.Lambda) else []
+    return all(each.default or each.star or is_name(each.name, "self") for each in listed)
+
+
 def check(program: KerasProgram) -> None:
+    for data, _ in _functions_as_data(program):
+        program.todo(
+            data, "removed", "Keras no longer takes a function as data. Call it, and pass its result."
+        )
     fits = program.runtime_calls("fit")
     for call in (*fits, *program.runtime_calls("evaluate", "predict")):
         for given in call.args:

@@ -14,14 +14,25 @@ from kit.pytorch import Accelerator
 from kit.pytorch.devices import resolve_device
 from kit.pytorch.nested import fields_of, from_numpy, items_of, map_leaves, split
 
-__all__ = ["concat_examples", "converter", "to_device"]
+__all__ = ["Converter", "concat_examples", "converter", "to_device"]
 
 Device: TypeAlias = Accelerator | torch.device | str | int | None
-Converter: TypeAlias = Callable[..., Any]
+ConverterFunction: TypeAlias = Callable[..., Any]
 
 
 class Collated(list[Any]):
     """The tensors of a batch that a DataLoader has collated. The type tells them from a list of examples."""
+
+
+class Converter:
+    """The base class for a converter that has settings or state. A plain function works as well.
+
+    A subclass implements `__call__(batch, device)`, which turns a list of examples into the model's input.
+    The updater and the Evaluator pass a `torch.device` or None as `device`.
+    """
+
+    def __call__(self, batch: Any, device: torch.device | None) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, batch, device).")
 
 
 def as_device(device: Device) -> torch.device | None:
@@ -60,8 +71,9 @@ def concat_examples(batch: Any, device: Device = None, padding: Any = None) -> A
     """Stack a list of examples into a batch. This is the default converter.
 
     Args:
-        batch: A list of examples. An example is a tensor, an array or a scalar, or a tuple, dict or dataclass
-            of those.
+        batch: A list of examples. An example is a tensor, an array or a scalar, or a tuple, list, dict or
+            dataclass of those, which are its fields. A list of numbers inside it is one array, and so is an
+            example that is a list of numbers if there is `padding`.
         device: The device for the result, in any form that `to_device` accepts. None does not move it.
         padding: A fill value that pads examples of different sizes to the largest size. For a separate value
             for each field, pass a tuple or dict. With None, all shapes must be equal.
@@ -87,6 +99,8 @@ def concat_examples(batch: Any, device: Device = None, padding: Any = None) -> A
         return to_device(device, batch)
     if len(batch) == 0:
         raise ValueError("The batch is empty. Pass concat_examples a list with at least one example.")
+    if isinstance(batch[0], list) and (padding is None or not all(map(np.isscalar, batch[0]))):
+        batch = [tuple(example) for example in batch]
     return to_device(device, _concat(batch, padding))
 
 
@@ -105,7 +119,8 @@ def _concat(examples: Any, padding: Any) -> Any:
         if len(fills) != count or any(len(item) != count for item in items):
             raise ValueError(
                 f"The first example has {count} parts. Every other example must have as many, and so must "
-                "`padding` if it is a tuple."
+                "`padding` if it is a tuple. If each example is one sequence, pad them: "
+                "`converter=functools.partial(concat_examples, padding=0)`."
             )
         columns = list(map(_concat, zip(*items, strict=True), fills))
         return tuple(columns) if isinstance(first, list) else parts[1](columns)
@@ -120,7 +135,7 @@ def _concat(examples: Any, padding: Any) -> Any:
 
 
 def _has_parts(example: Any) -> bool:
-    """Return whether an example may consist of separate fields, instead of being one array.
+    """Return whether a value may consist of separate fields, instead of being one array.
 
     A list counts as one array unless it mixes kinds of items, as `[image, label]` does, or contains a tensor
     with several elements.
@@ -150,7 +165,7 @@ def _stack(tensors: Sequence[torch.Tensor], padding: Any) -> torch.Tensor:
     return padded
 
 
-def converter() -> Callable[[Converter], Converter]:
+def converter() -> Callable[[ConverterFunction], ConverterFunction]:
     """Return a decorator for writing your own converter.
 
     A converter is a function `(batch, device)` that turns a list of examples into the model's input. After
@@ -170,7 +185,7 @@ def converter() -> Callable[[Converter], Converter]:
         tensor([1., 2.])
     """
 
-    def decorate(function: Converter) -> Converter:
+    def decorate(function: ConverterFunction) -> ConverterFunction:
         @functools.wraps(function)
         def convert(batch: Any, device: Device = None, *args: Any, **kwargs: Any) -> Any:
             return function(batch, as_device(device), *args, **kwargs)

@@ -10,13 +10,12 @@ from torch.utils.data import DataLoader, default_collate
 
 from kit.errors import KitError
 from kit.pytorch.batching.batches import Batches, Position, PreparedLoader
-from kit.pytorch.batching.convert import scale_image
+from kit.pytorch.batching.images import scaled
 from kit.pytorch.batching.loaders import LoaderSource, source_of_loader
 from kit.pytorch.batching.order import changed, samplers_of
 from kit.pytorch.batching.rows import Batch, Layout, Rows
 from kit.pytorch.batching.sources import Source
 from kit.pytorch.launching.group import Group
-from kit.pytorch.nested import map_tensors
 from kit.pytorch.randomness import together
 from kit.trainer._checks import by_name
 from kit.trainer.dataset.convert import Collated
@@ -155,7 +154,7 @@ class LoaderIterator(Iterator):
         """
         self._loads_shares = False
         data = self._next_share(Group(), lambda whole: whole).data
-        return map_tensors(scale_image, data) if self.source.scales_images else data
+        return scaled(data, self.source.scales_images)
 
     def _next_share(self, group: Group, convert: Callable[[Any], Any]) -> Batch:
         position = self._position

@@ -37,6 +37,10 @@ class _PrefetchingIterator(SerialIterator):
         self._loading: dict[int, dict[tuple[int, int, int], list[Future[Any]]]] = {}
         super().__init__(*args)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts its own workers, and loads the pending batches again."""
+        return {**vars(self), "_pool": None, "_loading": {}}
+
     def _submit(self, indices: list[int], first_place: int) -> Future[Any]:
         raise NotImplementedError
 
@@ -164,6 +168,9 @@ class MultiprocessIterator(_PrefetchingIterator):
             `SerialIterator`.
     """
 
+    class TimeoutWarning(RuntimeWarning):
+        """The warning that a batch has been loading for longer than `dataset_timeout`."""
+
     def __init__(
         self,
         dataset: Any,
@@ -206,7 +213,7 @@ class MultiprocessIterator(_PrefetchingIterator):
             warnings.warn(
                 f"A batch has been loading for more than {self.dataset_timeout} seconds. If the dataset is "
                 "just slow, increase dataset_timeout. If a worker is stuck, try MultithreadIterator.",
-                RuntimeWarning,
+                self.TimeoutWarning,
                 stacklevel=4,
             )
         return pickle.loads(part.result())

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kit.errors import KitError
 from kit.pytorch.launching.group import Group
 from kit.pytorch.resuming.plain import restore, state_of
-from kit.trainer.training.extension import PRIORITY_READER
+from kit.trainer.training.extension import PRIORITY_READER, PRIORITY_WRITER
 from kit.trainer.training.trigger import (
     EACH_ITERATION,
     CountingTrigger,
@@ -39,6 +39,7 @@ class Entry:
     priority: float
     call_before_training: bool
     is_restored: bool = False
+    has_run: bool = False
 
     def __post_init__(self) -> None:
         self.is_due = self.trigger
@@ -111,6 +112,11 @@ class ExtensionManager:
     def of_type(self, kind: type[T]) -> dict[str, T]:
         return {name: e.extension for name, e in self.entries.items() if isinstance(e.extension, kind)}
 
+    def idle_writer(self) -> str | None:
+        """Return the name of an extension that adds to the observation and has not been called yet."""
+        writers = (entry for entry in self.entries.values() if entry.priority >= PRIORITY_WRITER)
+        return next((entry.name for entry in writers if not entry.has_run), None)
+
     def in_running_order(self) -> list[Entry]:
         """Sort the entries by descending priority.
 
@@ -167,6 +173,7 @@ class ExtensionManager:
             self.waiting = names[done:]
             if forced or entry.is_due(trainer):
                 entry.extension(trainer)
+                entry.has_run = True
         self.waiting = []
 
     def state_dict(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from kit.pytorch.batching.calling import Caller, loss_of
 from kit.pytorch.batching.dispatcher import report_wait
 from kit.pytorch.batching.rows import Batch, Counted, Layout, collate_and_count, recount
 from kit.pytorch.strategy import Strategy
-from kit.trainer.dataset.convert import Collated, Converter, Device, as_device, concat_examples
+from kit.trainer.dataset.convert import Collated, ConverterFunction, Device, as_device, concat_examples
 from kit.trainer.iterators.adapters import CustomIterator, LoaderIterator
 from kit.trainer.reporter import get_current_reporter, is_reporting, report_loss, reporting_to
 from kit.trainer.summary import WeightedObservation, is_scalar
@@ -36,7 +36,7 @@ def plain_accelerator(device: torch.device = _CPU) -> Accelerator:
     return Accelerator(device, "fp32", seed=None)
 
 
-def _is_collator(converter: Converter) -> bool:
+def _is_collator(converter: ConverterFunction) -> bool:
     """Return whether this is a Hugging Face data collator, which takes no device argument."""
     return hasattr(converter, "return_tensors")
 
@@ -65,7 +65,7 @@ class BatchRunner:
         device = self.strategy.device
         return None if asked is None and device.type == "cpu" else device
 
-    def read_batch(self, iterator: Any, converter: Converter, device: torch.device | None) -> Batch:
+    def read_batch(self, iterator: Any, converter: ConverterFunction, device: torch.device | None) -> Batch:
         """Return this process's share of the next batch, after conversion."""
         asked = time.perf_counter()
         if not getattr(iterator, "_loads_shares", False):
@@ -76,7 +76,7 @@ class BatchRunner:
         report_wait(asked)
         return batch
 
-    def _with_device(self, converter: Converter, device: torch.device | None) -> Callable[[Any], Any]:
+    def _with_device(self, converter: ConverterFunction, device: torch.device | None) -> Callable[[Any], Any]:
         if converter is concat_examples or _is_collator(converter):
             return converter
 
@@ -91,7 +91,7 @@ class BatchRunner:
 
         return convert_and_count
 
-    def place_batch(self, batch: Batch, iterator: Any, converter: Converter) -> Any:
+    def place_batch(self, batch: Batch, iterator: Any, converter: ConverterFunction) -> Any:
         """Move the batch's data to the device and return it."""
         scale = isinstance(iterator, LoaderIterator) and iterator.source.scales_images
         if not self._has_placed:

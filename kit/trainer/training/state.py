@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,12 +55,42 @@ class Clock:
             self.start()
 
 
+class Modes:
+    """Undoes what extensions do to the layers' modes. A stray `eval()` would turn dropout off for good."""
+
+    def __init__(self) -> None:
+        self.noted: dict[nn.Module, bool] = {}
+
+    @contextmanager
+    def kept(self, layers: Iterable[nn.Module]) -> Iterator[None]:
+        self.note(layers)
+        try:
+            yield
+        finally:
+            self.restore()
+            self.noted = {}
+
+    def note(self, layers: Iterable[nn.Module]) -> None:
+        self.noted = {layer: layer.training for layer in layers}
+
+    def restore(self) -> None:
+        for layer, mode in self.noted.items():
+            if layer.training != mode:
+                layer.train(mode)
+
+
+def layers_of(trainer: Trainer) -> list[nn.Module]:
+    models = trainer.updater.get_all_models().values()
+    return [layer for model in models if isinstance(model, nn.Module) for layer in model.modules()]
+
+
 class TrainerState:
     """It keeps no reference to the trainer, so that deleting a trainer frees its models at once."""
 
     def __init__(self, strategy: Strategy, extensions: ExtensionManager, clock: Clock) -> None:
         self._strategy, self._extensions, self._clock = strategy, extensions, clock
         self._parts: Parts | None = None
+        self.modes = Modes()
 
     def parts(self, trainer: Trainer) -> Parts:
         """Return the models, optimizers and schedulers. The first call also notes the prepared objects."""
@@ -77,6 +108,7 @@ class TrainerState:
             self._parts.named |= _scheduler_of(entry)
 
     def capture(self, trainer: Trainer) -> dict[str, Any]:
+        self.modes.restore()  # A snapshot holds the modes too.
         scalars = {
             key: each for key, each in trainer.observation.items() if is_scalar(each) or is_weighted(each)
         }
@@ -112,6 +144,7 @@ class TrainerState:
         restore(trainer.updater, state["updater"])
         if details:
             parts.load_details(details)
+            self.modes.note(self.modes.noted)
         restore_trigger(_saved_stop_trigger(trainer), state["stop_trigger"])
         self._extensions.load_state_dict(state)
         trainer.observation = state["observation"]

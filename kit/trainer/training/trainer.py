@@ -21,7 +21,7 @@ from kit.trainer.training.extensions.schedulers import LRScheduler
 from kit.trainer.training.extensions.snapshots import ScheduledSnapshot, snapshot_for_resuming
 from kit.trainer.training.manager import Entry, ExtensionManager, call_on_error, require_same_in_all_processes
 from kit.trainer.training.runner import plain_accelerator
-from kit.trainer.training.state import Clock, TrainerState
+from kit.trainer.training.state import Clock, TrainerState, layers_of
 from kit.trainer.training.trigger import TriggerLike, get_trigger, has_ended
 from kit.trainer.training.updater import Updater
 
@@ -32,7 +32,8 @@ class Trainer:
     """The training loop. It calls the updater once per iteration, and then the extensions that are due.
 
     The updater trains the model. Extensions, which you add with `extend`, do everything else, such as
-    evaluating, logging and saving snapshots. A snapshot is a checkpoint of the whole trainer.
+    evaluating, logging and saving snapshots. A snapshot is a checkpoint of the whole trainer. If an extension
+    switches a layer between training and evaluation mode, the trainer switches it back before the next step.
 
     Args:
         updater: The object that performs one iteration, usually a `StandardUpdater`.
@@ -133,14 +134,15 @@ class Trainer:
             name: The name for `get_extension` and snapshots. None uses the extension's `name`, `default_name`
                 or `__name__`. A name that is already taken gets the suffix `_1`, `_2` and so on.
             trigger: When to call the extension: a trigger, or a pair such as `(1, "epoch")`. None uses the
-                extension's `trigger` attribute, or every iteration if it has none.
+                extension's `trigger` attribute, or every iteration if it has none. Most schedulers need one.
             priority: Extensions with a higher priority run first. None uses the extension's `priority`
                 attribute, or `PRIORITY_READER` if it has none.
             call_before_training: Whether to also call the extension once before the first iteration.
 
         Raises:
             TypeError: If `extension` is a class or is not callable, or `trigger` is not a trigger.
-            ValueError: If the name is "training", or the trigger's period or unit is invalid.
+            ValueError: If the name is "training", the trigger's period or unit is invalid, or a scheduler
+                needs a trigger and has none.
             KitError: If a scheduler duplicates one that was already added, as happens when a cell runs twice.
                 To add a second one on purpose, give it a `name`.
         """
@@ -205,7 +207,8 @@ class Trainer:
                 cleanup.callback(entry.call_hook, "finalize")
             self._clock.start()
             require_same_in_all_processes(entries, self, self._strategy.group)
-            self._manager.initialize(entries, self)
+            with self._state.modes.kept(layers_of(self)):
+                self._manager.initialize(entries, self)
             self._first_iteration = self.updater.iteration
             try:
                 with self.reporter.scope(self.observation):
@@ -220,8 +223,10 @@ class Trainer:
 
     def _loop(self, entries: list[Entry], signals: HeldSignals) -> None:
         self._synchronize(signals)
-        self._manager.call_before_loop(entries, self)
-        for self._ends_rehearsal in rehearsal.iterations():
+        modes, layers = self._state.modes, layers_of(self)
+        with modes.kept(layers):
+            self._manager.call_before_loop(entries, self)
+        for is_last in rehearsal.iterations():
             if self._synchronize(signals):
                 path = self.save_snapshot()
                 if self.accelerator.is_main:
@@ -232,11 +237,15 @@ class Trainer:
                 break
             if self._out_of_time:
                 break
+            self._ends_rehearsal = is_last
             self.observation = self.reporter.observation = {}
             self.updater.update()
-            if self._strategy.backend.lazy and getattr(self.updater, "is_new_epoch", False):
+            if getattr(self.updater, "is_new_epoch", False):
                 self._strategy.end_epoch()
-            self._manager.call_due(entries, self)
+            with modes.kept(layers):
+                self._manager.call_due(entries, self)
+        else:  # A rehearsal has ended. The stop trigger sees its evaluation, and raises for a mistyped key.
+            has_ended(self.stop_trigger, self)
         self._strategy.finish()
         self._done = True
 

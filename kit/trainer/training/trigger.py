@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from kit._lines import warn
 from kit.pytorch.resuming.plain import restore, state_of
 from kit.trainer.summary import DictSummary
 
@@ -192,12 +194,11 @@ def as_keys(keys: str | Iterable[str]) -> list[str]:
     return [keys] if isinstance(keys, str) else list(keys)
 
 
-def not_reported(key: str, trainer: Trainer) -> str:
-    return (
-        f"{key!r} was not reported in this interval. The latest reported keys are "
-        f"{list(trainer.observation)}. Check the spelling of the key, and check that it is reported at "
-        "least once in every interval."
-    )
+def direction_of(key: str) -> str | None:
+    """Return "min" for a loss and "max" for an accuracy. For any other key, only the user knows."""
+    words = re.split(r"[^a-z0-9]+", key.rpartition("/")[2].lower())
+    is_negated = not {"neg", "negative", "minus"}.isdisjoint(words)  # As in scikit-learn's "neg_log_loss".
+    return None if is_negated else {"loss": "min", "accuracy": "max"}.get(words[-1])
 
 
 class IntervalMeans:
@@ -207,6 +208,7 @@ class IntervalMeans:
         self.keys = None if keys is None else as_keys(keys)
         self.trigger = get_trigger(trigger)
         self.summary = DictSummary()
+        self.reported: set[str] = set()
 
     def add(self, trainer: Trainer) -> bool:
         """Add the current observation, and return whether the interval has ended."""
@@ -218,6 +220,24 @@ class IntervalMeans:
         """Return the interval's means, and start a new interval."""
         summary, self.summary = self.summary, DictSummary()
         return {key: float(mean) for key, mean in summary.compute_mean().items()}
+
+    def take_required(self, trainer: Trainer) -> dict[str, float]:
+        """Like `take`, for keys that training depends on. Raise if one of them is never going to come.
+
+        An interval may lack a key, as it does when the Evaluator runs less often than the trigger.
+        """
+        means = self.take()
+        self.reported.update(means)
+        missing = [key for key in self.keys or () if key not in self.reported]
+        if missing and trainer.updater.iteration != getattr(trainer, "_first_iteration", 0):
+            problem = f"{missing[0]!r} was not reported. The latest keys are {list(trainer.observation)}."
+            if not (hasattr(trainer, "_manager") and (writer := trainer._manager.idle_writer())):
+                raise KeyError(
+                    f"{problem} Check its spelling, and that it is reported as one number before the "
+                    "first interval ends."
+                )
+            warn(f"{problem} This interval is skipped, because {writer} has not run yet.")
+        return means
 
     def state_dict(self) -> dict[str, Any]:
         return {"trigger": trigger_state(self.trigger), "summary": self.summary.state_dict()}

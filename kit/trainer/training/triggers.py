@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import warnings
 from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -21,10 +20,10 @@ from kit.trainer.training.trigger import (
     Trigger,
     TriggerFunction,
     TriggerLike,
+    direction_of,
     get_trigger,
     has_ended,
     has_reached,
-    not_reported,
     restore_trigger,
     training_length,
     trigger_state,
@@ -148,7 +147,7 @@ class BestValueTrigger(Trigger):
         best: The best mean so far, or None before the first.
 
     Raises:
-        KeyError: During training, if `key` was not reported in an interval.
+        KeyError: During training, if nothing reports `key`.
     """
 
     def __init__(
@@ -162,9 +161,7 @@ class BestValueTrigger(Trigger):
     def _decide(self, trainer: Trainer) -> bool:
         if not self._means.add(trainer):
             return False
-        value = self._means.take().get(self.key)
-        if value is None:
-            raise KeyError(not_reported(self.key, trainer))
+        value = self._means.take_required(trainer).get(self.key, math.nan)
         if math.isnan(value) or (self.best is not None and not self._compare(self.best, value)):
             return False
         self.best = value
@@ -189,7 +186,7 @@ class MaxValueTrigger(BestValueTrigger):
         trigger: The interval over which the value is averaged and then compared.
 
     Raises:
-        KeyError: During training, if `key` was not reported in an interval.
+        KeyError: During training, if nothing reports `key`.
     """
 
     def __init__(self, key: str, trigger: TriggerLike = EACH_EPOCH) -> None:
@@ -204,7 +201,7 @@ class MinValueTrigger(BestValueTrigger):
         trigger: The interval over which the value is averaged and then compared.
 
     Raises:
-        KeyError: During training, if `key` was not reported in an interval.
+        KeyError: During training, if nothing reports `key`.
     """
 
     def __init__(self, key: str, trigger: TriggerLike = EACH_EPOCH) -> None:
@@ -214,15 +211,15 @@ class MinValueTrigger(BestValueTrigger):
 class EarlyStoppingTrigger(Trigger):
     """A stop trigger that ends training when a reported value stops improving.
 
-    If the value was not reported in an interval, the trigger warns and skips that check.
+    An interval without the value, such as an epoch in which the Evaluator did not run, is not a check.
 
     Args:
         check_trigger: The interval over which the value is averaged and then checked.
         monitor: The reported value to watch, such as "validation/main/loss".
         patience: The number of consecutive checks without improvement after which training stops. As in
             Keras, 0 stops at the first such check, like 1.
-        mode: "min" if lower is better, or "max" if higher is better. "auto" selects "max" if `monitor`
-            contains "accuracy", and "min" for every other key, including "acc" and "auc".
+        mode: "min" if lower is better, or "max" if higher is better. "auto" is only for a `monitor` whose
+            last word is "loss" or "accuracy". Any other, such as "dice" or "acc", needs a mode.
         verbose: Whether to print a line when training stops early.
         max_trigger: When to stop if the value keeps improving.
         patients: Another spelling of `patience`, which some Chainer programs use.
@@ -233,7 +230,8 @@ class EarlyStoppingTrigger(Trigger):
 
     Raises:
         TypeError: If both `patience` and `patients` are given, or the patience is not an integer.
-        ValueError: If `mode` is another string, or the patience is negative.
+        ValueError: If `mode` is another string or is needed, or the patience is negative.
+        KeyError: During training, if nothing reports `monitor`.
     """
 
     def __init__(
@@ -249,13 +247,19 @@ class EarlyStoppingTrigger(Trigger):
     ) -> None:
         if mode not in ("auto", "min", "max"):
             raise ValueError(f'mode must be "auto", "min" or "max", not {mode!r}.')
+        direction = direction_of(monitor) if mode == "auto" else mode
+        if direction is None:
+            raise ValueError(
+                f'Early stopping cannot tell whether {monitor!r} should rise or fall. Pass mode="max" if '
+                'higher is better, or mode="min" if lower is better.'
+            )
         if patients is not None and patience not in (3, None):
             raise TypeError("`patients` is another spelling of `patience`. Give only one of them.")
         chosen = next(value for value in (patients, patience, 3) if value is not None)
         self.patience = self.patients = require_count("patience", chosen, least=0)
         self.monitor, self.verbose = monitor, verbose
         self.count = 0
-        self._sign = -1 if mode == "max" or (mode == "auto" and "accuracy" in monitor) else 1
+        self._sign = -1 if direction == "max" else 1
         self.best = self._sign * math.inf
         self._means = IntervalMeans(monitor, check_trigger)
         self._max_trigger = get_trigger(max_trigger)
@@ -268,9 +272,8 @@ class EarlyStoppingTrigger(Trigger):
     def _decide(self, trainer: Trainer) -> bool:
         if not self._means.add(trainer):
             return False
-        value = self._means.take().get(self.monitor)
+        value = self._means.take_required(trainer).get(self.monitor)
         if value is None:
-            warnings.warn(f"Early stopping: {not_reported(self.monitor, trainer)}", stacklevel=2)
             return False
         if self._sign * value < self._sign * self.best:
             self.best, self.count = value, 0
@@ -292,6 +295,7 @@ class EarlyStoppingTrigger(Trigger):
         return {
             **super().state_dict(),
             "monitor": self.monitor,
+            "sign": self._sign,
             "best": self.best,
             "count": self.count,
             "means": self._means.state_dict(),
@@ -301,7 +305,7 @@ class EarlyStoppingTrigger(Trigger):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._means.load_state_dict(state["means"])
         restore_trigger(self._max_trigger, state["max_trigger"])
-        if state["monitor"] == self.monitor:
+        if state["monitor"] == self.monitor and state.get("sign", self._sign) == self._sign:
             super().load_state_dict(state)
             self.best, self.count = state["best"], state["count"]
             self._fired = self._fired and self._has_stalled()

@@ -22,7 +22,7 @@ from kit.pytorch.resuming.loading import (
 from kit.pytorch.resuming.plain import restore, state_of
 from kit.pytorch.strategy import needs_closure
 from kit.trainer._checks import by_name, named, require_count
-from kit.trainer.dataset.convert import Converter, Device, concat_examples
+from kit.trainer.dataset.convert import ConverterFunction, Device, concat_examples
 from kit.trainer.iterators.adapters import as_iterators, finalize_all, follow_main_process
 from kit.trainer.reporter import get_current_reporter, is_reporting, report, reporting_to
 from kit.trainer.summary import WeightedObservation, merge_observations
@@ -134,6 +134,8 @@ class StandardUpdater(Updater):
         compile: On XLA, the step is traced once and then replayed where possible, as with `acc.compile`. True
             warns if the step cannot be replayed, and False traces it at every iteration. Other devices ignore
             this.
+        auto_new_epoch: Has no effect, because PyTorch's optimizers do not count epochs. It is accepted so
+            that Chainer programs run unchanged.
 
     Attributes:
         accelerator: The `Accelerator` that the updater trains with.
@@ -164,7 +166,7 @@ class StandardUpdater(Updater):
         iterator: Any,
         optimizer: Any,
         model: Any,
-        converter: Converter = concat_examples,
+        converter: ConverterFunction = concat_examples,
         device: Device = None,
         loss_func: Callable[..., Any] | None = None,
         *,
@@ -172,6 +174,7 @@ class StandardUpdater(Updater):
         clip_norm: float | None = None,
         loss_weight: Callable[..., Any] | None = None,
         compile: bool | None = None,
+        auto_new_epoch: bool = True,
     ) -> None:
         self._iterators = as_iterators(iterator, repeat=True)
         self._optimizers, self._models = by_name(optimizer, "optimizer"), by_name(model, "model")

@@ -22,7 +22,7 @@ from kit.pytorch.modes import evaluating
 from kit.pytorch.nested import fields_of, to_cpu
 from kit.pytorch.resuming.plain import restore, state_of
 from kit.trainer._checks import by_name, named
-from kit.trainer.dataset.convert import Converter, Device, as_device, concat_examples
+from kit.trainer.dataset.convert import ConverterFunction, Device, as_device, concat_examples
 from kit.trainer.iterators.adapters import LoaderIterator, as_iterators, finalize_all, follow_main_process
 from kit.trainer.iterators.serial import SerialIterator
 from kit.trainer.reporter import Reporter, is_reporting, observe_models, report, report_scope
@@ -114,7 +114,8 @@ class Evaluator(Extension):
     Args:
         iterator: An iterator with `repeat=False`, a `DataLoader` or the result of `acc.batches`. It can also
             be a dict of them by name, of which "main" is evaluated.
-        target: The model, or a dict of models by name, of which "main" is called.
+        target: The model, or a dict of models by name, of which "main" is called. With `eval_func`, the dict
+            may be empty. Only these models are put in evaluation mode.
         converter: A function `(examples, device)` that turns a list of examples into a batch.
         device: A device name, a `torch.device` or an `Accelerator`. None evaluates where the model is, using
             the trainer's `Accelerator` if that has the same device.
@@ -128,8 +129,9 @@ class Evaluator(Extension):
 
     Raises:
         TypeError: If `iterator` is a `Dataset` instead of an iterator.
-        ValueError: If a dict is empty. During evaluation, also if `device` differs from the device that the
-            model trains on, or `metrics` are given and there is not one prediction for each example.
+        ValueError: If there is no iterator, or nothing to call. During evaluation, also if `device` differs
+            from the device that the model trains on, or `metrics` are given and there is not one prediction
+            for each example.
 
     Example:
         >>> import torch
@@ -152,7 +154,7 @@ class Evaluator(Extension):
         self,
         iterator: Any,
         target: Any,
-        converter: Converter = concat_examples,
+        converter: ConverterFunction = concat_examples,
         device: Device = None,
         eval_hook: Callable[[Evaluator], Any] | None = None,
         eval_func: Callable[..., Any] | None = None,
@@ -162,7 +164,9 @@ class Evaluator(Extension):
         loss_weight: Callable[..., Any] | None = None,
     ) -> None:
         self._iterators = as_iterators(iterator, repeat=False)
-        self._targets = by_name(target, "target")
+        calls_target = eval_func is None and type(self).evaluate is Evaluator.evaluate
+        is_empty = isinstance(target, Mapping) and not target
+        self._targets = {} if is_empty and not calls_target else by_name(target, "target")
         self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
         self.device = as_device(device)
         self._metrics, self._loss_weight = dict(metrics or {}), loss_weight

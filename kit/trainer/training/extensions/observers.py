@@ -64,6 +64,9 @@ class MicroAverage(Extension):
         denominator_key: The reported value to sum for the denominator.
         result_key: The key under which the ratio is reported.
         trigger: The interval over which the values are summed.
+
+    Raises:
+        KeyError: During training, if nothing reports one of the two values.
     """
 
     priority = PRIORITY_EDITOR
@@ -76,9 +79,10 @@ class MicroAverage(Extension):
 
     def __call__(self, trainer: Trainer) -> None:
         # Count only iterations that report both values, so that the ratio of means equals the ratio of sums.
-        has_pair = all(key in trainer.observation for key in self._keys)
-        has_ended = self._means.add(trainer) if has_pair else self._means.trigger(trainer)
-        if has_ended and (means := self._means.take()):
+        found = [key for key in self._keys if key in trainer.observation]
+        self._means.reported.update(found)
+        has_ended = self._means.add(trainer) if len(found) == 2 else self._means.trigger(trainer)
+        if has_ended and (means := self._means.take_required(trainer)):
             numerator, denominator = (means[key] for key in self._keys)
             trainer.observation[self._result_key] = numerator / denominator if denominator else math.nan
 

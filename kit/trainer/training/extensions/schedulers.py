@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
 from kit.checkpoints.identity import Describer
 from kit.errors import KitError
@@ -13,7 +13,7 @@ from kit.pytorch.resuming.loading import is_scheduler, mismatch
 from kit.pytorch.resuming.plain import restore, state_of, without_functions
 from kit.trainer.training.extension import Extension
 from kit.trainer.training.extensions.evaluator import Evaluator
-from kit.trainer.training.trigger import EACH_EPOCH, EACH_ITERATION, IntervalMeans, TriggerLike, not_reported
+from kit.trainer.training.trigger import EACH_EPOCH, EACH_ITERATION, IntervalMeans, TriggerLike, direction_of
 
 if TYPE_CHECKING:
     from kit.trainer.training.trainer import Trainer
@@ -24,9 +24,10 @@ _VALIDATION_LOSS, _TRAINING_LOSS = "validation/main/loss", "main/loss"
 class LRScheduler(Extension):
     """An extension that steps a PyTorch learning rate scheduler.
 
-    `trainer.extend(scheduler)` creates one automatically, so you need this class only to set `monitor`. By
-    default a scheduler steps after **every iteration**. For a schedule in epochs, pass `trigger=(1, "epoch")`
-    to `extend`. `ReduceLROnPlateau` steps after each epoch by default.
+    `trainer.extend(scheduler, trigger=...)` creates one automatically, so you need this class only to set
+    `monitor`. The trigger says what the scheduler counts: `(1, "epoch")` or `(1, "iteration")`. It can be
+    left out for `OneCycleLR` and `CyclicLR`, which count iterations, and for a scheduler that monitors a
+    value, which counts epochs.
 
     Args:
         scheduler: A scheduler, such as one from `torch.optim.lr_scheduler`.
@@ -35,19 +36,22 @@ class LRScheduler(Extension):
 
     Raises:
         TypeError: If `scheduler` is not a scheduler.
-        ValueError: If `monitor` is given for a PyTorch scheduler that takes no value, or is missing although
-            the scheduler has `mode="max"` or there are several Evaluators and none is named "validation".
-        KeyError: During training, if the monitored value was not reported in an interval.
+        ValueError: If `monitor` is given for a PyTorch scheduler that takes no value, if the scheduler's
+            `mode` would maximize a loss or minimize an accuracy, or if `monitor` is missing although there
+            are several Evaluators and none is named "validation".
+        KeyError: During training, if nothing reports the monitored value.
     """
 
     def __init__(self, scheduler: Any, *, monitor: str | None = None) -> None:
         if not is_scheduler(scheduler):
             raise TypeError(f"LRScheduler takes a torch scheduler, not a {type(scheduler).__name__}.")
         is_plateau = isinstance(scheduler, ReduceLROnPlateau)
-        if is_plateau and monitor is None and scheduler.mode == "max":
+        key = monitor or _VALIDATION_LOSS
+        if is_plateau and (direction := direction_of(key)) not in (None, scheduler.mode):
             raise ValueError(
-                'By default the scheduler monitors the loss, which does not suit mode="max". Use monitor= '
-                'to name the value to maximize: LRScheduler(scheduler, monitor="validation/main/accuracy").'
+                f'The scheduler has mode="{scheduler.mode}", which does not suit {monitor or "the loss"}. '
+                f'Create it with mode="{direction}", or name the value to {scheduler.mode}imize: '
+                'LRScheduler(scheduler, monitor="validation/main/...").'
             )
         if monitor is not None and not is_plateau and type(scheduler).__module__.startswith("torch."):
             raise ValueError(
@@ -58,9 +62,10 @@ class LRScheduler(Extension):
         self._cell: int | None = None  # The notebook cell that added it, and its settings at that time.
         self._settings: Any = None
         self._means = None
+        self.trigger = EACH_ITERATION if isinstance(scheduler, OneCycleLR | CyclicLR) else None
         if is_plateau or monitor:
             self.trigger = EACH_EPOCH
-            self._means = IntervalMeans(monitor or (_VALIDATION_LOSS, _TRAINING_LOSS), EACH_EPOCH)
+            self._means = IntervalMeans(key, EACH_EPOCH)
 
     def _require_new(self, others: Iterable[LRScheduler], cell: int | None) -> None:
         """Reject a duplicate from a cell that ran twice. It would lower the rate twice as fast."""
@@ -82,6 +87,11 @@ class LRScheduler(Extension):
 
         To average a monitored value, the extension must be called at every iteration.
         """
+        if trigger is None:
+            raise ValueError(
+                f"The trainer cannot tell whether this {self.default_name} counts epochs or iterations. Pass "
+                'trigger=(1, "epoch") or trigger=(1, "iteration") to `extend`.'
+            )
         if self._means is None:
             return trigger
         self._means = IntervalMeans(self._means.keys, trigger)
@@ -104,10 +114,8 @@ class LRScheduler(Extension):
         if self._means is None:
             self.scheduler.step()
         elif self._means.add(trainer):
-            key, means = self.monitor or _VALIDATION_LOSS, self._means.take()
-            if key not in means:
-                raise KeyError(f"{self.default_name}: {not_reported(key, trainer)}")
-            self.scheduler.step(means[key])
+            for mean in self._means.take_required(trainer).values():
+                self.scheduler.step(mean)
 
     def state_dict(self) -> dict[str, Any]:
         kind, state = type(self.scheduler).__name__, without_functions(state_of(self.scheduler))

@@ -16,7 +16,7 @@ from kit import rehearsal
 from kit.checkpoints import Checkpoints, places
 from kit.checkpoints.lifecycle import LifeCycle
 from kit.checkpoints.names import NamePattern
-from kit.checkpoints.store import Folder, Store, as_folders, expand
+from kit.checkpoints.store import Folder, Store, as_folders, expand, nothing_to_resume
 from kit.display.frontend import print_line
 from kit.pytorch.resuming.loading import require_same_model
 from kit.pytorch.resuming.plain import from_plain, read_plain, to_plain
@@ -51,7 +51,7 @@ class Snapshot(Extension):
         n_retains: The number of newest files to keep. With -1 or 0, all files are kept.
         autoload: Whether to resume from the newest readable snapshot when training starts.
         resume_from: One or more other folders to search for snapshots, which may contain wildcards. They are
-            never written to. This turns `autoload` on.
+            never written to. This turns `autoload` on, and raises KitError if there is nothing to resume.
         accept_changes: Whether `autoload` continues a run whose settings, code or data have changed.
 
     Attributes:
@@ -194,6 +194,8 @@ class Snapshot(Extension):
             if trainer.accelerator.is_main:
                 print_line(f"Resumed from {path}")
             return
+        if self._resume_from:
+            raise nothing_to_resume(self._resume_from)
 
     def __call__(self, trainer: Trainer) -> None:
         if self._is_off(trainer):
