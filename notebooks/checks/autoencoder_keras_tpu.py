@@ -1,4 +1,4 @@
 assert errors["mean image"] < 1.5 * x_test.var(0).mean(), "the baseline is on another scale"
 assert all(errors[name] < errors["mean image"] for name in models), errors
 assert noise_errors["trained on noise"] < noise_errors["with noise"], noise_errors
-assert difference <= 1e-5, difference
+np.testing.assert_allclose(again, rebuilt["convolutional"][:1], atol=1e-5)

@@ -1,7 +1,4 @@
-assert accuracy > 0.85, accuracy
-assert accuracy > scratch_accuracy > 0.3, (accuracy, scratch_accuracy)
-assert difference < 0.02, difference
-timm.create_model(settings.model, num_classes=CLASSES, checkpoint_path="result/finetuned.pth")
-
-# A second run finds the first one finished.
-torch.testing.assert_close(trained(Pretrained, "Pretrained")[1], scores)
+assert scores["pretrained"] > 0.85, scores
+assert scores["pretrained"] > scores["from scratch"] > 0.3 > scores["baseline"], scores
+assert tuple(names) == data.class_names
+torch.testing.assert_close(answer, outputs["pretrained"][0], rtol=0, atol=0.02)

@@ -12,111 +12,68 @@
 # the CPU and on your accelerator, and compare them at the same code size. You then blend two images and
 # remove noise.
 #
-# Choose a TPU or GPU runtime and run all cells. The notebook then trains for 100 epochs on CIFAR-10
+# **Choose a TPU or GPU runtime, then run all cells.** The notebook trains for 100 epochs on CIFAR-10
 # (Krizhevsky, Nair and Hinton), and an early cell estimates how long that will take. Without an accelerator,
-# the same code does a quick run on a sample of MNIST (LeCun, Cortes and Burges). **The stored outputs come
-# from such a quick run on a CPU.** To use your own images, enter their path in the settings form. They need
-# no labels.
+# the same code does a quick run on a sample of MNIST (LeCun, Cortes and Burges). The stored outputs come
+# from such a quick run on a CPU. After you change a field in a form, run the cells below it again.
 #
 # ## Set-up
+#
+# Neither Colab nor Kaggle has a TPU build of TensorFlow, so Keras uses JAX on a TPU. Keras chooses its
+# backend when it is imported, so `kit.keras.setup` has to come first.
 
 # %%
 import kit
-from kit.display import blend_slider, noise_slider, settings_form, show_images
 
 kit.setup("keras")
-choice = settings_form(accelerator=["auto", "cpu", "cuda", "tpu"], precision="auto")
+choice = kit.display.settings_form(accelerator=["auto", "cpu", "cuda", "tpu"], precision="auto")
 
 # %%
-runtime = kit.keras.setup(device=choice.accelerator, precision=choice.precision, seed=0)
-print(runtime)
+runtime = kit.keras.setup(device=choice.accelerator, precision=choice.precision)
 
 import os
-import time
-from functools import partial
-from pathlib import Path
 
-import keras  # Only now: Keras chooses its back end when it is imported.
+import keras
 import numpy as np
 from keras import layers
 
-# %% [markdown]
-# ## Settings
-#
-# Set `data` to `mnist`, `fashion-mnist` or `cifar10`, or to the path of a folder or zip file of images. The
-# batch size is global, which means that the cores divide each batch among themselves. After you change a
-# field in a form, run the cells below it again.
-#
-# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
-# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
-# experiment starts in its own folder. If you undo the edit, the earlier one comes back. Raising `epochs`
-# continues the run.
-
-# %%
 FULL = runtime.accelerated or os.environ.get("KIT_FULL") == "1"
+print(runtime)
 print("Full run." if FULL else "No accelerator: a quick run.")
-source = settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
-settings = settings_form(
-    epochs=100 if runtime.accelerated else 12 if FULL else 2,
-    batch_size=256 if runtime.accelerated else 64,
-    learning_rate=0.001,
-    noise=0.2 if FULL else 0.4,
-)
+source = kit.display.settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
 
 # %% [markdown]
 # ## Data
 #
-# Each image is its own target, so labels are used only as captions. We set aside a tenth of the training
-# images for validation. The training images stay in bytes until they reach the device, because bytes need a
-# quarter of the memory of floats.
-
+# Set `data` above to `mnist`, `fashion-mnist` or `cifar10`, or to the path of a folder or zip file of your
+# own images. Each image is its own target, so they need no labels. We set aside a tenth of the training
+# images for validation.
 
 # %%
-def as_floats(images):
-    return images.astype(np.float32) / 255
-
-
 is_sample = source.data == "mnist" and not FULL
 data = kit.data.load(source.data, sample=is_sample, image_size=source.image_size).split(0.1)
-x_train, (height, width, channels) = data.x_train, data.x_train.shape[1:]
-pixels = height * width * channels
-most = 2**25 // pixels  # as many as are scored, so that their floats fit in memory
-x_val, x_test = as_floats(data.x_val[:most]), as_floats(data.x_test[:most])
+height, width, channels = data.x_train.shape[1:]
 print(data)
-print(f"{len(x_train):,} to train on, {len(x_val):,} to validate on, {len(x_test):,} to test on")
-show_images(x_test, data.y_test, class_names=data.class_names)
+kit.display.show_images(data.x_train, data.y_train, class_names=data.class_names)
 
 # %% [markdown]
-# ## Two models with the same code size
+# ## Models
 #
 # The convolutional encoder halves the image's height and width twice, and keeps four numbers at each
 # position. The code therefore has 196 numbers for a 28×28×1 image, and 256 for a 32×32×3 image. If a side is
-# not divisible by four, the encoder pads it and the decoder crops it again. The fully connected model gets a
-# code of the same size. Each decoder ends in float32, so that mixed precision does not round the
-# reconstructed image.
+# not divisible by four, the encoder pads it and the decoder crops it again. Each decoder ends in float32, so
+# that mixed precision does not round the reconstructed image.
 
 # %%
 CODE_CHANNELS = 4
 below, right = -height % 4, -width % 4
-code_size = (height + below) * (width + right) // 16 * CODE_CHANNELS
 
 
-def join(encoder_layers, decoder_layers):
-    halves = [keras.Sequential(encoder_layers), keras.Sequential(decoder_layers)]
+def join(encoder, decoder):
+    halves = keras.Sequential(encoder), keras.Sequential(decoder)
     return keras.Sequential([keras.Input((height, width, channels)), *halves])
 
 
-def fully_connected():
-    encoder = [layers.Flatten(), layers.Dense(512, activation="relu"), layers.Dense(code_size)]
-    decoder = [
-        layers.Dense(512, activation="relu"),
-        layers.Dense(pixels, dtype="float32"),
-        layers.Reshape((height, width, channels), dtype="float32"),
-    ]
-    return join(encoder, decoder)
-
-
-# %%
 def convolutional():
     encoder = [
         layers.ZeroPadding2D(((0, below), (0, right))),
@@ -133,55 +90,84 @@ def convolutional():
     return join(encoder, decoder)
 
 
+# %% [markdown]
+# The fully connected model gets a code of the same size.
+
+# %%
+pixels = height * width * channels
+code_size = (height + below) * (width + right) // 16 * CODE_CHANNELS
+
+
+def fully_connected():
+    encoder = [layers.Flatten(), layers.Dense(512, activation="relu"), layers.Dense(code_size)]
+    decoder = [
+        layers.Dense(512, activation="relu"),
+        layers.Dense(pixels, dtype="float32"),
+        layers.Reshape((height, width, channels), dtype="float32"),
+    ]
+    return join(encoder, decoder)
+
+
 kinds = {"fully connected": fully_connected, "convolutional": convolutional}
 for name, build in kinds.items():
-    print(f"{name}: {build().count_params():,} parameters, {pixels:,} values -> a code of {code_size}")
+    count = build().count_params()
+    print(f"{name}: {count:,} parameters, {pixels:,} values -> a code of {code_size}")
 
 # %% [markdown]
 # The convolutional model has far fewer weights, because it applies the same filters at every position.
 #
-# ## Time an epoch
+# ## Settings
 #
-# The same function works for every device, because a model runs on the runtime in whose scope it was built.
-# Keras compiles at the first step, so we time the first two steps separately as a warm-up. The first layer
-# and the loss convert the bytes to floats between 0 and 1 on the device.
-
+# The batch size is global, which means that the cores divide each batch among themselves.
 
 # %%
+settings = kit.display.settings_form(
+    epochs=100 if runtime.accelerated else 12 if FULL else 2,
+    batch_size=256 if runtime.accelerated else 64,
+    learning_rate=0.001,
+    noise=0.2 if FULL else 0.4,
+    seed=0,
+)
+
+# %% [markdown]
+# ## Time an epoch
+#
+# The images stay in bytes until they reach the device, because bytes need a quarter of the memory of floats.
+# The first layer and the loss convert them. XLA compiles a program for each batch shape, so we train only
+# on whole batches, and time the first steps separately as a warm-up.
+
+# %% tags=["nbval-ignore-output"]
+import time
+
+
 def byte_mse(originals, rebuilt):
     return keras.ops.mean(keras.ops.square(rebuilt - originals / 255), axis=-1)
 
 
-def start(build, runtime, noise=0.0):
-    with runtime.scope():
-        noisy = [layers.GaussianNoise(noise), layers.ReLU(max_value=1)] if noise else []
-        model = keras.Sequential([keras.Input(x_train.shape[1:]), layers.Rescaling(1 / 255), *noisy, build()])
-        model.compile(keras.optimizers.Adam(settings.learning_rate), loss=byte_mse)
+def for_bytes(autoencoder, noise=0.0):
+    noisy = [layers.GaussianNoise(noise), layers.ReLU(max_value=1)] if noise else []
+    inputs = keras.Input((height, width, channels))
+    model = keras.Sequential([inputs, layers.Rescaling(1 / 255), *noisy, autoencoder])
+    model.compile(keras.optimizers.Adam(settings.learning_rate), byte_mse)
     return model
 
 
-def whole_batches():
-    """XLA compiles again for each new shape."""
-    return x_train[: len(x_train) // settings.batch_size * settings.batch_size or None]
+def seconds_for(device, model, images):
+    began = time.perf_counter()
+    device.fit(model, images, images, batch_size, verbose=0)
+    return time.perf_counter() - began
 
 
-# %%
-def time_an_epoch(build, runtime):
-    model = start(build, runtime)
-    seconds = []
-    for images, passes in ((x_train[: settings.batch_size], 2), (whole_batches(), 1)):
-        began = time.perf_counter()
-        runtime.fit(model, images, images, batch_size=settings.batch_size, epochs=passes, verbose=0)
-        seconds.append(time.perf_counter() - began)
-    return seconds
-
-
-# %% tags=["nbval-ignore-output"]
+batch_size = min(settings.batch_size, len(data.x_train))
+whole_batches = data.x_train[: len(data.x_train) // batch_size * batch_size]
 cpu = kit.keras.setup(runtime.backend, device="cpu", seed=None)
 for device in [cpu, runtime] if runtime.accelerated else [cpu]:
     print(device)
     for name, build in kinds.items():
-        warm_up, epoch = time_an_epoch(build, device)
+        with device.scope():
+            trial = for_bytes(build())
+        warm_up = seconds_for(device, trial, whole_batches[: 4 * batch_size])
+        epoch = seconds_for(device, trial, whole_batches)
         hundred = 100 * epoch / 60
         print(f"  {name:<16} warm-up {warm_up:5.2f} s   epoch {epoch:6.2f} s   100 epochs {hundred:5.1f} min")
 
@@ -190,44 +176,51 @@ for device in [cpu, runtime] if runtime.accelerated else [cpu]:
 # speed-up, divide the CPU's time by the accelerator's. If the output lists only a CPU, no accelerator was
 # measured.
 #
-# ## Train
+# ## Training
 #
-# `runtime.fit` takes the same arguments as `model.fit`, and divides each batch among the cores. Each model
-# has its own checkpoint folder. If a model has already finished training, `fit` only loads its weights.
+# `runtime.fit` trains on all cores or GPUs. If the session ends, run all cells again to resume. Raising
+# `epochs` continues a finished run. The argument `noise` is for the denoiser below.
+#
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle, `kit kaggle run` carries the run from one session to the next. If you edit the data, the model or
+# a setting, a new experiment starts in its own folder. If you undo the edit, the earlier one comes back.
 
 
 # %%
-def predict(model, inputs):
-    return runtime.predict(model, inputs, batch_size=256)
-
-
-def mse(images, originals):
-    return float(np.mean(np.square(images - originals), dtype=np.float64))
+def as_floats(images):
+    """Convert only as many images as fit easily in memory."""
+    return images[: 2**25 // pixels].astype(np.float32) / 255
 
 
 def add_noise(images, noise):
     return (images + noise * np.random.default_rng(0).standard_normal(images.shape, np.float32)).clip(0, 1)
 
 
-# %%
-def trained(build, title, noise=0.0):
-    name = f"autoencoder_keras_tpu-{title.replace(' ', '_')}"
-    keras.utils.set_random_seed(0)
-    model, images = start(build, runtime, noise), whole_batches()
+def train(model, title, noise=0.0):
+    with runtime.scope():
+        trained = for_bytes(model, noise)
     runtime.fit(
-        model,
-        images,
-        images,
-        batch_size=settings.batch_size,
+        trained,
+        whole_batches,
+        whole_batches,
         epochs=settings.epochs,
+        batch_size=batch_size,
         validation_data=(255 * add_noise(x_val, noise), 255 * x_val),
         callbacks=[kit.keras.dashboard(title)],
-        checkpoints=kit.Checkpoints.named(name, every=(1, "minute")),
+        checkpoints=kit.Checkpoints.named(f"autoencoder_keras_tpu-{title}", every=(1, "minute")),
     )
-    return model.layers[-1]
 
 
-models = {name: trained(build, name) for name, build in kinds.items()}
+def create(build):
+    keras.utils.set_random_seed(settings.seed)
+    with runtime.scope():
+        return build()
+
+
+x_val, x_test, models = as_floats(data.x_val), as_floats(data.x_test), {}
+for name, build in kinds.items():
+    models[name] = create(build)
+    train(models[name], name)
 
 # %% [markdown]
 # The training loss is averaged over the epoch, but the validation loss is measured at the end of it. While a
@@ -241,16 +234,21 @@ models = {name: trained(build, name) for name, build in kinds.items()}
 
 
 # %%
+def predict(model, inputs):
+    return runtime.predict(model, inputs, batch_size=256)
+
+
 def compare(versions):
-    """Print the error of each version of the test pictures, and show a few."""
-    errors = {name: mse(images, x_test) for name, images in versions.items()}
+    """Print the error of each version of the test images, and show a few."""
+    errors = {name: np.square(images - x_test).mean(dtype=float) for name, images in versions.items()}
     for name, error in errors.items():
         print(f"{name:<20} MSE {error:.5f}   PSNR {-10 * np.log10(error) if error else np.inf:.2f} dB")
-    show_images({"original": x_test} | {name: images.clip(0, 1) for name, images in versions.items()})
+    shown = {name: images.clip(0, 1) for name, images in versions.items()}
+    kit.display.show_images({"original": x_test} | shown)
     return errors
 
 
-mean_image = np.broadcast_to(as_floats(x_train.mean(0, keepdims=True)), x_test.shape)
+mean_image = np.broadcast_to(as_floats(data.x_train.mean(0, keepdims=True)), x_test.shape)
 rebuilt = {name: predict(model, x_test) for name, model in models.items()}
 errors = compare({"mean image": mean_image} | rebuilt)
 
@@ -266,18 +264,22 @@ errors = compare({"mean image": mean_image} | rebuilt)
 # `"fully connected"` model too.
 
 # %%
+from functools import partial
+
 encoder, decoder = models["convolutional"].layers
-blend_slider(x_val[0], x_test[0], partial(predict, encoder), partial(predict, decoder))
+kit.display.blend_slider(x_val[0], x_test[0], partial(predict, encoder), partial(predict, decoder))
 
 # %% [markdown]
 # ## Remove noise
 #
-# We now train a new convolutional model that gets noisy images as input and the clean images as targets.
-# `GaussianNoise` adds the noise on the device, but only during training, so we add noise to the validation
-# and test images ourselves.
+# We now train a new convolutional model that gets noisy images as input and the clean images as targets. New
+# noise is generated on the device for each batch. A short code removes some noise by itself, so the fair
+# comparison is with the model that was trained on clean images. The slider goes up to twice the noise level
+# that the denoiser was trained on.
 
 # %%
-denoiser = trained(convolutional, "denoiser", settings.noise)
+denoiser = create(convolutional)
+train(denoiser, "denoiser", settings.noise)
 noisy = add_noise(x_test, settings.noise)
 noise_errors = compare(
     {
@@ -286,26 +288,23 @@ noise_errors = compare(
         "trained on noise": predict(denoiser, noisy),
     }
 )
+kit.display.noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise or 0.5)
 
 # %% [markdown]
-# A short code removes some noise by itself, so the fair comparison is with the model that was trained on
-# clean images. The slider goes up to twice the noise level that the denoiser was trained on.
-
-# %%
-noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise or 0.5)
-
-# %% [markdown]
-# ## Save
+# ## Use the model
 #
-# You can load a saved Keras model with any backend and on any number of cores.
+# The `.keras` file opens with any backend and on any number of cores. The lines after the saving need only
+# Keras. The model takes floats from 0 to 1.
 
 # %%
+from pathlib import Path
+
 Path("result").mkdir(exist_ok=True)
 models["convolutional"].save("result/autoencoder.keras")
-with runtime.scope():
-    reloaded = keras.saving.load_model("result/autoencoder.keras")
-difference = np.abs(predict(reloaded, x_test) - rebuilt["convolutional"]).max()
-print(f"The pictures of the reloaded model differ by at most {difference:.1e}.")
+
+reloaded = keras.saving.load_model("result/autoencoder.keras")
+again = keras.ops.convert_to_numpy(reloaded(x_test[:1]))
+print(f"First test image, rebuilt with an MSE of {np.square(again - x_test[0]).mean():.4f}.")
 
 # %% [markdown]
 # ## Next

@@ -12,107 +12,61 @@
 # the CPU and on your accelerator, and compare them at the same code size. You then blend two images and
 # remove noise.
 #
-# Choose a TPU or GPU runtime and run all cells. The notebook then trains for 100 epochs on CIFAR-10
+# **Choose a TPU or GPU runtime, then run all cells.** The notebook trains for 100 epochs on CIFAR-10
 # (Krizhevsky, Nair and Hinton), and an early cell estimates how long that will take. Without an accelerator,
-# the same code does a quick run on a sample of MNIST (LeCun, Cortes and Burges). **The stored outputs come
-# from such a quick run on a CPU.** To use your own images, enter their path in the settings form. They need
-# no labels.
+# the same code does a quick run on a sample of MNIST (LeCun, Cortes and Burges). The stored outputs come
+# from such a quick run on a CPU. After you change a field in a form, run the cells below it again.
 #
 # ## Set-up
 
 # %%
 import kit
-from kit.display import Dashboard, blend_slider, noise_slider, settings_form, show_images
 
 kit.setup("torch")
-choice = settings_form(accelerator="auto", precision="auto", processes=["auto", 1, 2])
+choice = kit.display.settings_form(accelerator="auto", precision="auto", processes=["auto", 1, 2])
 
 # %%
 import os
-import time
-from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from kit.pytorch import Accelerator, launch
+from kit.pytorch import Accelerator
 
-acc = Accelerator(choice.accelerator, choice.precision, seed=0)
-print(acc)
-
-# %% [markdown]
-# ## Settings
-#
-# Set `data` to `mnist`, `fashion-mnist` or `cifar10`, or to the path of a folder or zip file of images. The
-# batch size is global, which means that the cores divide each batch among themselves. After you change a
-# field in a form, run the cells below it again.
-#
-# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
-# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
-# experiment starts in its own folder. If you undo the edit, the earlier one comes back. Raising `epochs`
-# continues the run.
-
-# %%
+acc = Accelerator(choice.accelerator, choice.precision)
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
+print(acc)
 print("Full run." if FULL else "No accelerator: a quick run.")
-source = settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
-settings = settings_form(
-    epochs=100 if acc.accelerated else 12 if FULL else 2,
-    batch_size=256 if acc.accelerated else 64,
-    learning_rate=0.001,
-    noise=0.2 if FULL else 0.4,
-)
+source = kit.display.settings_form(data="cifar10" if FULL else "mnist", image_size=["auto", 32, 64, 96, 128])
 
 # %% [markdown]
 # ## Data
 #
-# Each image is its own target, so labels are used only as captions. We set aside a tenth of the training
-# images for validation. The training images stay in bytes until they reach the device, because bytes need a
-# quarter of the memory of floats.
-
+# Set `data` above to `mnist`, `fashion-mnist` or `cifar10`, or to the path of a folder or zip file of your
+# own images. Each image is its own target, so they need no labels. We set aside a tenth of the training
+# images for validation.
 
 # %%
-def as_floats(images):
-    return images.transpose(0, 3, 1, 2).astype(np.float32) / 255
-
-
 is_sample = source.data == "mnist" and not FULL
 data = kit.data.load(source.data, sample=is_sample, image_size=source.image_size).split(0.1)
-x_train, (height, width, channels) = data.x_train, data.x_train.shape[1:]
-pixels = height * width * channels
-most = 2**25 // pixels  # as many as are scored, so that their floats fit in memory
-x_val, x_test = as_floats(data.x_val[:most]), as_floats(data.x_test[:most])
+height, width, channels = data.x_train.shape[1:]
 print(data)
-print(f"{len(x_train):,} to train on, {len(x_val):,} to validate on, {len(x_test):,} to test on")
-show_images(x_test, data.y_test, class_names=data.class_names)
+kit.display.show_images(data.x_train, data.y_train, class_names=data.class_names)
 
 # %% [markdown]
-# ## Two models with the same code size
+# ## Models
 #
 # The convolutional encoder halves the image's height and width twice, and keeps four numbers at each
 # position. The code therefore has 196 numbers for a 28×28×1 image, and 256 for a 32×32×3 image. If a side is
-# not divisible by four, the encoder pads it and the decoder crops it again. The fully connected model gets a
-# code of the same size.
+# not divisible by four, the encoder pads it and the decoder crops it again.
 
 # %%
 CODE_CHANNELS = 4
 below, right = -height % 4, -width % 4
-code_size = (height + below) * (width + right) // 16 * CODE_CHANNELS
 
 
-def fully_connected():
-    encoder = nn.Sequential(nn.Flatten(), nn.Linear(pixels, 512), nn.ReLU(), nn.Linear(512, code_size))
-    decoder = nn.Sequential(
-        nn.Linear(code_size, 512),
-        nn.ReLU(),
-        nn.Linear(512, pixels),
-        nn.Unflatten(1, (channels, height, width)),
-    )
-    return nn.Sequential(encoder, decoder)
-
-
-# %%
 def convolutional():
     encoder = nn.Sequential(
         nn.ZeroPad2d((0, right, 0, below)),
@@ -133,6 +87,25 @@ def convolutional():
     return nn.Sequential(encoder, decoder)
 
 
+# %% [markdown]
+# The fully connected model gets a code of the same size.
+
+# %%
+pixels = height * width * channels
+code_size = (height + below) * (width + right) // 16 * CODE_CHANNELS
+
+
+def fully_connected():
+    encoder = nn.Sequential(nn.Flatten(), nn.Linear(pixels, 512), nn.ReLU(), nn.Linear(512, code_size))
+    decoder = nn.Sequential(
+        nn.Linear(code_size, 512),
+        nn.ReLU(),
+        nn.Linear(512, pixels),
+        nn.Unflatten(1, (channels, height, width)),
+    )
+    return nn.Sequential(encoder, decoder)
+
+
 kinds = {"fully connected": fully_connected, "convolutional": convolutional}
 for name, build in kinds.items():
     count = sum(weights.numel() for weights in build().parameters())
@@ -141,118 +114,91 @@ for name, build in kinds.items():
 # %% [markdown]
 # The convolutional model has far fewer weights, because it applies the same filters at every position.
 #
+# ## Settings
+#
+# The batch size is global, which means that the cores divide each batch among themselves.
+
+# %%
+settings = kit.display.settings_form(
+    epochs=100 if acc.accelerated else 12 if FULL else 2,
+    batch_size=256 if acc.accelerated else 64,
+    learning_rate=0.001,
+    noise=0.2 if FULL else 0.4,
+    seed=0,
+)
+
+# %% [markdown]
 # ## Time an epoch
 #
-# The same training step works on every device. On XLA, `acc.compile` traces the step a few times and then
-# reuses the compiled program, so we time the first steps separately as a warm-up. `acc.wait()` waits for the
-# device to finish before we read the clock.
-
-
-# %%
-def start(build, acc, noise=0.0):
-    model = build()
-    model, optimizer = acc.prepare(model, torch.optim.Adam(model.parameters(), settings.learning_rate))
-
-    @acc.compile
-    def train_step(clean):
-        inputs = (clean + noise * torch.randn_like(clean)).clamp(0, 1) if noise else clean
-        optimizer.zero_grad()
-        with acc.autocast():
-            loss = nn.functional.mse_loss(model(inputs).float(), clean)
-        acc.backward(loss)
-        acc.step(optimizer)
-        return loss.detach()
-
-    return model, optimizer, train_step
-
-
-def one_epoch(acc, images):
-    """Only whole batches, because XLA compiles again for each new shape."""
-    return acc.batches(images, min(settings.batch_size, len(images)), shuffle=True, drop_last=True)
-
-
-# %%
-def time_an_epoch(build, acc):
-    _, _, train_step = start(build, acc)
-    seconds = []
-    for images, passes in ((x_train[: settings.batch_size], 4), (x_train, 1)):
-        began = time.perf_counter()
-        for _ in range(passes):
-            for clean in one_epoch(acc, images):
-                train_step(clean)
-        acc.wait()
-        seconds.append(time.perf_counter() - began)
-    return seconds
-
+# `fit` takes each image as its own target. The images stay in bytes until they reach the device, because
+# bytes need a quarter of the memory of floats. XLA compiles a program for each batch shape, so we train only
+# on whole batches, and time the first steps separately as a warm-up.
 
 # %% tags=["nbval-ignore-output"]
+batch_size = min(settings.batch_size, len(data.x_train))
+whole_batches = data.x_train[: len(data.x_train) // batch_size * batch_size]
 cpu = Accelerator("cpu", seed=None)
 for device in [cpu] if acc.device.type == "cpu" else [cpu, acc]:
     print(device)
     for name, build in kinds.items():
-        warm_up, epoch = time_an_epoch(build, device)
+        trial = build()
+        warm_up, epoch = (
+            device.fit(trial, images, loss=F.mse_loss, batch_size=batch_size, verbose=False).seconds
+            for images in (whole_batches[: 4 * batch_size], whole_batches)
+        )
         hundred = 100 * epoch / 60
         print(f"  {name:<16} warm-up {warm_up:5.2f} s   epoch {epoch:6.2f} s   100 epochs {hundred:5.1f} min")
 
 # %% [markdown]
 # The last column is the time of one epoch multiplied by 100, without validation. To get each model's
 # speed-up, divide the CPU's time by the accelerator's. If the output lists only a CPU, no accelerator was
-# measured. If you have several GPUs, only one was timed.
+# measured.
 #
-# ## Train
+# ## Training
 #
-# `launch` runs `train(acc)` on all devices. With torch_xla it uses this process, and on Kaggle's two GPUs it
-# starts one worker process for each. Each model has its own checkpoints, which also store the running loss
-# and the log in `run.values`. The loss is added up on the device and read once per epoch, because reading a
-# value makes Python wait for the device.
+# `acc.fit` trains on all cores or GPUs. If the session ends, run all cells again to resume. Raising
+# `epochs` continues a finished run. The argument `noise` is for the denoiser below.
+#
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle, `kit kaggle run` carries the run from one session to the next. If you edit the data, the model or
+# a setting, a new experiment starts in its own folder. If you undo the edit, the earlier one comes back.
 
 
 # %%
-def mse(images, originals):
-    return float(np.mean(np.square(images - originals), dtype=np.float64))
+def as_floats(images):
+    """Convert only as many images as fit easily in memory."""
+    return images[: 2**25 // pixels].transpose(0, 3, 1, 2).astype(np.float32) / 255
 
 
 def add_noise(images, noise):
     return (images + noise * np.random.default_rng(0).standard_normal(images.shape, np.float32)).clip(0, 1)
 
 
-def predict(model, inputs):
-    return acc.predict(model, inputs, batch_size=256).numpy()
+def train(model, title, noise=0.0):
+    acc.fit(
+        model,
+        whole_batches,
+        loss=F.mse_loss,
+        optimizer=torch.optim.Adam(model.parameters(), settings.learning_rate),
+        epochs=settings.epochs,
+        batch_size=batch_size,
+        augment=lambda clean: ((clean + noise * torch.randn_like(clean)).clamp(0, 1), clean),
+        validation=(add_noise(x_val, noise), x_val),
+        checkpoints=kit.Checkpoints.named(f"autoencoder_pytorch_xla-{title}", every=(1, "minute")),
+        processes=choice.processes,
+        title=title,
+    )
 
 
-# %%
-def train(acc, build, title, noise, checkpoints):
-    acc.manual_seed(0)
-    model, optimizer, train_step = start(build, acc, noise)
-    run = acc.resume(checkpoints, model=model, optimizer=optimizer)
-    batches, epochs = run.batches(one_epoch(acc, x_train)), run.epochs(settings.epochs)
-    log, val_inputs = run.values.setdefault("log", []), add_noise(x_val, noise)
-    with Dashboard(settings.epochs * len(batches), title, initial_step=run.iteration) as board:
-        for row in log:
-            board.log(**row)
-        for epoch in epochs:
-            total = run.values["total"] = torch.zeros((), device=acc.device)
-            for clean in batches:
-                total += acc.mean(train_step(clean))
-                board.advance(acc.batch_rows)
-            if not run.out_of_time:
-                val_loss = mse(acc.predict(model, val_inputs, batch_size=256).numpy(), x_val)
-                log.append({"epoch": epoch + 1, "loss": total.item() / len(batches), "val_loss": val_loss})
-                board.log(**log[-1])
-        board.close(finished=not run.out_of_time)
-    return model.state_dict()
+def create(build):
+    acc.manual_seed(settings.seed)
+    return build()
 
 
-# %%
-def trained(build, title, noise=0.0):
-    name = f"autoencoder_pytorch_xla-{title.replace(' ', '_')}"
-    checkpoints, model = kit.Checkpoints.named(name, every=(1, "minute")), build()
-    weights = launch(lambda acc: train(acc, build, title, noise, checkpoints), choice.processes, device=acc)
-    model.load_state_dict(weights)
-    return acc.prepare(model)
-
-
-models = {name: trained(build, name) for name, build in kinds.items()}
+x_val, x_test, models = as_floats(data.x_val), as_floats(data.x_test), {}
+for name, build in kinds.items():
+    models[name] = create(build)
+    train(models[name], name)
 
 # %% [markdown]
 # The training loss is averaged over the epoch, but the validation loss is measured at the end of it. While a
@@ -266,16 +212,21 @@ models = {name: trained(build, name) for name, build in kinds.items()}
 
 
 # %%
+def predict(model, inputs):
+    return acc.predict(model, inputs, batch_size=256).numpy()
+
+
 def compare(versions):
-    """Print the error of each version of the test pictures, and show a few."""
-    errors = {name: mse(images, x_test) for name, images in versions.items()}
+    """Print the error of each version of the test images, and show a few."""
+    errors = {name: np.square(images - x_test).mean(dtype=float) for name, images in versions.items()}
     for name, error in errors.items():
         print(f"{name:<20} MSE {error:.5f}   PSNR {-10 * np.log10(error) if error else np.inf:.2f} dB")
-    show_images({"original": x_test} | {name: images.clip(0, 1) for name, images in versions.items()})
+    shown = {name: images.clip(0, 1) for name, images in versions.items()}
+    kit.display.show_images({"original": x_test} | shown)
     return errors
 
 
-mean_image = np.broadcast_to(as_floats(x_train.mean(0, keepdims=True)), x_test.shape)
+mean_image = np.broadcast_to(as_floats(data.x_train.mean(0, keepdims=True)), x_test.shape)
 rebuilt = {name: predict(model, x_test) for name, model in models.items()}
 errors = compare({"mean image": mean_image} | rebuilt)
 
@@ -291,17 +242,22 @@ errors = compare({"mean image": mean_image} | rebuilt)
 # `"fully connected"` model too.
 
 # %%
+from functools import partial
+
 encoder, decoder = models["convolutional"]
-blend_slider(x_val[0], x_test[0], partial(predict, encoder), partial(predict, decoder))
+kit.display.blend_slider(x_val[0], x_test[0], partial(predict, encoder), partial(predict, decoder))
 
 # %% [markdown]
 # ## Remove noise
 #
 # We now train a new convolutional model that gets noisy images as input and the clean images as targets. New
-# noise is generated on the device for each batch.
+# noise is generated on the device for each batch. A short code removes some noise by itself, so the fair
+# comparison is with the model that was trained on clean images. The slider goes up to twice the noise level
+# that the denoiser was trained on.
 
 # %%
-denoiser = trained(convolutional, "denoiser", settings.noise)
+denoiser = create(convolutional)
+train(denoiser, "denoiser", settings.noise)
 noisy = add_noise(x_test, settings.noise)
 noise_errors = compare(
     {
@@ -310,25 +266,21 @@ noise_errors = compare(
         "trained on noise": predict(denoiser, noisy),
     }
 )
+kit.display.noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise or 0.5)
 
 # %% [markdown]
-# A short code removes some noise by itself, so the fair comparison is with the model that was trained on
-# clean images. The slider goes up to twice the noise level that the denoiser was trained on.
-
-# %%
-noise_slider(x_val, partial(predict, denoiser), max_noise=2 * settings.noise or 0.5)
-
-# %% [markdown]
-# ## Save
+# ## Use the model
 #
-# `acc.save` writes CPU tensors, so plain `torch.load` can open the file on a machine without torch_xla.
+# `acc.save` writes CPU tensors, so plain `torch.load` opens the file on any machine. The lines after it need
+# only torch and `convolutional`. The model takes floats from 0 to 1, with the channels first.
 
 # %%
 acc.save(models["convolutional"].state_dict(), "result/autoencoder.pth")
-reloaded = convolutional()
+
+reloaded = convolutional().eval()
 reloaded.load_state_dict(torch.load("result/autoencoder.pth"))
-difference = np.abs(predict(reloaded, x_test) - rebuilt["convolutional"]).max()
-print(f"The pictures of the reloaded model differ by at most {difference:.1e}.")
+again = reloaded(torch.from_numpy(x_test[:1])).detach().numpy()
+print(f"First test image, rebuilt with an MSE of {np.square(again - x_test[0]).mean():.4f}.")
 
 # %% [markdown]
 # ## Next

@@ -24,41 +24,17 @@ kit.setup("torch")
 choice = kit.display.settings_form(accelerator="auto", processes=["auto", 1, 2])
 
 # %%
-import math
 import os
-import shutil
-from pathlib import Path
 
-import numpy as np
 import torch
-from torch import nn
 from torch.utils.data import TensorDataset
 
-from kit.display import settings_form, show_images
-from kit.pytorch import Accelerator, launch
-from kit.trainer import iterators, report, training
-from kit.trainer.training import extensions, triggers
+from kit.pytorch import Accelerator
 
 acc = Accelerator(choice.accelerator, seed=0)
-print(acc)
-
-# %% [markdown]
-# ## Settings
-#
-# The batch size is global, which means that the cores divide each batch among themselves. After you change a
-# field in a form, run the cells below it again.
-#
-# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
-# on Kaggle you attach the previous version's output. If you edit the data, the model or a setting, a new
-# experiment starts in its own folder. If you undo the edit, the earlier one comes back.
-
-# %%
-OUT = Path("result/trainer")  # for the runs that are cut off on purpose
 FULL = acc.accelerated or os.environ.get("KIT_FULL") == "1"
+print(acc)
 print("Full run on MNIST." if FULL else "No accelerator: a quick run on the MNIST sample.")
-settings = settings_form(
-    epochs=10 if FULL else 4, batch_size=[256, 128, 512] if FULL else [128, 256, 512], learning_rate=0.003
-)
 
 # %% [markdown]
 # ## Data
@@ -71,17 +47,13 @@ def as_dataset(images, labels):
     return TensorDataset(torch.tensor(images).flatten(1) / 255, torch.tensor(labels).long())
 
 
-data = kit.data.load("mnist", sample=not FULL)
-held_out = len(data.x_train) // 10
-train_set = as_dataset(data.x_train[:-held_out], data.y_train[:-held_out])
-validation_set = as_dataset(data.x_train[-held_out:], data.y_train[-held_out:])
-test_set = as_dataset(data.x_test, data.y_test)
+data = kit.data.load("mnist", sample=not FULL).split(0.1)
+train_set, validation_set = as_dataset(data.x_train, data.y_train), as_dataset(data.x_val, data.y_val)
 print(data)
-print(f"{len(train_set):,} to train on, {len(validation_set):,} to validate on; pixels from 0 to 1")
-show_images(data.x_train, data.y_train)
+kit.display.show_images(data.x_train, data.y_train)
 
 # %% [markdown]
-# ## A model that reports its metrics
+# ## Model
 #
 # The Trainer calls the model with a batch and expects it to return the loss. To log values, pass them to
 # `report`. Reported values stay on the device until a log entry needs them, so reporting does not make the
@@ -90,6 +62,11 @@ show_images(data.x_train, data.y_train)
 
 
 # %%
+from torch import nn
+
+from kit.trainer import report
+
+
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
@@ -106,6 +83,17 @@ class Classifier(nn.Module):
 print(f"{sum(weights.numel() for weights in Classifier().parameters()):,} parameters")
 
 # %% [markdown]
+# ## Settings
+#
+# The batch size is global, which means that the cores divide each batch among themselves. After you change a
+# field in a form, run the cells below it again.
+
+# %%
+settings = kit.display.settings_form(
+    epochs=10 if FULL else 4, batch_size=[256, 128, 512] if FULL else [128, 256, 512], learning_rate=0.003
+)
+
+# %% [markdown]
 # ## A trainer and its extensions
 #
 # The updater moves the model to the device and takes one training step at a time. Everything else is an
@@ -114,6 +102,12 @@ print(f"{sum(weights.numel() for weights in Classifier().parameters()):,} parame
 
 
 # %%
+import numpy as np
+
+from kit.trainer import iterators, training
+from kit.trainer.training import extensions, triggers
+
+
 def build_trainer(acc, out, seed):
     acc.manual_seed(seed)
     np.random.seed(seed)  # for the iterator's order
@@ -149,8 +143,14 @@ def run(trainer):
 # snapshot. We add the hardware to its `settings`, because results are bit for bit the same only on the
 # same devices. `launch` runs the function on all devices. With torch_xla it uses this process, and on
 # Kaggle's two GPUs it starts one worker process for each.
+#
+# `Checkpoints.named` saves training where it outlasts the session. On Colab it asks to mount your Drive, and
+# on Kaggle, `kit kaggle run` carries the run from one session to the next. If you edit the data, the model or
+# a setting, a new experiment starts in its own folder. If you undo the edit, the earlier one comes back.
 
 # %%
+from kit.pytorch import launch
+
 KEYS = ["main/loss", "validation/main/loss", "main/accuracy", "validation/main/accuracy"]
 hardware = {"hardware": f"{acc}, processes={choice.processes}"}
 checkpoints = kit.Checkpoints.named("trainer", every=(1, "minute"), settings=hardware)
@@ -163,6 +163,7 @@ def left_alone(acc):
     return run(trainer)
 
 
+weights = log = None  # so that an interrupt leaves no earlier result to compare with
 weights, log = launch(left_alone, choice.processes, device=acc)
 
 # %% [markdown]
@@ -177,6 +178,13 @@ weights, log = launch(left_alone, choice.processes, device=acc)
 
 
 # %%
+import math
+import shutil
+from pathlib import Path
+
+OUT = Path("result/trainer")
+
+
 class SessionEnded(Exception):
     pass
 
@@ -215,7 +223,8 @@ def by_hand(acc):
     return run(trainer)
 
 
-resumed = {"by hand": launch(by_hand, choice.processes, device=acc)}
+resumed = {}
+resumed["by hand"] = launch(by_hand, choice.processes, device=acc)
 
 # %% [markdown]
 # ## Resume with `autoload`
@@ -257,7 +266,7 @@ for name, (resumed_weights, resumed_log) in resumed.items():
 # shorter last batch does not distort the result.
 
 # %%
-model = Classifier()
+test_set, model = as_dataset(data.x_test, data.y_test), Classifier()
 model.load_state_dict(resumed["with autoload"][0])
 test_batches = iterators.SerialIterator(test_set, 300, repeat=False, shuffle=False)
 accuracy = extensions.Evaluator(test_batches, acc.prepare(model), device=acc)()["main/accuracy"]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -57,21 +58,21 @@ def run(name, folder, trains, changes, check, **settings):
 
 @pytest.mark.parametrize("name", ["cnn_pytorch_xla", "cnn_keras_tpu"])
 def test_a_cnn_learns_the_classes_and_starts_afresh_only_after_a_change(name, photos, tmp_path):
-    check = f"assert (data.class_names, accuracy, fast_accuracy) == ({tuple(NAMES)}, 1, 1)"
+    check = f"assert (data.class_names, test_accuracy, fast_accuracy) == ({tuple(NAMES)}, 1, 1)"
     settings = {"epochs": 6, "batch_size": 17, "fast_epochs": 30, "augment": "crop and flip"}
-    changes = [{"epochs": 7}, {"epochs": 1, "learning_rate": 0.002}]
-    first, longer, other = run(
+    changes = [{}, {"epochs": 1, "learning_rate": 0.002}]
+    first, same, other = run(
         name,
         tmp_path,
-        "launch(train_classic" if "pytorch" in name else "checkpoints=checkpoints",
+        "checkpoints=",
         changes,
         check,
         data=photos / "labelled",
         **settings,
     )
     assert "of 19×22×3, in 3 classes" in first
-    assert ["Resum" in said for said in (first, longer, other)] == [False, True, False]
-    assert "done at 21 steps, of which 3 since the resume" in longer
+    assert ["already finished" in said for said in (first, same, other)] == [False, True, False]
+    assert "Starting a new experiment" in other
     assert "done after 3 steps" in other
 
 
@@ -79,10 +80,34 @@ def test_a_cnn_learns_the_classes_and_starts_afresh_only_after_a_change(name, ph
 def test_an_autoencoder_needs_no_labels_nor_a_whole_batch(name, photos, tmp_path):
     check = (
         "assert [images.shape for images in rebuilt.values()] == [x_test.shape] * 2\n"
-        "assert 0 < errors['mean image'] < 0.2 and difference < 1e-5"
+        "assert 0 < errors['mean image'] < 0.2 and abs(again - rebuilt['convolutional'][:1]).max() < 1e-5"
     )
     (said,) = run(name, tmp_path, "", [], check, data=photos / "loose", epochs=1, batch_size=500, noise=0)
     assert "convolutional: 20,327 parameters, 1,254 values -> a code of 120" in said
+
+
+@pytest.mark.parametrize(
+    ("target", "architecture"), [("multilabel", "resnet10t"), ("regression", "test_vit")]
+)
+def test_a_fine_tuned_model_predicts_the_same_without_the_kit(target, architecture, photos, tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models.save_for_hf(timm.create_model(architecture), tmp_path / "start", safe_serialization=True)
+    folder = shutil.copytree(photos / "loose", tmp_path / "data")
+    colours = np.arange(60) % 3
+    numbers = [colours + np.arange(60) / 600, 9000.5 - 500 * colours]
+    a, b = numbers if target == "regression" else np.array([colours == 0, colours < 2], int)
+    rows = (f"{number}.jpg,{a[number]},{b[number]}\n" for number in range(60))
+    (folder / "labels.csv").write_text("file,a,b\n" + "".join(rows))
+    check = (
+        "assert scores['from scratch'] > max(0.7, scores['baseline']), scores\n"
+        "files = map(Image.open, Path('data').glob('*.jpg'))\n"
+        "(image,) = [each for each in files if each.resize((32, 32), 2).tobytes() == x_test[0].tobytes()]\n"
+        "answer = reloaded(transform(image)[None])[0]\n"
+        "torch.testing.assert_close(answer, outputs['pretrained'][0], rtol=1e-4, atol=1e-3)\n"
+        "assert names == ['a', 'b']"
+    )
+    settings = {"model": "start", "image_size": 32, "epochs": 8, "precision": "fp32", "target": target}
+    run("finetune_images", tmp_path, "", [], check, data="data", label_column="a, b", **settings)
 
 
 def test_two_processes_submit_class_names_and_keep_their_folds(photos, tmp_path):
