@@ -8,6 +8,8 @@ import platform
 import subprocess
 import sys
 
+from benchmarks.timing import say
+from kit.display.dashboard import PROGRESS_PREFIX
 from kit.runtime.packages import installed_version
 from kit.runtime.tpu import find_tpu
 
@@ -17,6 +19,7 @@ NAMES = (
     "host",
     "input",
     "inductor",
+    "streams",
     "images",
     "finetune",
     "memory",
@@ -43,6 +46,20 @@ def _environments(name: str) -> list[dict[str, str]]:
     return [{}]
 
 
+def _run(name: str, variant: dict[str, str]) -> bool:
+    """Pass the benchmark's progress on, and show the libraries' own messages only if it fails."""
+    command, messages = [sys.executable, "-m", f"benchmarks.{name}"], []
+    with subprocess.Popen(command, env=os.environ | variant, stderr=subprocess.PIPE, text=True) as child:
+        for line in child.stderr or ():
+            if line.startswith(PROGRESS_PREFIX):
+                say(f"{name}: {line.removeprefix(PROGRESS_PREFIX).rstrip()}")
+            else:
+                messages.append(line)
+    if child.returncode:
+        print(f"{name} failed:\n{''.join(messages)}", file=sys.stderr)
+    return not child.returncode
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NAMES)}")
@@ -54,13 +71,10 @@ def main() -> int:
     print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {libraries}\n")
     print("| Measure | Median | Range | Detail |\n|---|---|---|---|", flush=True)
     failed = False
-    for name in names:
+    for number, name in enumerate(names, 1):
         for variant in _environments(name):
-            command = [sys.executable, "-m", f"benchmarks.{name}"]
-            done = subprocess.run(command, env={**os.environ, **variant}, stderr=subprocess.PIPE, text=True)
-            if done.returncode:
-                print(f"{name} failed:\n{done.stderr}", file=sys.stderr)
-                failed = True
+            say(" ".join([f"{name}, {number} of {len(names)}", *map("=".join, variant.items())]))
+            failed |= not _run(name, variant)
     return int(failed)
 
 

@@ -25,8 +25,7 @@ def main() -> None:
         "kit": lambda: kit_epoch(acc, ours, our_optimizer, batches),
     }
     seconds = interleave(contenders, ROUNDS)
-    # At the full learning rate, RMSprop's accuracy varies by a point between epochs, so both runs end with an
-    # epoch at a lower rate.
+    # At the full learning rate the accuracy varies between epochs, so both runs end at a lower rate.
     for each, train in zip((optimizer, our_optimizer), contenders.values(), strict=True):
         each.param_groups[0]["lr"] /= 10
         train()

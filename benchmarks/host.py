@@ -23,6 +23,8 @@ DYNAMO, KERAS = 'torch.compile(backend="openxla")', "Keras on JAX"
 # With this many steps, the start-up time of `fit` is negligible, and `acc.compile` traces the step once
 # again.
 MANY_STEPS = 201
+# Each call of `acc.fit` starts anew, and traces about nine of its steps.
+FIT, FIT_STEPS = "acc.fit", 1000
 
 
 def cnn() -> tuple[nn.Module, torch.Tensor]:
@@ -48,18 +50,22 @@ def transformer() -> tuple[nn.Module, torch.Tensor]:
 
 
 def _steps_of(way: str) -> int:
-    return MANY_STEPS if way in (COMPILED, MOVED, KERAS) else STEPS
+    return {COMPILED: MANY_STEPS, MOVED: MANY_STEPS, KERAS: MANY_STEPS, FIT: FIT_STEPS}.get(way, STEPS)
 
 
 def _contender(
     acc: Accelerator, make: Callable[[], tuple[nn.Module, torch.Tensor]], way: str, moves: bool
-) -> Callable[[], None]:
+) -> Callable[[], object]:
     if way == KERAS:
         return host_keras.contender(make.__name__, BATCH, MANY_STEPS)
     model, inputs = make()
     model = acc.prepare(model) if way.startswith("acc.") else model.to(acc.device)
     optimizer = torch.optim.AdamW(model.parameters())
     batch = inputs, torch.randint(10, (BATCH,))
+    if way == FIT:
+        data = tuple(torch.cat([each] * FIT_STEPS) for each in batch)
+        options: dict[str, Any] = {"optimizer": optimizer, "batch_size": BATCH, "verbose": False}
+        return lambda: acc.fit(model, data, loss=F.cross_entropy, **options)
     x, y = acc.shard(batch)
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -95,7 +101,9 @@ def _contender(
 
 def _seconds(acc: Accelerator, make: Callable[[], Any], ways: tuple[str, ...]) -> dict[str, list[float]]:
     return interleave(
-        {way: _contender(acc, make, way, MOVED in ways) for way in ways}, ROUNDS, time.thread_time
+        {way: _contender(acc, make, way, MOVED in ways or FIT in ways) for way in ways},
+        ROUNDS,
+        time.thread_time,
     )
 
 
@@ -107,7 +115,7 @@ def _print(name: str, acc: Accelerator, way: str, hand: list[float], taken: list
 def main() -> None:
     acc = Accelerator("xla", "fp32")
     for make in (cnn, transformer):
-        for way in sys.argv[1:] or ("acc.step", COMPILED, MOVED, DYNAMO, KERAS):
+        for way in sys.argv[1:] or ("acc.step", COMPILED, MOVED, FIT, DYNAMO, KERAS):
             # Compare two loops at a time, because a sync visits the tensors of every model in memory.
             seconds = _seconds(acc, make, ("hand", way))
             taken = [each * STEPS / _steps_of(way) for each in seconds[way]]

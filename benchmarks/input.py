@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
 import time
 from typing import Any
 
@@ -14,21 +13,36 @@ from torch.utils.data import Dataset
 from benchmarks.timing import interleave, print_ratio
 from kit.pytorch import Accelerator
 
-STEPS, ROUNDS, BATCH, WIDTH = 100, 3, 256, 512
+STEPS, ROUNDS, BATCH, WIDTH = 100, 9, 256, 512
+WAYS: dict[str, Any] = {
+    "default": {},
+    "workers=0": {"workers": 0},
+    "workers=2": {"workers": 2},
+}
 
 
 class Slow(Dataset[torch.Tensor]):
     """A dataset that sleeps to imitate a slow disk."""
 
-    def __init__(self, seconds_a_batch: float) -> None:
-        self._seconds = seconds_a_batch
+    def __init__(self) -> None:
+        self.seconds = 0.0
 
     def __len__(self) -> int:
         return STEPS * BATCH
 
     def __getitems__(self, indices: list[int]) -> list[torch.Tensor]:
-        time.sleep(self._seconds)
+        time.sleep(self.seconds)
         return [torch.ones(WIDTH)] * len(indices)
+
+
+class Fast(Dataset[tuple[torch.Tensor, int]]):
+    rows = torch.ones(STEPS * 32, WIDTH)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.rows[index], index
 
 
 def main() -> None:
@@ -44,12 +58,29 @@ def main() -> None:
             # Wait as a loop that reads its loss would, so that the device's queue hides no loading time.
             acc.wait()
 
-    alone = functools.partial(epoch, [acc.shard(torch.ones(BATCH, WIDTH))] * STEPS)
-    data = Slow(statistics.median(interleave({"alone": alone}, 1)["alone"]) / STEPS)
-    loaded = {f"workers={n}": functools.partial(epoch, acc.batches(data, BATCH, workers=n)) for n in (0, 2)}
+    steps, data = functools.partial(epoch, [acc.shard(torch.ones(BATCH, WIDTH))] * STEPS), Slow()
+
+    def alone() -> None:
+        """Also keep the loading as slow as the steps, because the machine's speed drifts."""
+        began = time.perf_counter()
+        steps()
+        data.seconds = (time.perf_counter() - began) / STEPS
+
+    loaded = {
+        name: functools.partial(epoch, acc.batches(data, BATCH, **options)) for name, options in WAYS.items()
+    }
     seconds = interleave({"alone": alone, **loaded}, ROUNDS)
     for way in loaded:
         print_ratio(f"Time against the steps alone, {acc.device}, {way}", seconds[way], seconds["alone"])
+
+    def read(**options: Any) -> None:
+        for _ in acc.batches(Fast(), 32, shuffle=True, **options):
+            pass
+
+    seconds = interleave({way: functools.partial(read, **WAYS[way]) for way in ("default", "workers=0")}, 9)
+    print_ratio(
+        "Reading a fast Dataset, the default against workers=0", seconds["default"], seconds["workers=0"]
+    )
 
 
 if __name__ == "__main__":

@@ -18,4 +18,6 @@ def mlp() -> Any:
 
 
 def classic_cnn() -> Any:
-    return definitions("cnn_keras_tpu").make_classic((28, 28, 1), 10)
+    model = definitions("cnn_keras_tpu").make_classic((28, 28, 1), 10)
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    return model

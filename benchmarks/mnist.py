@@ -17,7 +17,7 @@ import numpy as np
 
 import kit
 from benchmarks.notebooks import definitions
-from benchmarks.timing import print_ratio
+from benchmarks.timing import print_ratio, say
 
 GOAL, SEEDS = 0.99, range(5)
 CLASSIC_EPOCHS, CLASSIC_BATCH = 12, 1024
@@ -33,16 +33,20 @@ def _result(seconds: np.ndarray, **more: float) -> Result:
     return dict(zip(CLOCKS, seconds.tolist(), strict=True), **more)
 
 
+def _accuracy(scores: np.ndarray, data: Any) -> float:
+    return float((scores.argmax(1) == data.y_test).mean())
+
+
 def fast_in_torch(data: Any, seed: int) -> Result:
     from kit.pytorch import Accelerator
 
     importlib.import_module("torch._dynamo")  # The first optimizer imports it, and imports are not timed.
     acc = Accelerator(seed=seed, channels_last=True)
-    notebook = definitions("cnn_pytorch_xla")
+    notebook = definitions("cnn_pytorch_xla", acc=acc)
     began = _now()
-    model = notebook.train_fast(acc, data.x_train, data.y_train, classes=10, epochs=1)
+    model = notebook.train_fast(data.x_train, data.y_train, classes=10, epochs=1, processes=None)
     seconds = _now() - began
-    return _result(seconds, accuracy=notebook.accuracy_of(acc.predict(model, data.x_test), data.y_test))
+    return _result(seconds, accuracy=_accuracy(acc.predict(model, data.x_test).numpy(), data))
 
 
 def fast_in_keras(data: Any, seed: int) -> Result:
@@ -52,7 +56,7 @@ def fast_in_keras(data: Any, seed: int) -> Result:
     model = notebook.train_fast(data.x_train, data.y_train, classes=10, epochs=1)
     seconds = _now() - began
     scores = runtime.predict(model, data.x_test, 1000)
-    return _result(seconds, accuracy=notebook.accuracy_of(scores, data.y_test))
+    return _result(seconds, accuracy=_accuracy(scores, data))
 
 
 def classic_in_plain_keras(data: Any, seed: int) -> Result:
@@ -77,6 +81,7 @@ def classic_in_plain_keras(data: Any, seed: int) -> Result:
 
 
 def _in_fresh_process(recipe: Any, seed: int) -> Result:
+    say(f"{recipe.__name__.replace('_', ' ')}, seed {seed + 1} of {len(SEEDS)}")
     command = [sys.executable, "-m", "benchmarks.mnist", recipe.__name__, str(seed)]
     result: Result = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
     return result

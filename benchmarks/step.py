@@ -51,6 +51,11 @@ def run_accelerator(acc: Accelerator, batches: Any, epochs: int = 1) -> None:
         kit_epoch(acc, model, optimizer, batches)
 
 
+def run_fit(acc: Accelerator, data: Any, **options: Any) -> None:
+    model, optimizer = make_mlp(acc)
+    acc.fit(model, data, loss=F.cross_entropy, optimizer=optimizer, verbose=False, **options)
+
+
 def run_trainer(acc: Accelerator, batches: Any, epochs: int = 1) -> None:
     model, optimizer = make_mlp(acc)
     updater = training.StandardUpdater(batches, optimizer, Classifier(model), device=acc)
@@ -76,12 +81,14 @@ def main() -> None:
     on_tensors: dict[str, Callable[[], object]] = {
         "plain": lambda: plain_epoch(*make_mlp(acc), slices(data.tensors[0], data.tensors[1], BATCH), acc),
         "Accelerator": lambda: run_accelerator(acc, acc.batches(data, BATCH, shuffle=True)),
+        "acc.fit": lambda: run_fit(acc, data, batch_size=BATCH),
         "Trainer": lambda: run_trainer(acc, iterators.SerialIterator(data, BATCH)),
     }
     _compare("against slicing by hand", on_tensors, ROUNDS)
     on_loader: dict[str, Callable[[], object]] = {
         "plain": lambda: plain_epoch(*make_mlp(acc), loader, acc),
         "Accelerator": lambda: run_accelerator(acc, acc.prepare(loader)),
+        "acc.fit": lambda: run_fit(acc, loader),
         "Trainer": lambda: run_trainer(acc, loader),
         "Accelerator, row by row": lambda: run_accelerator(acc, acc.prepare(row_by_row)),
         "Trainer, row by row": lambda: run_trainer(acc, row_by_row),

@@ -14,14 +14,14 @@ from kit.pytorch import Accelerator
 
 
 def classic_cnn() -> tuple[nn.Module, torch.optim.Optimizer]:
-    model, optimizer = definitions("cnn_pytorch_xla").make_classic((28, 28, 1), 10)
-    return model, optimizer
+    model = definitions("cnn_pytorch_xla").make_classic((28, 28, 1), 10)
+    return model, torch.optim.Adam(model.parameters())
 
 
 def plain_classic_cnn(device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
     """Move the model without the kit. Moving to XLA replaces the parameters, so rebuild the optimizer."""
-    model, optimizer = classic_cnn()
-    return model, type(optimizer)(model.to(device).parameters(), **optimizer.defaults)
+    model, _ = classic_cnn()
+    return model, torch.optim.Adam(model.to(device).parameters())
 
 
 def kit_epoch(

@@ -101,6 +101,23 @@ def test_with_no_kit_anywhere_the_first_cell_says_what_to_do(python, tmp_path):
     assert "ImportError: pip could not install the kit" in error
 
 
+UPLOAD = """\
+import pathlib, sys, types
+uploads = [{{"notes.txt": b"text", "kit (1).zip": pathlib.Path({!r}).read_bytes()}}]
+sys.modules["google.colab"] = sys.modules["google.colab.files"] = types.SimpleNamespace(upload=uploads.pop)"""
+
+
+def test_on_colab_the_first_cell_takes_an_uploaded_zip_or_wheel(python, repository, wheel, tmp_path):
+    project = tmp_path / "project.zip"
+    subprocess.run(["git", "archive", "--prefix=main/", "-o", project, "HEAD"], cwd=repository, check=True)
+    for upload in (project, wheel):
+        (content := tmp_path / upload.suffix).mkdir()
+        # After a restart of the runtime, the upload is still there.
+        for before in (UPLOAD.format(str(upload)), ""):
+            done = run_first_cell(python, content, before=before)
+            assert done.stdout.splitlines()[-1].startswith(str(content / "kit-upload")), done.stderr
+
+
 def test_a_strangers_kit_is_neither_used_nor_overwritten(python, repository, wheel, tmp_path):
     stranger = tmp_path / "elsewhere" / "kit" / "__init__.py"
     stranger.parent.mkdir(parents=True)
@@ -128,7 +145,7 @@ def test_an_installed_kit_is_used_as_it_is(repository):
         ("torch", ["-m", "kit", "run", "cnn_pytorch_xla"], "torch"),
         ("keras", ["-m", "kit", "run", "cnn_keras_tpu"], "keras"),
         ("nbclient", ["-m", "kit", "run", "cnn_pytorch_xla"], "run"),
-        ("nbformat", ["-m", "kit", "bundle", "cnn_pytorch_xla", "-o", "a.ipynb"], "run"),
+        ("kagglesdk", ["-m", "kit", "kaggle", "status"], "kaggle"),
         ("libcst", ["-c", "import kit.port"], "port"),
         ("libcst", ["-m", "kit", "port", "a.py"], "port"),
     ],
