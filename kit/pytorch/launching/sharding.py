@@ -52,7 +52,9 @@ def shard_model(model: nn.Module, device: torch.device) -> None:
         # gradients. See `_verify_managed_param` in
         # https://github.com/pytorch/pytorch/blob/v2.9.0/torch/distributed/fsdp/_fully_shard/_fsdp_init.py
         scalars = {each for each in unsplit if not each.ndim}
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+        sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+        # Make FSDP divide by itself. Asked for an average, Gloo in torch 2.8 silently returns the sum.
+        sharded.set_force_sum_reduction_for_comms(True)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         moving.replace(before[name], parameter)
     model.register_forward_pre_hook(lambda *_: group.announce("for the sharded weights"), prepend=True)
