@@ -36,7 +36,9 @@ def write_shards(folder: Path, count: int) -> list[str]:
 def session(files: list[str], folder: Path) -> tuple[float, int]:
     """Run into the middle of the last shard. Return the seconds to the first batch, and the peak memory."""
     last = (len(files) * ROWS_PER_SHARD - ROWS_PER_SHARD // 2) // BATCH
-    stream = datasets.IterableDataset.from_parquet(files, cache_dir=str(folder.parent / "cache"))
+    stream = datasets.Dataset.from_parquet(
+        files, "train", streaming=True, cache_dir=str(folder.parent / "cache")
+    )
     began, seconds, memory, process = time.perf_counter(), 0.0, 0, psutil.Process()
     with contextlib.suppress(Cut), contextlib.redirect_stdout(io.StringIO()):
         checkpoints = kit.Checkpoints(folder, every=(last, "iteration"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import itertools
 import pickle
@@ -17,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
-from kit.pytorch.batching import order
+from kit.pytorch.batching import hugging_face, order
 from kit.pytorch.nested import map_leaves
 from kit.pytorch.randomness import host_state, mixed_seed, seed_host, set_host_state, undisturbed
 
@@ -51,57 +50,13 @@ class Read(NamedTuple):
     place: Place
 
 
-def _steps_of(step: Any) -> list[Any]:
-    inner = [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
-    return [step, *(each for one in inner for each in _steps_of(one))]
-
-
-def has_shuffle_buffer(stream: Any) -> bool:
-    """The state of a Hugging Face stream leaves out the rows that wait in its shuffle buffer.
-
-    See `BufferShuffledExamplesIterable.load_state_dict` in
-    https://github.com/huggingface/datasets/blob/main/src/datasets/iterable_dataset.py
-    """
-    return any(hasattr(step, "buffer_size") for step in _steps_of(getattr(stream, "_ex_iterable", None)))
-
-
-def _is_cut_after_shuffling(stream: Any) -> bool:
-    """In another epoch, `shuffle().skip(n)` would skip other rows, and so train on the held-out ones."""
-    steps = _steps_of(getattr(stream, "_ex_iterable", None))
-    cuts = (step for step in steps if hasattr(step, "block_sources_order_when_shuffling"))
-    return any(hasattr(step, "generator") for cut in cuts for step in _steps_of(cut))
-
-
-def _copied(step: Any) -> Any:
-    step = copy.copy(step)
-    if hasattr(step, "ex_iterable"):
-        step.ex_iterable = _copied(step.ex_iterable)
-    elif hasattr(step, "ex_iterables"):
-        step.ex_iterables = list(map(_copied, step.ex_iterables))
-    return step
-
-
-def unshared(stream: Any) -> Any:
-    """Return a Hugging Face stream that starts at its beginning and has a position of its own.
-
-    Such a stream shares its position with those that were made from it, such as a validation set from `take`.
-    It also starts every later pass at a state that was once loaded.
-    """
-    if not hasattr(stream, "_ex_iterable"):
-        return stream
-    own = object.__new__(type(stream))
-    steps = _copied(stream._ex_iterable)
-    vars(own).update(vars(stream), _ex_iterable=steps, _starting_state_dict=None, _epoch=stream.epoch)
-    return own
-
-
 def set_epoch(stream: Any, given: Any, epoch: int) -> None:
     """Tell `stream`, which is `given` or its copy, the epoch, unless the user does that."""
     if not hasattr(stream, "set_epoch") or (last := _epochs_set.get(given, 0)) is None:
         return
     if getattr(given, "epoch", 0) not in (0, last):
         _epochs_set[given] = None
-    elif (epoch or last) and not _is_cut_after_shuffling(stream):
+    elif (epoch or last) and not hugging_face.epoch_changes_rows(stream):
         stream.set_epoch(epoch)
         if stream is given:
             _epochs_set[given] = epoch
@@ -111,7 +66,9 @@ def saves_its_place(loader: DataLoader[Any]) -> bool:
     stream: Any = loader.dataset
     if not (isinstance(stream, IterableDataset) and order.iterates_plainly(loader)):
         return False
-    if isinstance(stream, nn.Module) or not hasattr(stream, "load_state_dict") or has_shuffle_buffer(stream):
+    if isinstance(stream, nn.Module) or not hasattr(stream, "load_state_dict"):
+        return False
+    if hugging_face.why_state_loses_rows(stream):
         return False
     try:
         inspect.signature(stream.state_dict).bind()  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from kit.display.frontend import print_line
 from kit.errors import KitError
-from kit.pytorch.batching import order, reading
+from kit.pytorch.batching import hugging_face, order, reading
 from kit.pytorch.batching.contents import OwnGenerators
 from kit.pytorch.batching.packing import checksum, pack
 from kit.pytorch.batching.reading import Place, Read
@@ -41,6 +41,7 @@ class Bookmark(NamedTuple):
     places: list[dict[int, Place]]  # For each process and its workers, the place before the round.
     used: int = 0  # The number of batches that were served after that place.
     is_apart: bool = False  # Whether the processes read different streams.
+    version: str = ""  # That of Hugging Face's datasets, on which a stream's order and its state depend.
 
 
 def _collate_all(collate: Callable[[Any], Any], examples: list[Any]) -> Batch:
@@ -110,26 +111,33 @@ class StreamSource(Source):
         return batches if group.size == 1 else read_together(batches)
 
     def _start(self, epoch: int, skip: int, group: Group) -> Bookmark:
+        version = hugging_face.version_of(self.dataset)
         if not skip or (start := self._bookmarks.get(skip)) is None:
             # A position without a bookmark is from a version that never called `set_epoch`.
-            return Bookmark(0 if skip else epoch, self.loader.num_workers, [{}] * group.size, skip)
+            epoch = 0 if skip else epoch
+            return Bookmark(epoch, self.loader.num_workers, [{}] * group.size, skip, version=version)
+        if start.version != version:
+            raise KitError(
+                f"The checkpoint is from the middle of an epoch that datasets {start.version} was reading. "
+                f"Version {version} may read the rows in another order, so finish that epoch after "
+                f"`pip install datasets=={start.version}`."
+            )
         if start.is_apart and len(start.places) != group.size:
             raise KitError(
                 f"The checkpoint is from the middle of an epoch in which {len(start.places)} processes each "
                 f"read their own part of the stream, so {group.size} cannot continue it. Finish that epoch "
                 f"with {len(start.places)} processes."
             )
-        if start.places[0] and reading.has_shuffle_buffer(self.dataset) and not group.rank:
-            print_line(
-                f"Reading {skip:,} batches again, because the stream cannot save its shuffle buffer. To "
-                "resume at once, remove its `shuffle()`, and pass it with `shuffle=True`."
-            )
+        if start.places[0] and not group.rank and (reason := hugging_face.why_state_loses_rows(self.dataset)):
+            print_line(f"Reading {skip:,} batches again, because {reason}")
         return start if start.is_apart else start._replace(places=start.places[:1] * group.size)
 
     def _loader(self, start: Bookmark, collates_later: bool, is_saved: bool) -> DataLoader[Any]:
         loader = self.loader
         stream = (
-            reading.unshared(self.dataset) if is_saved and order.iterates_plainly(loader) else self.dataset
+            hugging_face.unshared(self.dataset)
+            if is_saved and order.iterates_plainly(loader)
+            else self.dataset
         )
         if self.is_stream:
             reading.set_epoch(stream, self.dataset, start.epoch)

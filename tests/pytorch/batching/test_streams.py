@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from kit.errors import KitError
 from kit.pytorch import Accelerator
 from kit.pytorch.batching import streams
 from kit.trainer.iterators.adapters import LoaderIterator
@@ -30,7 +31,11 @@ def shards(tmp_path_factory):
         table = datasets.Dataset.from_dict({"i": list(range(start, min(start + 10, ROWS)))})
         table.to_parquet(folder / f"{start:02}.parquet", batch_size=3)
     files = sorted(map(str, folder.iterdir()))
-    return lambda: datasets.IterableDataset.from_parquet(files, cache_dir=str(folder / "cache"))
+    options = {"streaming": True, "cache_dir": str(folder / "cache")}
+    with pytest.MonkeyPatch.context() as patch:
+        # Otherwise each pass over shuffled Parquet files ends with a pause of five seconds.
+        patch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
+        yield lambda: datasets.Dataset.from_parquet(files, "train", **options)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +116,7 @@ def test_a_position_without_a_bookmark_continues_in_the_order_of_the_first_epoch
 PIPELINES = {
     "plain": lambda stream: stream,
     "shuffled": lambda stream: stream.shuffle(seed=0, buffer_size=8),
+    "mapped": lambda stream: stream.map(lambda row: row),
     "mapped in batches": lambda stream: stream.map(lambda rows: rows, batched=True, batch_size=7),
     "filtered": lambda stream: stream.filter(lambda row: True).with_format("torch"),
 }
@@ -119,7 +125,10 @@ PIPELINES = {
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_hugging_face_stream_that_is_also_a_part_loses_no_row(tmp_path, shards, name):
     first, second = check_resume(tmp_path, lambda: (PIPELINES[name](shards()), BATCH), [3, 17], is_part=True)
-    assert first != second
+    for epoch, rows in enumerate((first, second)):
+        (stream := PIPELINES[name](shards())).set_epoch(epoch)
+        assert rows == [row["i"] for row in stream]
+    assert first != second or name != "shuffled"
 
 
 def test_hugging_face_streams_resume_in_workers(tmp_path, shards):
@@ -129,15 +138,43 @@ def test_hugging_face_streams_resume_in_workers(tmp_path, shards):
 DECODED = []
 
 
-def test_a_hugging_face_stream_decodes_no_row_again(tmp_path, shards):
+def decoded_when_resuming(folder, shards):
     for cut in (10, None):
         DECODED.clear()
-        session(tmp_path, (shards().map(lambda row: DECODED.append(0) or row), BATCH), cut, epochs=1)
-    assert len(DECODED) == ROWS - 10 * BATCH
+        session(folder, (shards().map(lambda row: DECODED.append(0) or row), BATCH), cut, epochs=1)
+    return len(DECODED)
+
+
+def test_a_hugging_face_stream_decodes_no_row_again(tmp_path, shards):
+    pytest.importorskip("datasets", "5.1")
+    assert decoded_when_resuming(tmp_path, shards) == ROWS - 10 * BATCH
+
+
+def test_a_version_that_loses_its_place_reads_again_and_says_why(tmp_path, shards, monkeypatch, capsys):
+    monkeypatch.setattr("datasets.__version__", "4.8.5")
+    assert decoded_when_resuming(tmp_path, shards) == ROWS
+    assert "Reading 10 batches again, because datasets 4.8.5" in capsys.readouterr().out
+
+
+def test_another_version_of_datasets_does_not_continue_an_epoch(tmp_path, shards, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("datasets.__version__", "4.9.9")
+        session(tmp_path, (shards(), BATCH), 10)
+    with pytest.raises(KitError, match=r"pip install datasets==4\.9\.9"):
+        session(tmp_path, (shards(), BATCH))
 
 
 def test_rows_that_were_split_off_stay_out_of_every_epoch(shards):
     acc, stream = Accelerator("cpu"), shards().shuffle(seed=0, buffer_size=8)
     held_out, train = set(rows_of(acc.batches(stream.take(9), BATCH))), stream.skip(9)
+    if held_out & {row["i"] for row in train}:
+        pytest.skip("In this version of datasets, `take` and `skip` overlap even without the kit.")
     for _ in range(3):
         assert set(rows_of(acc.batches(train, BATCH))) == set(range(ROWS)) - held_out
+
+
+def test_a_concatenation_keeps_its_rows_in_every_epoch(shards):
+    acc, datasets = Accelerator("cpu"), pytest.importorskip("datasets")
+    fold = datasets.concatenate_datasets([shards().take(12), shards().skip(24)])
+    expected = [row["i"] for row in fold]
+    assert [rows_of(acc.batches(fold, BATCH)) for _ in range(3)] == [expected] * 3
