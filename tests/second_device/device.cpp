@@ -60,10 +60,11 @@ struct Graph {
 void count_read() { counts[kReads]++, graph.cut(); }
 void count_wait(DeviceIndex index) { counts[kWaits]++, counts[kLastWaited] = index, graph.cut(); }
 
-at::Generator generator(int64_t index) {
+const at::Generator& generator_of(int64_t index) {
   static auto* all = new std::vector<at::Generator>{at::detail::createCPUGenerator(), at::detail::createCPUGenerator()};
-  return all->at(index);
+  return all->at(index < 0 ? current : index);
 }
+at::Generator generator(int64_t index) { return generator_of(index); }
 
 // Memory
 
@@ -303,6 +304,7 @@ void convolve_backward(const c10::OperatorHandle&, Stack* stack) {
 void communicate(const c10::OperatorHandle& op, Stack* stack) {
   Loan loan;
   for (auto at = stack->end() - op.schema().arguments().size(); at != stack->end(); at++) *at = loan.lend(*at);
+  if (!loan.device) return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   TORCH_CHECK(!loan.mixes_cpu && !loan.mixes_devices, "Expected all tensors of a collective to be on the same device");
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   for (auto at = stack->end() - op.schema().returns().size(); at != stack->end(); at++) *at = loan.take(*at);
@@ -339,6 +341,7 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  const at::Generator& getDefaultGenerator(DeviceIndex index) const override { return generator_of(index); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
   bool isPinnedPtr(const void* data) const override {
     std::lock_guard<std::mutex> lock(pinned.mutex);
@@ -382,7 +385,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 }
 
 // torch's own kernels for this device type would hand its tensors to Gloo, so these come before them.
-TORCH_LIBRARY_IMPL(c10d, AutogradPrivateUse1, library) {
+// An autograd key would not do, because DTensor communicates below autograd.
+TORCH_LIBRARY_IMPL(c10d, BackendSelect, library) {
   for (auto name : {"allreduce_", "broadcast_", "allgather_", "_allgather_base_", "_reduce_scatter_base_",
                     "allgather_into_tensor_coalesced_", "barrier"})
     library.impl(name, boxed<communicate>());
