@@ -464,6 +464,15 @@ def check_tensorflow(machine: Machine) -> Iterator[Diagnosis]:
             f"{' and '.join(builds)} are different releases that overwrite each other's files.",
             pip_fix(machine, f"{newest}=={packages[newest]}", remove=builds),
         )
+    # TensorFlow sets an attribute on `np.issubdtype`, which is a built-in function from NumPy 2.6 on.
+    if builds and machine.minor(builds[0]) <= (2, 22) and machine.minor("numpy") >= (2, 6):
+        yield Diagnosis(
+            "error",
+            "tensorflow-numpy",
+            f"{builds[0]} {packages[builds[0]]} cannot be imported with NumPy {packages['numpy']}. Nor can "
+            "Keras, which imports it on every back end.",
+            pip_fix(machine, "numpy<2.6"),
+        )
     # See https://github.com/googlecolab/colabtools/issues/5203
     if machine.tpu and builds and "tensorflow-tpu" not in builds:
         yield Diagnosis(

@@ -265,19 +265,21 @@ def _keras_plan(machine: Machine, framework: str) -> Plan:
         findings = list(checks.check_tensorflow(present))
     else:
         findings = [f for f in checks.check_keras(future) if f.code != "keras-backend-missing"]
+        findings += [f for f in checks.check_tensorflow(future) if f.level == "error"]
         if backend == "jax" and not install:
             findings += checks.check_jax(future)
             findings += checks.check_jax_platforms(future)
     too_late = ("KERAS_BACKEND" in changes and "keras" in machine.imported) or (
         bool(install) and "jax" in machine.imported
     )
+    fatal = {"keras-2", "tensorflow-too-old", "tensorflow-numpy", "jaxlib-mismatch"}
     return Plan(
         framework,
         tuple(install),
         variables=changes,
         verify=tuple(dict.fromkeys((backend, framework))),
         restart=machine.tpu is not None and too_late,
-        notes=_notes_or_refusal(framework, findings, {"keras-2", "tensorflow-too-old", "jaxlib-mismatch"}),
+        notes=_notes_or_refusal(framework, findings, fatal),
     )
 
 

@@ -100,6 +100,7 @@ FAULTS = [
     (machine("colab-tpu-xla", {"tensorflow": "2.20.0"}), "tensorflow-seizes-tpu", "install tensorflow-cpu"),
     (machine("colab-tpu-xla", {"tensorflow-tpu": "2.20.0"}), "tensorflow-seizes-tpu", "-y tensorflow-tpu"),
     (machine("colab-t4", {"tensorflow-cpu": "2.18.0"}), "several-tensorflows", "tensorflow==2.21.0"),
+    (machine("kaggle-v5e-8", {"numpy": "2.6.0"}), "tensorflow-numpy", "numpy<2.6"),
     (machine("kaggle-v5e-8"), "tensorflow-without-tpu", 'kit.setup("keras")'),
     (machine("colab-t4", {"keras": "2.15.0"}), "keras-2", "keras>=3.12"),
     (machine("colab-t4", {"tensorflow": "2.15.0"}), "tensorflow-too-old", "tensorflow>=2.16"),

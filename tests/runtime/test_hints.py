@@ -159,7 +159,7 @@ AttributeError: Can't get attribute 'train' on <module '__main__' (built-in)>"""
     [
         (SPAWNED, "Move the definition into a .py file"),
         ("RuntimeError: Expected is_sm80 to be true, but got false.", "enable_flash_sdp(False)"),
-        ("AttributeError: module 'numpy' has no attribute 'exceptions'", "install -U numpy"),
+        ("AttributeError: module 'numpy' has no attribute 'exceptions'", "numpy>=1.26,<2.6"),
         ("RuntimeError: module must have its parameters and buffers on device cuda:0", "`device_map`"),
     ],
 )

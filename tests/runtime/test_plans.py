@@ -102,6 +102,7 @@ def test_only_what_is_missing_is_installed(found, framework, install):
         (machine("colab-t4", {"torch-tpu": "0.2.0"}, ASK_XLA), "torch", "cannot share"),
         (machine("macbook", env=ASK_XLA), "torch", "Linux on x86-64 only"),
         (machine("colab-t4", {"tensorflow": "2.15.0"}), "keras", "TensorFlow 2.16"),
+        (machine("kaggle-v5e-8", {"numpy": "2.6.0"}), "keras", "numpy<2.6"),
     ],
 )
 def test_impossible_combinations_are_refused(found, framework, message):
