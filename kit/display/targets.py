@@ -165,7 +165,9 @@ def _as_masks(masks: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 def _masks(truth: np.ndarray, predictions: np.ndarray, names: Names) -> Comparison:
     size = truth.shape[2:] if truth.ndim == 4 and truth.shape[1] < truth.shape[3] else truth.shape[1:3]
-    truth, guesses = _as_masks(truth, size), _as_masks(predictions, size)
+    masks = _as_masks(truth, size), _as_masks(predictions, size)
+    # As in mask files, 255 is the foreground where there is no other class.
+    truth, guesses = (each // 255 if ((each == 0) | (each == 255)).all() else each for each in masks)
     is_counted = truth != _IGNORED
     shares = ((truth != guesses) & is_counted).sum((1, 2)) / is_counted.sum((1, 2)).clip(1)
     classes = [[label for label in np.unique(mask).tolist() if 0 < label < _IGNORED] for mask in truth]

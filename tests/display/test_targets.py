@@ -54,6 +54,15 @@ def test_the_largest_errors_come_first():
     ]
 
 
+@pytest.mark.parametrize("foreground", [1, 255])
+def test_black_and_white_masks_are_not_taken_for_ignored_pixels(foreground):
+    truth = np.uint8(MASKS == 1) * 255
+    guesses = np.uint8(MASKS == 1) * foreground
+    guesses[1] = 0
+    mistakes = Mistakes(IMAGES, truth, guesses, None)
+    assert (mistakes.rows, texts(mistakes.overview_figure())[1]) == ([1], "50.0% wrong")
+
+
 def test_masks_are_compared_without_their_ignored_pixels():
     guesses = np.int64(MASKS == 1)
     guesses[1, 0, :3] = guesses[2, 0] = 0
