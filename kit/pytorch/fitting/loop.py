@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import io
 import math
+import re
 import time
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
 
 # In a long epoch, the loss is read and shown this often. Reading it waits for the device.
 _SECONDS_BETWEEN_READS = 120
+# This is torch's warning, except for a batch of one example, where `squeeze()` causes it and does no harm.
+_BROADCAST = r"Using a target size \(torch\.Size\(\[(?!1\b|\])"
 
 
 def train(acc: Accelerator, job: Job) -> History:
@@ -48,9 +52,26 @@ def train(acc: Accelerator, job: Job) -> History:
     steps = length and job.epochs * math.ceil(length / job.recipe.accumulate)
     with ExitStack() as stack:
         stack.enter_context(training(job.model))
+        stack.enter_context(_refusing_broadcasts())
         if job.recipe.loss is not None or job.recipe.metrics:
             stack.enter_context(acc._strategy.dispatcher.collating_whole())
         return Loop(acc, job, stack.enter_context(scheduler_of(job, steps)), batches, steps).train()
+
+
+@contextmanager
+def _refusing_broadcasts() -> Iterator[None]:
+    """torch only warns when a loss compares every output with every target, and the model learns the mean."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", _BROADCAST)
+        try:
+            yield
+        except UserWarning as warning:
+            if not re.match(_BROADCAST, str(warning)):
+                raise
+            raise ValueError(
+                "The outputs and the targets have different shapes, so the loss would mix up the examples. "
+                f"Give them the same shape, for example with `y[:, None]`. torch says: {warning}"
+            ) from warning
 
 
 def prepare(acc: Accelerator, job: Job) -> None:

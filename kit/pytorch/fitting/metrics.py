@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-_PROBABILITIES = ("y_score", "y_prob", "y_proba")
+# These are the names of a scikit-learn function's second parameter.
+_PROBABILITIES, _PREDICTIONS = ("y_score", "y_prob", "y_proba"), ("y_pred", "y2", "labels_pred")
 
 
 def _unwrapped(function: Any) -> Any:
@@ -43,10 +44,12 @@ def _for_scikit_learn(function: Any, outputs: torch.Tensor, targets: torch.Tenso
     outputs, targets = (each.squeeze(1) if each.ndim == 2 else each for each in (outputs, targets))
     if outputs.ndim > 2:
         raise ValueError(f"scikit-learn takes one or two dimensions, not the shape {tuple(outputs.shape)}")
+    if (wanted := _parameters(function)[1]) not in _PROBABILITIES + _PREDICTIONS:
+        raise ValueError(f"the kit does not know how to make its `{wanted}` from the outputs")
     if not function.__module__.endswith("_regression"):
         has_one_class = outputs.shape != targets.shape
         outputs = _probabilities(outputs, targets, _unwrapped(loss))
-        if _parameters(function)[1] not in _PROBABILITIES and "log_loss" not in function.__name__:
+        if wanted in _PREDICTIONS and "log_loss" not in function.__name__:
             outputs = outputs.argmax(1) if has_one_class else (outputs > 0.5).long()
         elif has_one_class and outputs.shape[1] == 2:
             outputs = outputs[:, 1]

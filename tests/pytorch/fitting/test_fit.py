@@ -103,10 +103,31 @@ def test_scikit_learn_gets_its_own_order_and_classes_or_probabilities(acc):
     assert measured(acc, logits.sigmoid(), column, nn.BCELoss(), **both) == pytest.approx(expected)
     with pytest.raises(ValueError, match="logits or probabilities"):
         measured(acc, logits, column, F.mse_loss, **both)
+    with pytest.raises(ValueError, match="pred_decision"):
+        measured(acc, two, yes, F.cross_entropy, hinge=sk.hinge_loss)
     own = {"r2": sk.r2_score, "own": lambda y_true, y_pred: y_true.sum()}
     assert measured(acc, logits, column, F.mse_loss, **own) == pytest.approx(
         {"r2": sk.r2_score(column, logits), "own": yes.sum().item()}
     )
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, nn.L1Loss(), F.huber_loss, F.smooth_l1_loss])
+@pytest.mark.parametrize("batch_size", [2, 16])
+def test_a_loss_that_broadcasts_is_refused_before_the_first_step(acc, loss, batch_size):
+    model, x = nn.Linear(3, 1), torch.randn(33, 3)
+    before = model.weight.clone()
+    with pytest.raises(ValueError, match=r"same shape, for example with `y\[:, None\]`"):
+        acc.fit(model, (x, x.sum(1)), loss=loss, batch_size=batch_size, verbose=False)
+    assert torch.equal(model.weight, before)
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_squeezed_last_batch_of_one_example_is_not_refused(acc):
+    x = torch.randn(33, 3)
+    history = acc.fit(
+        nn.Linear(3, 1), (x, x.sum(1)), loss=lambda out, y: F.mse_loss(out.squeeze(), y), verbose=False
+    )
+    assert history.epoch == [0]
 
 
 def test_a_torchmetrics_object_counts_each_epoch_alone(acc):
