@@ -37,7 +37,6 @@ def _note_layer(module: nn.Module, arguments: Any) -> None:
 def synchronise() -> None:
     native = F.batch_norm
 
-    @functools.wraps(native)
     def batch_norm(
         input: torch.Tensor,
         running_mean: Any,
@@ -62,17 +61,16 @@ def synchronise() -> None:
         shape = (-1, *[1] * (input.ndim - 2))
         return torch.addcmul(shift.view(shape), values, scale.view(shape)).to(input.dtype)
 
-    F.batch_norm = batch_norm
+    # `torch.compile` would put the function into its graph as torch's own, where it is told of no layer.
+    F.batch_norm = functools.wraps(native)(torch.compiler.disable(batch_norm))
     register_module_forward_pre_hook(_note_layer)
 
 
-@torch.compiler.disable
 def _is_whole_batch() -> bool:
     """Every process holds the example of a batch of one."""
     return (rows := current_rows()) is not None and rows.total == 1
 
 
-@torch.compiler.disable
 def _statistics(values: torch.Tensor, layer: nn.Module) -> tuple[torch.Tensor, ...]:
     """Return each channel's number of values, mean and variance over all processes, with gradients."""
     group, rows, axes = current_group(), current_rows(), (0, *range(2, values.ndim))
