@@ -24,7 +24,7 @@ from kit.notebook.files import (
     KAGGLE_LIMIT_BYTES,
     KERNELSPEC,
     code_cells,
-    notebook_size,
+    notebook_text,
     read_notebook,
     write_notebook,
 )
@@ -81,7 +81,7 @@ def is_stale(notebook: NotebookNode, script: Path) -> bool:
 def problems(notebook: NotebookNode) -> list[str]:
     """Return the problems that must be fixed before a built notebook is published."""
     found = []
-    if (size := notebook_size(notebook)) >= KAGGLE_LIMIT_BYTES:
+    if (size := len(notebook_text(notebook).encode())) >= KAGGLE_LIMIT_BYTES:
         found.append(
             f"it has {size:,} bytes, and Kaggle refuses 1 MB or more: draw fewer or smaller pictures"
         )

@@ -55,11 +55,8 @@ def write_example_competition(folder: str | os.PathLike[str]) -> Path:
     Returns:
         The folder's path.
     """
-    folder, sample, pixels = (
-        Path(folder),
-        load("mnist", sample=True),
-        [f"pixel{number}" for number in range(784)],
-    )
+    folder, sample = Path(folder), load("mnist", sample=True)
+    pixels = [f"pixel{number}" for number in range(784)]
     train, test = (images.reshape(-1, len(pixels)) for images in (sample.x_train, sample.x_test))
     _write_table(folder / "train.csv", ["label", *pixels], np.column_stack([sample.y_train, train]).tolist())
     _write_table(folder / "test.csv", pixels, test.tolist())

@@ -271,9 +271,8 @@ def _shapes(result: Predictions) -> dict[str, tuple[int, ...]]:
 
 def _join(folds: tuple[Fold, ...], results: list[Predictions], rows: int) -> CrossValidation:
     first = results[0]["validation"]
-    total = np.zeros(
-        (rows, *first.shape[1:]), np.float32 if first.ndim > 2 else np.float64
-    )  # Masks are large.
+    dtype = np.float32 if first.ndim > 2 else np.float64  # Masks are large.
+    total = np.zeros((rows, *first.shape[1:]), dtype)
     count = np.zeros((rows, *[1] * (first.ndim - 1)))
     for fold, result in zip(folds, results, strict=False):
         np.add.at(total, fold.validation, result["validation"])

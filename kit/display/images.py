@@ -27,12 +27,7 @@ class Row:
     captions: Sequence[Sequence[str]] = ()  # The lines above each picture.
 
 
-def wrap_rows(pixels: np.ndarray, captions: Sequence[Sequence[str]], columns: int) -> list[Row]:
-    starts = range(0, len(pixels), columns)
-    return [Row(pixels[i : i + columns], captions=captions[i : i + columns]) for i in starts]
-
-
-def wrap_together(rows: Sequence[Row], columns: int) -> list[Row]:
+def wrap_rows(rows: Sequence[Row], columns: int) -> list[Row]:
     """Wrap rows of equal length, so that the pictures of one example stay below each other."""
     starts = range(0, len(rows[0].pixels), columns)
     return [Row(r.pixels[i : i + columns], r.name, r.captions[i : i + columns]) for i in starts for r in rows]
@@ -129,10 +124,8 @@ def show_images(
             masks = [overlay(first, shown)]
         else:
             captions = [describe(label, class_names, target) for label in shown]
-    if isinstance(images, Mapping) or masks:
-        rows = [Row(batch, name, captions if batch is first else ()) for name, batch in pixels.items()]
-        rows[1:1] = [Row(batch, "mask") for batch in masks]
-        rows = rows if isinstance(images, Mapping) else wrap_together(rows, columns)
-    else:
-        rows = wrap_rows(first, captions, columns)
+    rows = [Row(batch, name, captions if batch is first else ()) for name, batch in pixels.items()]
+    rows[1:1] = [Row(batch, "mask") for batch in masks]
+    if not isinstance(images, Mapping):
+        rows = wrap_rows(rows, columns)
     show_figure(lambda: images_figure(rows, title), title or ", ".join(pixels) or "images", path)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kit.display import frontend
-from kit.display.images import Row, images_figure, wrap_together
+from kit.display.images import Row, images_figure, wrap_rows
 from kit.display.pictures import new_figure, show_explorer, show_figure
 from kit.display.text import shorten
 
@@ -46,11 +46,8 @@ class Mistakes:
         if found.severity is not None:
             wrong = wrong[(-found.severity[wrong]).argsort(kind="stable")]
         self.rows: list[int] = wrong[: _WORST if found.summary else None].tolist()
-        self._classes, self._is_ranked, self._summary = (
-            found.classes,
-            found.severity is not None,
-            found.summary,
-        )
+        self._classes, self._summary = found.classes, found.summary
+        self._is_ranked = found.severity is not None
         self._names = {label: class_name(label, class_names) for each in found.classes for label in each}
         self._captions = {row: found.caption(row) for row in self.rows}
         # Copy only the wrong images, so that the widgets neither keep the dataset in memory nor access a
@@ -100,7 +97,7 @@ class Mistakes:
         lines = [Row(pixels, "", [self._captions[row] for row in rows])]
         for name, masks in zip(("true", "said"), self._masks, strict=False):
             lines.append(Row(overlay(pixels, to_numpy([masks[row] for row in rows])), name))
-        return images_figure(wrap_together(lines, _COLUMNS), title, side=1.0)
+        return images_figure(wrap_rows(lines, _COLUMNS), title, side=1.0)
 
 
 def browse_mistakes(

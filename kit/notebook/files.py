@@ -69,10 +69,6 @@ def notebook_text(notebook: NotebookNode) -> str:
     return text + "\n"
 
 
-def notebook_size(notebook: NotebookNode) -> int:
-    return len(notebook_text(notebook).encode())
-
-
 def write_notebook(notebook: NotebookNode, path: str | os.PathLike[str]) -> None:
     write_text(path, notebook_text(notebook))
 

@@ -137,10 +137,8 @@ def launch(
 
 
 def count_processes(device: str | Accelerator, processes: int | Literal["auto"] | None) -> int:
-    name, asked = (
-        device if isinstance(device, str) else device._name,
-        None if processes == "auto" else processes,
-    )
+    name = device if isinstance(device, str) else device._name
+    asked = None if processes == "auto" else processes
     if asked is not None and (not isinstance(asked, int) or asked < 1):
         raise ValueError(f"processes must be a whole number of at least 1, or None, not {asked!r}.")
     if name == "xla":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from torch import nn
@@ -25,11 +25,15 @@ def _switched(models: Sequence[nn.Module], switch: Callable[[nn.Module], object]
     try:
         yield
     finally:
-        for layer, training in modes:
-            # Call `train` instead of setting the flag, because some layers override the method. LoRA layers,
-            # for example, merge their weights in it.
-            if layer.training != training:
-                layer.train(training)
+        restore_modes(modes)
+
+
+def restore_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
+    for layer, training in modes:
+        # Call `train` instead of setting the flag, because some layers override the method. LoRA layers, for
+        # example, merge their weights in it.
+        if layer.training != training:
+            layer.train(training)
 
 
 def ensure_training(model: object) -> None:

@@ -19,6 +19,7 @@ from kit.pytorch.backend import Backend
 from kit.pytorch.launching.group import Group
 
 Seed: TypeAlias = int | Literal["auto"] | None
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 # The torch seed that was last copied to XLA. Copying the same seed again would repeat the dropout masks.
 _followed: list[int] = []

@@ -79,14 +79,15 @@ class ShapeRequest:
             )
         if channels not in (None, 1, 3):
             raise ValueError(f"channels is {channels!r}. Give 1 for grey or 3 for colour.")
+        white = max_value and float(max_value)
         if image_size is None or (isinstance(image_size, str) and image_size == "auto"):
-            return cls(image_size, channels, max_value and float(max_value))
+            return cls(image_size, channels, white)
         sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
         if len(sides) != 2 or not all(np.issubdtype(type(side), np.integer) and side > 0 for side in sides):
             raise ValueError(
                 f'image_size is {image_size!r}. Give a number of pixels, a (height, width) or "auto".'
             )
-        return cls((int(sides[0]), int(sides[1])), channels, max_value and float(max_value))
+        return cls((int(sides[0]), int(sides[1])), channels, white)
 
     def shape_for(self, seen: ShapesSeen) -> Shape:
         channels = self.channels or seen.channels

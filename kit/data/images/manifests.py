@@ -146,9 +146,8 @@ class Labelling:
         self.separator: str | None = None  # This is set if one column holds several names.
         self._examples, self._target, self._wanted = examples, target, wanted
         self._has_class_folders = len({example.label for example in examples} - {None}) > 1
-        self._labels: dict[
-            str, list[tuple[Any, str]]
-        ] = {}  # Each file's labels, and the rows that gave them.
+        # Each file's labels, and the rows that gave them.
+        self._labels: dict[str, list[tuple[Any, str]]] = {}
         self._doubts: list[str] = []
 
     def apply(self, tables: dict[str, TableFile]) -> None:

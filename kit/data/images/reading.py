@@ -40,7 +40,7 @@ def read_image_files(
     labelling.apply(listing.tables)
     target, skipped = target or "class", {**listing.skipped, **labelling.missing}
     splits = _group_by_split(examples, skipped, "mask" if target == "mask" else "label")
-    labels = [each.label for each in _labelled(splits)]
+    labels = [each.label for each in _labelled(*splits.values())]
     if target == "class" or labelling.separator:
         class_names = sorted_classes(labels if target == "class" else frozenset().union(*labels))
     else:
@@ -48,7 +48,7 @@ def read_image_files(
     for name, part in splits.items():
         # If labelled test images are the only images, they may be split later, so they get a stratified order
         # like training images.
-        if name == "test" and ((labelling.test_order and splits["train"]) or not _labelled({name: part})):
+        if name == "test" and ((labelling.test_order and splits["train"]) or not _labelled(part)):
             part.sort(
                 key=lambda each: (labelling.test_order.get(each.file.name, np.inf), _natural_key(each.id))
             )
@@ -56,26 +56,28 @@ def read_image_files(
             splits[name] = _stratified(part, target, class_names)
     images = _load_images(splits, request, path, skipped)
     if target == "mask":
-        masks, class_names = load_masks([each.label for each in _labelled(splits)], images, path)
+        masks, class_names = load_masks([each.label for each in _labelled(*splits.values())], images, path)
         if masks.broken:
             skipped.update(masks.broken)
             for part in splits.values():
                 part[:] = [each for each in part if not each.label or each.label.name not in masks.broken]
             images = _load_images(splits, replace(request, size=masks.array.shape[1:3]), path, skipped)
-        check_shapes({each.file.name: each.label.name for each in _labelled(splits)}, images, masks)
-    x, y = images.array, masks.array if target == "mask" else _encoded(_labelled(splits), target, class_names)
-    sizes = [images.originals[each.file.name][:2] for each in splits["test"]]
+        check_shapes({each.file.name: each.label.name for each in _labelled(*splits.values())}, images, masks)
+        x, y = images.array, masks.array
+        sizes = [images.originals[each.file.name][:2] for each in splits["test"]]
+    else:
+        x, y, sizes = images.array, _encoded(_labelled(*splits.values()), target, class_names), []
     data = ImageData(
         *(x[:0], y[:0], x[:0], y[:0], str(path), class_names),
         target=target,
-        test_sizes=np.array(sizes) if target == "mask" and sizes else None,
+        test_sizes=np.array(sizes) if sizes else None,
         sample_submission=next((file.path for file in listing.tables.values() if file.is_sample), None),
         skipped=skipped,
         _separator=labelling.separator or " ",
         _is_stratified=True,
     )
     for name, part in splits.items():
-        count, ids = len(_labelled({name: part})), np.array([each.id for each in part], object)
+        count, ids = len(_labelled(part)), np.array([each.id for each in part], object)
         data, x, y = with_rows(data, name, x[: len(part)], y[:count], ids), x[len(part) :], y[count:]
     for message in (*labelling.warnings, *_dataset_warnings(data)):
         warnings.warn(message, stacklevel=3)
@@ -114,8 +116,8 @@ def _examples(path: Path, listing: Listing, target: str | None) -> list[Example]
     return examples
 
 
-def _labelled(splits: _Splits) -> list[Example]:
-    return [each for part in splits.values() for each in part if each.label is not None]
+def _labelled(*parts: list[Example]) -> list[Example]:
+    return [each for part in parts for each in part if each.label is not None]
 
 
 def _group_by_split(examples: list[Example], skipped: dict[str, str], label: str) -> _Splits:
@@ -132,7 +134,7 @@ def _group_by_split(examples: list[Example], skipped: dict[str, str], label: str
     if not splits["test"]:
         splits["val"], splits["test"] = [], splits["val"]
     for name, part in splits.items():
-        labelled = _labelled({name: part})
+        labelled = _labelled(part)
         if name == "test" and 2 * len(labelled) <= len(part):
             for example in labelled:
                 example.label = None

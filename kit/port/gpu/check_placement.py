@@ -21,10 +21,11 @@ def check(program: GpuProgram) -> None:
     models = [
         call for call in prepared if program.kinds(argument(call, 0)) not in (Kind.LOADER, Kind.OPTIMIZER)
     ]
-    for step in (*steps, *updaters(program))[:1] if not models else ():
-        passed = [each.value for call in updaters(program) for each in call.args]
-        if not any(program.is_device(value) or is_name(value, acc) for value in passed):
-            _report_no_model(program, step)
+    if not models:
+        calls = updaters(program)
+        passed = [each.value for call in calls for each in call.args]
+        if (steps or calls) and not any(program.is_device(value) or is_name(value, acc) for value in passed):
+            _report_no_model(program, (steps or calls)[0])
     if steps and not (in_loops or program.acc_calls("shard", "batches")):
         program.warn(
             steps[0],

@@ -16,20 +16,21 @@ import numpy as np
 import torch
 
 from kit.checkpoints.identity import objects
+from kit.checkpoints.identity.source import nested_code
 from kit.pytorch import private
 from kit.pytorch.launching.group import Group
-from kit.pytorch.randomness import mixed_seed
+from kit.pytorch.randomness import GENERATORS, mixed_seed
 
 # A larger array is known by its address, because it would take too long to read at every step.
 _MOST_BYTES_READ = 4 << 20
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(1024)
 def _global_names(code: CodeType) -> list[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
-    return own + [name for each in code.co_consts if type(each) is CodeType for name in _global_names(each)]
+    """Unlike `source.global_names`, this keeps the order, and includes names that are only written."""
+    steps = (step for each in nested_code(code) for step in dis.get_instructions(each))
+    return [step.argval for step in steps if step.opname.endswith("_GLOBAL")]
 
 
 class _Checksum:
@@ -76,7 +77,7 @@ class Contents(pickle.Pickler):
             return object, ()
 
     def _state_of(self, value: Any) -> Any:
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, GENERATORS):
             if any(value is each for each in _GLOBAL):
                 return None
             state = _generator_state(value)

@@ -154,7 +154,7 @@ class LoaderIterator(Iterator):
         """
         self._loads_shares = False
         data = self._next_share(Group(), lambda whole: whole).data
-        return scaled(data, self.source.scales_images)
+        return scaled(data, self.source.scales_images) if self.source.scales_images else data
 
     def _next_share(self, group: Group, convert: Callable[[Any], Any]) -> Batch:
         position = self._position

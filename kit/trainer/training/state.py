@@ -14,6 +14,7 @@ from kit.checkpoints import frozen
 from kit.checkpoints.identity import Identity
 from kit.checkpoints.store import diverged
 from kit.errors import KitError
+from kit.pytorch.modes import restore_modes
 from kit.pytorch.resuming.loading import is_scheduler, non_finite
 from kit.pytorch.resuming.parts import Parts
 from kit.pytorch.resuming.plain import from_plain, restore, state_of, to_plain
@@ -74,9 +75,7 @@ class Modes:
         self.noted = {layer: layer.training for layer in layers}
 
     def restore(self) -> None:
-        for layer, mode in self.noted.items():
-            if layer.training != mode:
-                layer.train(mode)
+        restore_modes(self.noted.items())
 
 
 def layers_of(trainer: Trainer) -> list[nn.Module]:

@@ -39,6 +39,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from kit._lines import is_kit, is_library
 from kit.checkpoints.identity.source import nested_code
+from kit.pytorch.randomness import GENERATORS
 from kit.pytorch.xla.optimizers import SENT_AT_EVERY_STEP, rule_for
 from kit.pytorch.xla.packing import is_packed
 from kit.pytorch.xla.replay.effects import Ran
@@ -54,7 +55,6 @@ _FIXED = (ModuleType, type, BuiltinFunctionType, MethodDescriptorType, GetSetDes
 # These modules only work out the shapes of results, or number the hooks.
 _BOOKKEEPING = ("torch._prims", "torch._refs", "torch._meta", "torch._decomp", "torch.utils.hooks")
 _COLLECTIONS = (dict, list, tuple, set, frozenset, deque)
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Code that mentions one of these may read an attribute without naming it.
 _DYNAMIC = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict"}
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -230,7 +230,7 @@ class Guards(Snapshot):
             self._visit_function(value)
         elif isinstance(value, type):
             self._visit_class(value)
-        elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
             self.watch_fact(functools.partial(_generator_state, value), name)
         elif isinstance(value, ModuleType | Dataset | DataLoader) or kind.__module__.startswith("kit."):
             # These are large or have counters, so only the attributes that the code mentions are watched.
