@@ -5,11 +5,14 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from kit.pytorch.launching.forking import awaited_before_forks
 
 if TYPE_CHECKING:
     from kit.pytorch.launching.ledger import Ledger
@@ -67,10 +70,12 @@ class DistributedGroup(Group):
         self._store = dist.FileStore(rendezvous_file, size)
         self._writes: Counter[str] = Counter()
         backend = "tpu_dist" if kind == "tpu" else dist.get_default_backend_for_device(kind)
-        dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=_PATIENCE)
+        with awaited_before_forks() if backend == "gloo" else nullcontext():
+            dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=_PATIENCE)
         # Send Python objects through a separate Gloo group on the CPU, so that the devices do not have to
         # wait.
-        self._host = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        with awaited_before_forks():
+            self._host = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def close(self) -> None:
         """End Gloo's threads now. One that frees a tensor while Python exits would abort the process."""
