@@ -90,7 +90,8 @@ class Ledger:
 
 
 def _here(operation: str) -> tuple[str, str]:
-    frame = sys._getframe()
+    # A frame that held itself would keep its callers' tensors alive until the next garbage collection.
+    frame = sys._getframe(1)
     return f"{_caller(frame)} ({operation})", _describe(Line.of_user(frame))
 
 

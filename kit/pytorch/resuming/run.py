@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -166,8 +166,7 @@ class Run:
         state, cycle = self._state, self._cycle
         if state.loops:
             self._go_back()
-        caller = (frame := inspect.currentframe()) and frame.f_back
-        things = self._loop_things(caller)
+        things = self._loop_things(sys._getframe(1))
         is_next_stage = self._has_begun and self.epoch >= state.count < count
         state.count = int(count)
         if is_next_stage:

@@ -1,8 +1,10 @@
 """What must hold in every one of several processes. Each case takes the launched Accelerator."""
 
 import functools
+import gc
 import itertools
 import tempfile
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -38,6 +40,26 @@ def everyones(value):
 def case_batches_equal_one_process(acc):
     trained = train(acc, make_model(), acc.batches(DATA, BATCH), clip_norm=0.5)
     assert difference(trained, train_plainly(make_model(), in_order(DATA), clip_norm=0.5)) < 1e-5
+
+
+def case_steps_free_their_tensors_without_a_garbage_collection(acc):
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    model, optimizer = acc.prepare(model, make_optimizer(model))
+    made = []
+
+    def epoch():
+        for x, y in acc.batches((torch.ones(36, 4), torch.zeros(36).long()), 6):
+            loss = F.cross_entropy(scores := model(x), y)
+            acc.backward(loss)
+            acc.step(optimizer)
+            made.append([weakref.ref(tensor) for tensor in (x, scores, loss)])
+
+    gc.disable()
+    try:
+        epoch()
+        assert [tensor() for step in made[:-1] for tensor in step] == [None] * 15
+    finally:
+        gc.enable()
 
 
 def case_a_shuffling_loader_equal_one_process(acc):
