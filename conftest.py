@@ -11,6 +11,8 @@ pytest_plugins = ["tests.environment", "tests.selection"]
 os.environ.update(PJRT_DEVICE="CPU", JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", KIT_OFFLINE="1")
 # The libraries need this variable when they skip the metadata server. A real TPU's own value is kept.
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v3-8")
+# `datasets.load_dataset` reports each call to a server, even for local files.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 # A shell starts background jobs with SIGINT ignored, and child processes inherit that. The tests of the stop
 # button send SIGINT, so the default handler is restored.
